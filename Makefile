@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: run test lint peers install
+
+run: install
+	"$(BIN)/dvc" repro
+
+test: lint
+	"$(BIN)/python" -m pytest -n 2 --dist worksteal
+
+lint: install
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+
+# The tools that the benchmarks and `pytest -m peers` compare with. Only axolotl's loss code is used, hence --no-deps.
+peers: install
+	"$(BIN)/pip" install --quiet -c constraints.txt -e ".[peers]"
+	"$(BIN)/pip" install --quiet --no-deps -c constraints.txt axolotl
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
+	"$(BIN)/pip" install --quiet -c constraints.txt torch==2.13.0 -e ".[test,ray,s3]"
+	touch $@

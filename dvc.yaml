@@ -1,0 +1,188 @@
+# The pipeline. Settings go in params.yaml: `configure` turns them into one plan file for each stage below,
+# and a stage re-runs only when its own plan or its input data changes.
+
+vars:  # so that params.yaml may leave any group out
+  - {sources: {}, teachers: {}, tasks: {}, models: {}, students: {}}
+
+stages:
+  configure:
+    cmd: python -m stages.configure
+    always_changed: true
+    outs:
+      - data/plans
+      - pins.json: {cache: false, persist: true}
+
+  download:
+    matrix:
+      source: ${sources}
+    cmd: python -m stages.download ${item.source}
+    deps:
+      - data/plans/download/${item.source}.json
+    outs:
+      - data/raw/${item.source}
+
+  tokenizer:
+    cmd: python -m stages.tokenizer
+    deps:
+      - data/plans/tokenizer.json
+    outs:
+      - data/tokenizer
+
+  format:
+    matrix:
+      source: ${sources}
+    cmd: python -m stages.format ${item.source}
+    deps:
+      - data/plans/format/${item.source}.json
+      - data/raw/${item.source}
+      - data/tokenizer
+    outs:
+      - data/formatted/${item.source}
+
+  task:
+    matrix:
+      task: ${tasks}
+    cmd: python -m stages.task ${item.task}
+    deps:
+      - data/plans/task/${item.task}.json
+    outs:
+      - data/tasks/${item.task}
+
+  pack:
+    cmd: python -m stages.pack
+    deps:
+      - data/plans/pack.json
+      - data/formatted
+      - data/tasks
+      - data/tokenizer
+    outs:
+      - data/packed
+
+  logits:
+    matrix:
+      teacher: ${teachers}
+      source: ${sources}
+    cmd: python -m stages.logits ${item.teacher}-${item.source}
+    deps:
+      - data/plans/logits/${item.teacher}-${item.source}.json
+      - data/formatted/${item.source}
+      - data/tokenizer
+    outs:
+      - data/logits/${item.teacher}/${item.source}
+
+  pretokenize:
+    matrix:
+      model: ${models}
+      task: ${tasks}
+    cmd: python -m stages.pretokenize ${item.model}-${item.task}
+    deps:
+      - data/plans/pretokenize/${item.model}-${item.task}.json
+      - data/tasks/${item.task}
+    outs:
+      - data/prompts/${item.model}/${item.task}
+
+  predict:
+    matrix:
+      model: ${models}
+      task: ${tasks}
+    cmd: python -m stages.predict ${item.model}-${item.task}
+    deps:
+      - data/plans/predict/${item.model}-${item.task}.json
+      - data/prompts/${item.model}/${item.task}
+    outs:
+      - data/predictions/${item.model}/${item.task}
+
+  evaluate:
+    matrix:
+      model: ${models}
+      task: ${tasks}
+    cmd: python -m stages.evaluate ${item.model}-${item.task}
+    deps:
+      - data/plans/evaluate/${item.model}-${item.task}.json
+      - data/predictions/${item.model}/${item.task}
+      - data/tasks/${item.task}
+    outs:
+      - data/eval/${item.model}/${item.task}/records.jsonl
+      - data/eval/${item.model}/${item.task}/manifest.json
+    metrics:
+      - data/eval/${item.model}/${item.task}/metrics.json
+
+  train:
+    matrix:
+      student: ${students}
+    cmd: python -m stages.train ${item.student}
+    deps:
+      - data/plans/train/${item.student}.json
+      - data/packed
+      - data/logits
+      - data/tokenizer
+    outs:
+      - data/students/${item.student}/model
+      - data/students/${item.student}/manifest.json
+    metrics:
+      - data/students/${item.student}/metrics.json
+    plots:
+      - data/students/${item.student}/loss.csv: {x: step, y: loss}
+
+  pretokenize_student:
+    matrix:
+      student: ${students}
+      task: ${tasks}
+    cmd: python -m stages.pretokenize ${item.student}-${item.task}
+    deps:
+      - data/plans/pretokenize/${item.student}-${item.task}.json
+      - data/tasks/${item.task}
+      - data/tokenizer
+    outs:
+      - data/prompts/${item.student}/${item.task}
+
+  predict_student:
+    matrix:
+      student: ${students}
+      task: ${tasks}
+    cmd: python -m stages.predict ${item.student}-${item.task}
+    deps:
+      - data/plans/predict/${item.student}-${item.task}.json
+      - data/prompts/${item.student}/${item.task}
+      - data/students/${item.student}/model
+      - data/tokenizer
+    outs:
+      - data/predictions/${item.student}/${item.task}
+
+  evaluate_student:
+    matrix:
+      student: ${students}
+      task: ${tasks}
+    cmd: python -m stages.evaluate ${item.student}-${item.task}
+    deps:
+      - data/plans/evaluate/${item.student}-${item.task}.json
+      - data/predictions/${item.student}/${item.task}
+      - data/tasks/${item.task}
+    outs:
+      - data/eval/${item.student}/${item.task}/records.jsonl
+      - data/eval/${item.student}/${item.task}/manifest.json
+    metrics:
+      - data/eval/${item.student}/${item.task}/metrics.json
+
+  report:
+    cmd: python -m stages.report
+    deps:
+      - data/plans/report.json
+      - data/tokenizer
+      - data/formatted
+      - data/tasks
+      - data/packed
+      - data/logits
+      - data/eval
+      - data/students
+    outs:
+      - data/report/index.html
+      - data/report/comparisons.json
+      - data/report/manifest.json
+    metrics:
+      - data/report/metrics.json
+    plots:
+      - data/report/mix.csv: {x: tokens, y: source, template: bar_horizontal}
+      - data/report/lengths.csv: {x: tokens, y: examples}
+      - data/report/coverage.csv: {x: k, y: mass, template: scatter}
+      - data/report/scores.csv: {x: accuracy, y: run, template: bar_horizontal}

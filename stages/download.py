@@ -1,0 +1,11 @@
+"""Copy one source's rows into data/raw, exactly as they are written.
+
+python -m stages.download SOURCE [key=value ...]
+"""
+
+from tokenkiln.config.plans import DownloadPlan
+from tokenkiln.download.run import download
+from tokenkiln.stage import run
+
+if __name__ == "__main__":
+    run("download", DownloadPlan, download)

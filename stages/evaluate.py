@@ -1,0 +1,11 @@
+"""Score one model's predictions against the task's answers into data/eval.
+
+python -m stages.evaluate MODEL-TASK [key=value ...]
+"""
+
+from tokenkiln.config.plans import EvaluatePlan
+from tokenkiln.evaluate.run import evaluate
+from tokenkiln.stage import run
+
+if __name__ == "__main__":
+    run("evaluate", EvaluatePlan, evaluate)

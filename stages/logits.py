@@ -1,0 +1,11 @@
+"""Store one teacher's most likely tokens for one source in data/logits.
+
+python -m stages.logits TEACHER-SOURCE [key=value ...]
+"""
+
+from tokenkiln.config.plans import LogitsPlan
+from tokenkiln.logits.run import store_logits
+from tokenkiln.stage import run
+
+if __name__ == "__main__":
+    run("logits", LogitsPlan, store_logits)

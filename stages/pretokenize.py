@@ -1,0 +1,11 @@
+"""Tokenize one task's prompts for one model into data/prompts.
+
+python -m stages.pretokenize MODEL-TASK [key=value ...]
+"""
+
+from tokenkiln.config.plans import PretokenizePlan
+from tokenkiln.pretokenize.run import pretokenize
+from tokenkiln.stage import run
+
+if __name__ == "__main__":
+    run("pretokenize", PretokenizePlan, pretokenize)

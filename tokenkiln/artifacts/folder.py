@@ -1,0 +1,156 @@
+"""An artifact is a folder with a manifest of checksums. It appears whole or not at all."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tokenkiln.errors import KilnError
+from tokenkiln.files import digest, file_sha256, to_json, user_cache
+from tokenkiln.site import Site
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+def token_dtype(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
+
+
+def json_lines(records: Iterable[Any]) -> bytes:
+    # A lone surrogate has no UTF-8 form; its backslash form is valid JSON.
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode(
+        errors="backslashreplace"
+    )
+
+
+def checksum(path: Path) -> dict[str, Any]:
+    return {"bytes": path.stat().st_size, "sha256": file_sha256(path)}
+
+
+def _checksums(folder: Path, known: dict[str, Any]) -> dict[str, Any]:
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return {name: known.get(name) or checksum(folder / name) for name in names}
+
+
+@dataclass
+class Draft:
+    """An artifact being written. Text that a private task must not share goes under `secret`."""
+
+    path: Path
+    secret: Path
+    manifest: dict[str, Any] = field(default_factory=dict)
+    checksums: dict[str, Any] = field(default_factory=dict)  # those that the writer already knows
+
+
+@contextmanager
+def drafting(target: Path, staging: Path, kind: str, private: bool = False) -> Iterator[Draft]:
+    hidden = user_cache("private") / f"draft-{digest(str(staging))}"
+    draft = Draft(staging, hidden if private else staging)
+    for folder in (draft.path, draft.secret):
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+    try:
+        yield draft
+        manifest = {"format_version": FORMAT_VERSION, "kind": kind, **draft.manifest}
+        if private:
+            manifest["private_files"] = _checksums(hidden, {})
+            _replace(hidden.with_name(digest(manifest["private_files"])), hidden)
+        manifest["files"] = _checksums(staging, draft.checksums)
+        manifest["checksum"] = digest(json.loads(to_json(manifest)))
+        (staging / MANIFEST).write_bytes(to_json(manifest))
+        _replace(target, staging)
+    finally:
+        for folder in (draft.path, draft.secret):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _replace(target: Path, source: Path) -> None:
+    shutil.rmtree(target, ignore_errors=True)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.move(source, target)
+
+
+@contextmanager
+def writing(site: Site, *parts: str, private: bool = False) -> Iterator[Draft]:
+    """Write data/PARTS in a side folder, and move it into place once its manifest is there."""
+    with drafting(site.output(*parts), site.work / "drafts" / "-".join(parts), parts[0], private) as draft:
+        yield draft
+
+
+class Artifact:
+    """Reads an artifact. Each file's size, and with `verify` its checksum, is checked on first use."""
+
+    def __init__(self, path: Path, verify: bool = True) -> None:
+        self.path, self._verify = path, verify
+        self._checked: set[str] = set()
+        self._maps: dict[str, np.ndarray] = {}
+        if not (path / MANIFEST).is_file():
+            raise KilnError(f"{path} is missing. Run `dvc repro` to make it, or `dvc pull` to fetch it.")
+        try:
+            self.manifest: dict[str, Any] = json.loads((path / MANIFEST).read_bytes())
+            version = int(self.manifest["format_version"])
+        except (ValueError, KeyError, TypeError):
+            raise self.damaged(MANIFEST, "it cannot be parsed") from None
+        if version > FORMAT_VERSION:
+            raise KilnError(
+                f"{path} has format version {version}, and this tokenkiln reads up to {FORMAT_VERSION}. "
+                "A newer release wrote it: upgrade tokenkiln."
+            )
+        if self.manifest.get("checksum") != digest({k: v for k, v in self.manifest.items() if k != "checksum"}):
+            raise self.damaged(MANIFEST, "its checksum differs")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_maps": {}}  # a DataLoader worker maps the files again, and gets no copy of them
+
+    @property
+    def private(self) -> bool:
+        return "private_files" in self.manifest
+
+    def damaged(self, name: str, how: str) -> KilnError:
+        return KilnError(
+            f"{self.path / name} is damaged: {how}. Restore it with `dvc checkout --force` or `dvc pull --force`."
+        )
+
+    def file(self, name: str) -> Path:
+        secret = self.manifest.get("private_files", {})
+        path = user_cache("private") / digest(secret) / name if name in secret else self.path / name
+        if name in self._checked:
+            return path
+        expected = secret.get(name) or self.manifest["files"][name]
+        if name in secret and not (path.is_file() and checksum(path) == expected):
+            raise KilnError(
+                f"{self.path} belongs to a private task, and this user's cache does not hold its text. "
+                f"With the task's file at hand, run `dvc repro --force --downstream task@{self.path.name}`."
+            )
+        if not path.is_file():
+            raise KilnError(f"{path} is missing. Run `dvc pull`, or `dvc repro` to make it again.")
+        if path.stat().st_size != expected["bytes"]:
+            raise self.damaged(name, f"it has {path.stat().st_size:,} bytes, not {expected['bytes']:,}")
+        if self._verify and file_sha256(path) != expected["sha256"]:
+            raise self.damaged(name, "its checksum differs")
+        self._checked.add(name)
+        return path
+
+    def check(self, prefix: str = "") -> None:
+        """Check the files now, for readers that open them by other means."""
+        for name in self.manifest["files"]:
+            if name.startswith(prefix):
+                self.file(name)
+
+    def array(self, name: str, dtype: DTypeLike) -> np.ndarray:
+        """A read-only memory map. Plain ndarray views slice several times faster than np.memmap."""
+        if name not in self._maps:
+            path = self.file(name)
+            self._maps[name] = np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
+        return self._maps[name]
+
+    def records(self, name: str) -> Iterator[Any]:
+        with self.file(name).open("rb") as lines:
+            yield from map(json.loads, lines)

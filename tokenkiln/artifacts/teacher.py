@@ -1,0 +1,129 @@
+"""logits/T/S: shards of a teacher's most likely tokens. A shard is a safetensors file, read by memory map."""
+
+import json
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenkiln.artifacts.folder import Artifact
+from tokenkiln.errors import KilnError
+
+_DTYPES = {"U8": "u1", "U16": "<u2", "U32": "<u4", "I64": "<i8", "F16": "<f2", "BF16": "<u2", "F32": "<f4"}
+_OPEN_SHARDS = 128  # each map holds a file descriptor
+
+
+class Shard:
+    """`ids` and `logprobs` hold one value an entry; `counts` and `logsumexp` one a row; the rest one an example."""
+
+    def __init__(self, path: Path) -> None:
+        raw = np.asarray(np.memmap(path, "u1", "r"))
+        start = 8 + int(raw[:8].view("<u8")[0])
+        header = json.loads(raw[8:start].tobytes())
+        self.facts: dict[str, Any] = json.loads(header.pop("__metadata__")["tokenkiln"])
+        self._bfloat16 = header["logprobs"]["dtype"] == "BF16"
+        self.arrays = {
+            name: raw[start:][slice(*spec["data_offsets"])].view(_DTYPES[spec["dtype"]])
+            for name, spec in header.items()
+        }
+
+    def logprobs(self, start: int = 0, end: int | None = None) -> np.ndarray:
+        stored = self.arrays["logprobs"][start:end]
+        return (stored.astype(np.uint32) << 16).view(np.float32) if self._bfloat16 else stored.astype(np.float32)
+
+
+@dataclass(frozen=True)
+class TeacherRows:
+    """One example's rows. Row j describes its j-th target, and was computed at the position before that token."""
+
+    flat_ids: np.ndarray
+    flat_logprobs: np.ndarray
+    counts: np.ndarray
+    logsumexp: np.ndarray  # raw logit = temperature * (log-probability + logsumexp)
+    loss: float  # the teacher's mean loss on this example's targets
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    @property
+    def ids(self) -> Any:
+        """`ids[j]`, most likely first: a matrix, or a list of arrays where `min_prob` left rows of unequal length."""
+        return self._rows(self.flat_ids)
+
+    @property
+    def logprobs(self) -> Any:
+        return self._rows(self.flat_logprobs)
+
+    @property
+    def tail(self) -> np.ndarray:
+        """The probability that each row leaves out."""
+        starts = np.cumsum(self.counts) - self.counts
+        return np.maximum(0, 1 - np.add.reduceat(np.exp(self.flat_logprobs), starts))
+
+    def _rows(self, flat: np.ndarray) -> Any:
+        if (self.counts == self.counts[0]).all():
+            return flat.reshape(len(self), -1)
+        return np.split(flat, np.cumsum(self.counts[:-1]))
+
+    def dense(self, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """Matrices of `width` columns. Short rows are filled with id 0 and a log-probability of -inf."""
+        if len(self.flat_ids) == len(self) * width:
+            return self.flat_ids.reshape(-1, width), self.flat_logprobs.reshape(-1, width)
+        filled = np.arange(width) < self.counts[:, None]
+        ids, logprobs = np.zeros(filled.shape, self.flat_ids.dtype), np.full(filled.shape, -np.inf, np.float32)
+        ids[filled], logprobs[filled] = self.flat_ids, self.flat_logprobs
+        return ids, logprobs
+
+
+class TeacherLogits(Artifact):
+    """The rows of the first `len(self)` examples of a source."""
+
+    def __init__(self, path: Path, verify: bool = True) -> None:
+        super().__init__(path, verify)
+        self._firsts = list(accumulate((shard["examples"] for shard in self.manifest["shards"]), initial=0))
+        self._open: dict[int, Shard] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_open": {}}
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def __iter__(self) -> Iterator[TeacherRows]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> TeacherRows:
+        index = range(len(self))[index]
+        number = bisect_right(self._firsts, index) - 1
+        shard, local = self.shard(number), index - self._firsts[number]
+        rows = slice(*shard.arrays["row_offsets"][local : local + 2])
+        start, end = shard.arrays["entry_offsets"][local : local + 2]
+        return TeacherRows(
+            shard.arrays["ids"][start:end],
+            shard.logprobs(start, end),
+            shard.arrays["counts"][rows].astype(np.int64),
+            shard.arrays["logsumexp"][rows],
+            float(shard.arrays["losses"][local]),
+        )
+
+    def shard(self, number: int) -> Shard:
+        if number not in self._open:
+            if len(self._open) >= _OPEN_SHARDS:
+                del self._open[next(iter(self._open))]
+            self._open[number] = Shard(self.file(self.manifest["shards"][number]["file"]))
+        return self._open[number]
+
+    def row_positions(self, mask: np.ndarray) -> np.ndarray:
+        """Which token each row of an example with this mask describes."""
+        return np.arange(1, len(mask)) if self.manifest["positions"] == "all" else np.flatnonzero(mask)
+
+    def require_tokens(self, tokens_hash: str) -> None:
+        if len(self) and self.manifest["tokens_hash"] != tokens_hash:
+            raise KilnError(
+                f"{self.path} belongs to other tokens than the ones it is read with. "
+                "Run `dvc repro`, or `dvc pull` both from the same commit."
+            )

@@ -1,0 +1,136 @@
+"""The command line. Each command imports what it needs when it runs, so that the others stay quick."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokenkiln.errors import KilnError, choose, nearest, reported
+from tokenkiln.terminal import say, size, warn
+
+app = typer.Typer(
+    help="Checked masks, packed tokens, teacher logits and scores. Edit params.yaml, then run `dvc repro`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def _root() -> Path:
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        if (folder / "dvc.yaml").exists():
+            return folder
+    if (here / "data").is_dir():
+        return here
+    raise KilnError(f"{here} is not in a workspace. Change to one, or make one with `tokenkiln init DIR`.")
+
+
+@app.command()
+def init(
+    directory: Path,
+    upgrade: Annotated[bool, typer.Option("--upgrade", help="Bring an existing workspace to this release.")] = False,
+) -> None:
+    """Make a workspace with the pipeline, default settings and sample data."""
+    from tokenkiln.commands import scaffold
+
+    (scaffold.upgrade if upgrade else scaffold.create)(directory)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def repro(context: typer.Context) -> None:
+    """Run `dvc repro` with this environment's Python, whether or not it is activated. Arguments go to DVC."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    command = [sys.executable, "-m", "dvc", "repro", *context.args]
+    raise typer.Exit(subprocess.run(command, cwd=_root(), env=os.environ | {"PATH": path}, check=False).returncode)
+
+
+@app.command()
+def status() -> None:
+    """Say what `dvc repro` would run and why, and what each teacher pass would take."""
+    from tokenkiln.commands.status import show_status
+
+    show_status(_root())
+
+
+@app.command()
+def show(
+    source: Annotated[str | None, typer.Argument(help="Default: every source.")] = None,
+    row: Annotated[int | None, typer.Option(min=1, help="Only this row, counted from 1.")] = None,
+    limit: Annotated[
+        int | None, typer.Option("--limit", "-n", min=1, help="Default: 2 examples, or all drops.")
+    ] = None,
+    tokens: Annotated[bool, typer.Option("--tokens", help="Show token boundaries.")] = False,
+    dropped: Annotated[bool, typer.Option("--dropped", help="List the dropped rows instead.")] = False,
+) -> None:
+    """Print examples read back from disk, with their targets marked."""
+    from tokenkiln.commands.show import show_sources
+
+    show_sources(_root(), source, row, limit, tokens, dropped)
+
+
+@app.command()
+def verify(
+    recompute: Annotated[
+        int, typer.Option(min=0, help="Also recompute this many examples of each teacher and source.")
+    ] = 0,
+) -> None:
+    """Check every artifact that is present. Exits with 1 on a fault."""
+    from tokenkiln.commands.verify import verify_workspace
+
+    raise typer.Exit(0 if verify_workspace(_root(), recompute) else 1)
+
+
+@app.command()
+def export(
+    out: Annotated[Path, typer.Argument(help="A new folder, for datasets.load_from_disk.")],
+    layout: Annotated[str, typer.Option("--format", help="trl, axolotl, distillkit or teacher_logits.")] = "trl",
+    split: Annotated[str, typer.Option(help="train or val.")] = "train",
+    teacher: Annotated[str | None, typer.Option(help="For the distillation formats.")] = None,
+    source: Annotated[str | None, typer.Option(help="For teacher_logits.")] = None,
+    packed: Annotated[bool, typer.Option("--packed", help="For trl: packed rows, with seq_lengths.")] = False,
+) -> None:
+    """Write a Hugging Face data set for another trainer."""
+    from tokenkiln.export import EXPORTERS
+    from tokenkiln.export.base import Selection
+    from tokenkiln.export.writer import write_dataset
+    from tokenkiln.loading.workspace import Workspace
+
+    table = EXPORTERS[choose("--format", layout, EXPORTERS)](
+        Selection(Workspace(_root()), split, teacher, source, packed)
+    )
+    say(f"export: {write_dataset(table, out):,} rows of {', '.join(table.schema.names)} → {out}")
+    for loss in sorted(table.losses):
+        warn(loss)
+
+
+@app.command()
+def clean() -> None:
+    """Delete what unfinished and trial runs left behind. Artifacts and caches stay."""
+    from tokenkiln.site import Site
+
+    say(f"clean: freed {size(Site(_root()).remove_leftovers())}")
+
+
+@app.command()
+def unpin(repos: Annotated[list[str] | None, typer.Argument(help="Hub names. Default: all.")] = None) -> None:
+    """Forget pinned Hub commits, so that the next run takes the newest."""
+    from tokenkiln.configure.pins import Pins, repo_of
+    from tokenkiln.files import HashCache
+    from tokenkiln.site import Site
+
+    pins = Pins(_root(), HashCache(Site(_root()).work / "hashes.json"))
+    pinned = sorted(set(map(repo_of, pins.commits)))
+    for repo in set(repos or ()) - set(pinned):
+        raise KilnError(f'"{repo}" is not pinned. {nearest(repo, pinned)}')
+    pins.commits = {name: commit for name, commit in pins.commits.items() if repo_of(name) not in (repos or pinned)}
+    pins.save()
+    say(f"unpinned: {', '.join(repos or pinned) or 'nothing'}")
+
+
+def main() -> None:
+    with reported():
+        app()

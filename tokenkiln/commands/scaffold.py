@@ -1,0 +1,73 @@
+"""`tokenkiln init`: copies the pipeline into a folder, or brings an earlier copy up to date."""
+
+import hashlib
+import json
+import subprocess
+from itertools import count
+from pathlib import Path
+
+from tokenkiln.errors import KilnError
+from tokenkiln.files import file_sha256, to_json, write_atomic
+from tokenkiln.terminal import say
+
+_PIPELINE, _STARTER = ("dvc.yaml", "conf", "stages"), ("params.yaml", "data/sample")
+_RECORD = (
+    ".tokenkiln.json"  # the hashes of the files as they were shipped, which tell later whether the user edited them
+)
+_IGNORED = {
+    ".gitignore": ["/.venv/", "/data/*", "!/data/sample/", "__pycache__/"],
+    ".dvcignore": ["/.venv/", "/data/.work/", "/data/scratch/", "__pycache__/"],
+}
+
+
+def _shipped(parts: tuple[str, ...]) -> dict[str, bytes]:
+    package = Path(__file__).parent.parent
+    home = package / "_scaffold" if (package / "_scaffold").is_dir() else package.parent  # a wheel, or a checkout
+    files = (file for part in parts for file in [home / part, *sorted((home / part).rglob("*"))])
+    return {
+        file.relative_to(home).as_posix(): file.read_bytes()
+        for file in files
+        if file.is_file() and file.suffix != ".pyc"
+    }
+
+
+def _record(directory: Path) -> None:
+    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in _shipped(_PIPELINE).items()}
+    write_atomic(directory / _RECORD, to_json(hashes))
+    for name, patterns in _IGNORED.items():
+        lines = (directory / name).read_text(encoding="utf-8").splitlines() if (directory / name).exists() else []
+        write_atomic(directory / name, "\n".join([*lines, *(p for p in patterns if p not in lines), ""]).encode())
+
+
+def create(directory: Path) -> None:
+    files = _shipped(_PIPELINE + _STARTER)
+    if taken := [name for name in files if (directory / name).exists()]:
+        raise KilnError(f"{directory / taken[0]} exists already. Name a new folder, or add --upgrade for a workspace.")
+    for name, content in files.items():
+        write_atomic(directory / name, content)
+    if not (directory / ".git").exists():
+        subprocess.run(["git", "init", "--quiet"], cwd=directory, check=True)
+    if not (directory / ".dvc").exists():
+        write_atomic(directory / ".dvc/config", b"[core]\n    analytics = false\n    check_update = false\n")
+        write_atomic(directory / ".dvc/.gitignore", b"/config.local\n/tmp\n/cache\n")
+    _record(directory)
+    say(f"Made a workspace in {directory}. Edit its params.yaml, and run `dvc repro` there.")
+
+
+def upgrade(directory: Path) -> None:
+    """params.yaml, pins.json and data/ are never touched, and an edited file is kept beside its replacement."""
+    if not (directory / "dvc.yaml").exists():
+        raise KilnError(f"{directory} is not a workspace: it has no dvc.yaml.")
+    before = json.loads((directory / _RECORD).read_bytes()) if (directory / _RECORD).exists() else {}
+    for name, content in _shipped(_PIPELINE).items():
+        path, new = directory / name, hashlib.sha256(content).hexdigest()
+        if path.exists() and new in (file_sha256(path), before.get(name)):
+            continue
+        if path.exists() and file_sha256(path) != before.get(name):
+            backup = next(other for n in count(1) if not (other := path.with_name(f"{path.name}.old{n}")).exists())
+            path.rename(backup)
+            say(f"{name} had your edits, which are now in {backup.name}")
+        write_atomic(path, content)
+        say(f"updated {name}")
+    _record(directory)
+    say(f"{directory} is up to date. `tokenkiln status` says what would re-run.")

@@ -1,0 +1,1 @@
+"""Typed settings, and the plans that are cut from them."""

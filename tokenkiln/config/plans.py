@@ -1,0 +1,146 @@
+"""What each stage is told. A plan holds no absolute path, time, package version or runtime setting."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tokenkiln.config import schema
+
+# Stands in for the source hash in teacher plans and shard keys, so that editing a comment costs no GPU hours.
+# Raise it when stored values change: tests/test_logits.py holds the golden output.
+LOGITS_VERSION = 1
+
+Request = Literal["generate", "answers", "choices"]
+
+
+def plan_path(stage: str, name: str) -> str:
+    return f"data/plans/{stage}/{name}.json" if name else f"data/plans/{stage}.json"
+
+
+@dataclass(frozen=True)
+class Pinned:
+    """A Hub commit, or local files by content."""
+
+    key: str
+    repo: str | None = None
+    commit: str | None = None
+    files: dict[str, str] = field(default_factory=dict)  # relative name → SHA-256, in reading order
+
+
+@dataclass(frozen=True)
+class RowsPlan:
+    origin: Pinned
+    reading: schema.Reading
+    columns: list[list[str]]  # a row must have every column of one of these lists
+
+
+@dataclass(frozen=True)
+class DownloadPlan:
+    source: str
+    rows: RowsPlan
+
+
+@dataclass(frozen=True)
+class TokenizerPlan:
+    origin: Pinned
+    options: schema.TokenizerOptions
+    chat_template: Pinned | None = None
+
+
+@dataclass(frozen=True)
+class FormatPlan:
+    source: str
+    formatting: schema.Formatting
+    template: schema.Template
+    format: schema.Format
+
+
+@dataclass(frozen=True)
+class TaskPlan:
+    task: str
+    rows: RowsPlan
+    shots: RowsPlan | None
+    items: schema.Items
+    request: Request
+    private: bool
+
+
+@dataclass(frozen=True)
+class PackPlan:
+    pack: schema.Pack
+    sources: dict[str, schema.Mix]
+    tasks: list[str]
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    origin: Pinned
+    loading: schema.Loading
+
+
+@dataclass(frozen=True)
+class TeacherPlan:
+    model: ModelPlan
+    tokenizer: TokenizerPlan | None
+    storing: schema.Storing
+    limit: int | None
+    shard_rows: int
+
+
+@dataclass(frozen=True)
+class LogitsPlan:
+    teacher: str
+    source: str
+    scoring: TeacherPlan | None  # None: this teacher leaves this source out
+
+
+@dataclass(frozen=True)
+class PretokenizePlan:
+    model: str
+    task: str
+    tokenizer: TokenizerPlan | None  # None: the workspace's own
+    training_tokenizer: TokenizerPlan | None  # lends its chat template in `train` mode
+    mode: schema.Mode
+    template: schema.Template
+    request: Request
+    answer_prefix: str | None
+    max_new_tokens: int | None
+    private: bool
+
+
+@dataclass(frozen=True)
+class PredictPlan:
+    model: str
+    task: str
+    weights: ModelPlan | None  # None: a generator with no model behind it
+    student: bool
+    tokenizer: TokenizerPlan | None
+    decoding: schema.Decoding
+    generator: dict[str, Any] | None
+    generator_code: str | None
+    private: bool
+
+
+@dataclass(frozen=True)
+class EvaluatePlan:
+    model: str
+    task: str
+    scoring: schema.Scoring
+    private: bool
+
+
+@dataclass(frozen=True)
+class TrainPlan:
+    student: str
+    model: ModelPlan
+    tokenizer: TokenizerPlan | None
+    training: schema.Training
+    template: schema.Template
+
+
+@dataclass(frozen=True)
+class ReportPlan:
+    sources: list[str]
+    teachers: list[str]
+    tasks: list[str]
+    models: list[str]
+    students: list[str]

@@ -1,0 +1,245 @@
+"""Every key of params.yaml, with its type and default. docs/params.md says what each one means.
+
+An entry such as `Source` is the sum of small classes, one for each stage that reads it. A plan takes only its own.
+"""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from tokenkiln.config.typed import Range
+
+Count = Annotated[int, Range(1)]
+Natural = Annotated[int, Range(0)]
+Share = Annotated[float, Range(0, 1)]
+Overlong = Literal["drop", "truncate", "error"]
+Mode = Literal["auto", "chat", "plain", "raw", "train"]
+FileType = Literal["json", "jsonl", "csv", "tsv", "parquet", "arrow", "txt"]
+
+DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    repo: str | None = None
+    revision: str | None = None
+    path: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Synthetic:
+    n: Annotated[int, Range(1, 10_000_000)] = 200
+    families: list[Literal["sum", "reverse", "sort", "chain"]] = field(
+        default_factory=lambda: ["sum", "reverse", "sort", "chain"]
+    )
+    templates: list[Literal["terse", "question", "command"]] = field(
+        default_factory=lambda: ["terse", "question", "command"]
+    )
+    depths: list[Annotated[int, Range(1, 20)]] = field(default_factory=lambda: [1, 2, 3])
+    seed: Natural = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    name: str | None = None
+    split: str | None = None
+    limit: Count | None = None
+    file_type: FileType | None = None
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    rows_at: str | None = None
+    sample_by: Literal["line", "paragraph", "document"] = "line"
+    synthetic: Synthetic | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rows(Origin, Reading):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Continuation:
+    cut: Literal["tokens", "words"] = "tokens"
+    prompt_fraction: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = 0.3
+    min_tokens: Annotated[int, Range(2)] = 8
+    min_words: Count = 50
+    max_words: Count = 1000
+    instruction: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Formatting(Continuation):
+    format: str
+    fields: dict[str, str] = field(default_factory=dict)
+    system: str | None = None
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    special_tokens: Literal["text", "parse"] = "text"
+    reasoning_as: str | None = None
+    template_args: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mix:
+    weight: Annotated[float, Range(0, 1000)] | None = None
+    tokens: Count | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(Rows, Formatting, Mix):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerOptions:
+    tiktoken: str | None = None
+    char: bool = False
+    eos_token: str | None = None
+    pad_token: str | None = None
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerSpec(Origin, TokenizerOptions):
+    chat_template: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Template:
+    jinja: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+    date: str = "2025-01-01"
+    add_bos: bool = False
+    continue_instruction: str = "Continue the following text."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    max_tokens: Annotated[int, Range(2)] | None = 2048
+    overlong: Overlong = "drop"
+    max_unmaskable: Share = 0.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pack:
+    strategy: Literal["best_fit", "concat"] = "best_fit"
+    seq_len: Annotated[int, Range(2, 2**24)] = 2048
+    overlong: Overlong = "drop"
+    shuffle: bool = True
+    seed: Annotated[int, Range(0, 2**63)] = 1337
+    val_fraction: Annotated[float, Range(0, 1, open_high=True)] = 0.02
+    dedup: bool = True
+    decontaminate: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loading:
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Storing:
+    top_k: Count = 100
+    min_prob: Annotated[float, Range(0, 1, open_high=True)] = 0.0
+    temperature: Annotated[float, Range(0, open_low=True)] = 1.0
+    positions: Literal["targets", "all"] = "targets"
+    store_dtype: Literal["float16", "bfloat16", "float32"] = "float16"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Teacher(Origin, Loading, Storing):
+    sources: list[str] | None = None
+    limit: Count | None = None
+    shard_rows: Annotated[int, Range(2)] = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Items:
+    fields: dict[str, str] = field(default_factory=dict)
+    description: str = ""
+    prompt: str = "{{ prompt }}"
+    answer: str = "{{ answer }}"
+    choices: str = "{{ choices }}"
+    answer_is: Literal["auto", "text", "index", "letter"] = "auto"
+    family: str | None = None
+    group_by: list[str] = field(default_factory=list)
+    fewshot: Natural = 0
+    fewshot_sampler: Literal["fixed", "first", "per_item"] = "fixed"
+    subset: Count | None = None
+    seed: Natural = 1234
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding:
+    max_new_tokens: Count = 32
+    stop: list[str] = field(default_factory=list)
+    too_long: Literal["error", "wrong"] = "error"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring:
+    score: str = "exact_match"
+    extract: str | None = None
+    extract_match: Literal["first", "last"] = "first"
+    ignore: list[str] = field(default_factory=list)
+    ignore_case: bool = False
+    ignore_punctuation: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(Rows, Items, Decoding, Scoring):
+    preset: str | None = None
+    fewshot_from: Rows | None = None
+    mode: Mode = "auto"
+    answer_prefix: str | None = None
+    template_args: dict[str, Any] = field(default_factory=dict)
+    private: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(Origin, Loading):
+    tokenizer: TokenizerSpec | None = None
+    mode: Mode | None = None
+    template_args: dict[str, Any] = field(default_factory=dict)
+    generator: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    teacher: str | None = None
+    alpha: Share = 0.5
+    args: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Student(Origin, Loading, Training):
+    mode: Mode = "train"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    device: str = "auto"
+    device_map: str | None = None
+    workers: Count | None = None
+    threads: Count | None = None
+    batch_tokens: Count | None = None
+    cache_tokens: Count | None = None
+    engine: Literal["local", "ray"] = "local"
+    ray_address: str | None = None
+    fast_tokenizer: bool = True
+    prompt_cache: Literal["use", "rebuild", "off"] = "use"
+    prompt_cache_dir: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Params:
+    tokenizer: TokenizerSpec = field(default_factory=TokenizerSpec)
+    template: Template = field(default_factory=Template)
+    template_args: dict[str, Any] = field(default_factory=dict)
+    sources: dict[str, Source] = field(default_factory=dict)
+    format: Format = field(default_factory=Format)
+    pack: Pack = field(default_factory=Pack)
+    teachers: dict[str, Teacher] = field(default_factory=dict)
+    tasks: dict[str, Task] = field(default_factory=dict)
+    models: dict[str, Model] = field(default_factory=dict)
+    students: dict[str, Student] = field(default_factory=dict)
+    runtime: Runtime = field(default_factory=Runtime)

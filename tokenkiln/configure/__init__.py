@@ -1,0 +1,1 @@
+"""The `configure` stage: params.yaml and conf/ in, one plan for each stage out."""

@@ -1,0 +1,156 @@
+"""Rules that span several keys. They run before anything is fetched or computed."""
+
+import codecs
+import dataclasses
+import datetime
+import importlib.util
+import re
+from pathlib import Path
+from typing import Any
+
+from tokenkiln.chat.template import NO_CHAT_TEMPLATE, compile_template
+from tokenkiln.config import schema
+from tokenkiln.config.typed import project
+from tokenkiln.errors import KilnError, choose, nearest
+from tokenkiln.formats import FORMATS
+from tokenkiln.scorers import SCORERS
+
+_SECRET = re.compile(
+    r"(^|_)(password|secret|credentials?|(api|access|secret)_key)$|^((hub|hf|api|auth|access)_)?token$"
+)
+
+
+def check(params: schema.Params) -> None:
+    _tokenizer("tokenizer", params.tokenizer, required=False)
+    _template(params)
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", params.runtime.device):
+        raise KilnError(f"runtime.device: unknown device. {nearest(params.runtime.device, ['auto', 'cpu', 'cuda'])}")
+    for name, source in params.sources.items():
+        _source(f"sources.{name}", source)
+    for name, task in params.tasks.items():
+        _task(f"tasks.{name}", task)
+    for name, teacher in params.teachers.items():
+        _one_origin(f"teachers.{name}", teacher, "repo", "path")
+        for covered in teacher.sources or ():
+            _refers(f"teachers.{name}.sources", covered, params.sources)
+    for name, model in params.models.items():
+        _model(f"models.{name}", model, params.tasks)
+    for name, student in params.students.items():
+        _one_origin(f"students.{name}", student, "repo", "path")
+        if name in params.models:
+            raise KilnError(f"students.{name}: a model has this name too, and their scores would collide. Rename one.")
+        _training_args(f"students.{name}.args", student.args)
+        if student.teacher:
+            _refers(f"students.{name}.teacher", student.teacher, params.teachers)
+    _no_secrets("", dataclasses.asdict(params))
+
+
+def _refers(key: str, name: str, group: dict[str, Any]) -> None:
+    if name not in group:
+        raise KilnError(f'{key}: there is no "{name}". {nearest(name, group)}')
+
+
+def _one_origin(key: str, entry: schema.Origin, *kinds: str, required: bool = True) -> None:
+    given = [kind for kind in kinds if getattr(entry, kind)]
+    if len(given) > 1 or (required and not given):
+        raise KilnError(f"{key}: set exactly one of {', '.join(kinds)} (it has {' and '.join(given) or 'none'}).")
+    if entry.revision and not entry.repo:
+        raise KilnError(f"{key}.revision: applies only with repo.")
+
+
+def _tokenizer(key: str, spec: schema.TokenizerSpec, required: bool = True) -> None:
+    _one_origin(key, spec, "repo", "path", "tiktoken", "char", required=required)
+    if spec.tiktoken:
+        import tiktoken
+
+        _refers(f"{key}.tiktoken", spec.tiktoken, dict.fromkeys(tiktoken.list_encoding_names()))
+
+
+def _template(params: schema.Params) -> None:
+    spec, template = params.tokenizer, params.template
+    chats = any(source.format.lower() != "text" for source in params.sources.values())
+    if template.jinja:
+        compile_template(template.jinja)
+    elif chats and (spec.tiktoken or spec.char) and not spec.chat_template:
+        raise KilnError(NO_CHAT_TEMPLATE)
+    try:
+        datetime.date.fromisoformat(template.date)
+    except ValueError:
+        raise KilnError(f'template.date: write "{template.date}" as YYYY-MM-DD.') from None
+
+
+def _rows(key: str, rows: schema.Rows) -> None:
+    _one_origin(key, rows, "repo", "path", "synthetic")
+    try:
+        codecs.lookup(rows.encoding)
+    except LookupError:
+        common = ["utf-8", "utf-16", "cp1252", "latin-1", "shift_jis", "gb18030"]
+        raise KilnError(f'{key}.encoding: "{rows.encoding}" is not known. {nearest(rows.encoding, common)}') from None
+    if rows.delimiter is not None and len(rows.delimiter) != 1:
+        raise KilnError(f'{key}.delimiter: must be one character, such as ";" or "\\t" in double quotes.')
+    if rows.name and not rows.repo:
+        raise KilnError(f"{key}.name: names a subset of a Hub data set, so it applies only with repo.")
+    if (made := rows.synthetic) and not (made.families and made.templates and made.depths):
+        raise KilnError(f"{key}.synthetic: families, templates and depths each need at least one entry.")
+
+
+def _source(key: str, source: schema.Source) -> None:
+    _rows(key, source)
+    name = choose(f"{key}.format", source.format, FORMATS)
+    for renamed in source.fields:
+        _refers(f"{key}.fields", renamed, dict.fromkeys(FORMATS[name].fields))
+    if source.weight is not None and source.tokens is not None:
+        raise KilnError(f"{key}: set weight or tokens, not both.")
+    defaults = dataclasses.asdict(schema.Continuation())
+    given = dataclasses.asdict(project(schema.Continuation, source))
+    for option in (option for option in defaults if given[option] != defaults[option]):
+        if name != "continuation":
+            raise KilnError(f"{key}.{option}: applies only to format continuation. To rename a column, use fields.")
+        if option.endswith(("_words", "_tokens")) and not option.endswith(source.cut):
+            raise KilnError(f"{key}.{option}: applies only with cut: {option.split('_')[1]}.")
+
+
+def _task(key: str, task: schema.Task) -> None:
+    _rows(key, task)
+    if task.fewshot_from:
+        _rows(f"{key}.fewshot_from", task.fewshot_from)
+    choose(f"{key}.score", task.score, SCORERS)
+    if "" in task.stop:
+        raise KilnError(f"{key}.stop: an empty string would end every answer at once. Write [] for none.")
+    for option, pattern in [("extract", task.extract or ""), *(("ignore", pattern) for pattern in task.ignore)]:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise KilnError(f"{key}.{option}: {pattern!r} is not a regular expression: {error}.") from None
+
+
+def _model(key: str, model: schema.Model, tasks: dict[str, schema.Task]) -> None:
+    _one_origin(key, model, "repo", "path", required=not (model.generator and model.tokenizer))
+    if model.tokenizer:
+        _tokenizer(f"{key}.tokenizer", model.tokenizer)
+    if model.generator is not None and not isinstance(model.generator.get("_target_"), str):
+        raise KilnError(f"{key}.generator: needs a _target_, such as my_module.MyGenerator.")
+    for name, task in tasks.items():
+        if not (model.repo or model.path) and SCORERS[choose("score", task.score, SCORERS)].request != "generate":
+            raise KilnError(f"{key}: tasks.{name} is scored by likelihood, which needs weights. Set repo or path.")
+
+
+def _training_args(key: str, args: dict[str, Any]) -> None:
+    """Reads the names from transformers' source, since importing it would take seconds."""
+    package = importlib.util.find_spec("transformers")
+    if not (args and package and package.origin):
+        return
+    source = Path(package.origin).with_name("training_args.py").read_text(encoding="utf-8")
+    known = dict.fromkeys(re.findall(r"^    ([a-z]\w*): .+ = ", source, re.MULTILINE))
+    for name in args:
+        if name in ("output_dir", "resume_from_checkpoint", "remove_unused_columns", "use_cpu"):
+            raise KilnError(f"{key}.{name}: the train stage sets this itself.")
+        if known and name not in known:
+            raise KilnError(f"{key}.{name}: TrainingArguments has no such option. {nearest(name, known)}")
+
+
+def _no_secrets(key: str, value: Any) -> None:
+    for name, item in value.items() if isinstance(value, dict) else ():
+        if isinstance(item, str) and _SECRET.search(str(name).lower()) and not key.endswith("fields."):
+            raise KilnError(f"{key}{name}: params and plans are shared, so pass secrets in the environment instead.")
+        _no_secrets(f"{key}{name}.", item)

@@ -1,0 +1,120 @@
+"""Composes conf/ and params.yaml with Hydra."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import SafeConstructor
+from yaml import YAMLError as HydraYAMLError
+
+from tokenkiln.config.schema import Params
+from tokenkiln.config.typed import build, literal
+from tokenkiln.errors import KilnError, choose, nearest
+
+GROUPS = ("sources", "teachers", "tasks", "models", "students")
+_ORIGINS = {"path", "repo", "synthetic"}
+
+
+class _DatesAsText(SafeConstructor):
+    pass
+
+
+_DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def load_params(root: Path, overrides: Sequence[str] = ()) -> Params:
+    user = _read(root / "params.yaml")
+    try:
+        _override(user, overrides)
+        _check_names(user)
+        merged = _compose(root / "conf", user)
+    except (HydraException, OmegaConfBaseException, HydraYAMLError) as error:
+        raise KilnError(f"the settings cannot be composed with conf/: {error}") from None
+    return build(Params, merged, "")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        raise KilnError(f"{path.parent} has no params.yaml. Run `tokenkiln init DIR` to make a workspace.")
+    # YAML 1.2, as DVC reads it: to OmegaConf, `no` is false and `010` is 8.
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = _DatesAsText
+    try:
+        values = reader.load(path) or {}
+    except YAMLError as error:
+        raise KilnError(f"params.yaml is not valid YAML: {error}") from None
+    if not isinstance(values, dict):
+        raise KilnError("params.yaml must be a mapping of keys to values.")
+    return values
+
+
+def _override(user: dict[str, Any], overrides: Sequence[str]) -> None:
+    for override in OverridesParser.create().parse_overrides(list(overrides)) if overrides else ():
+        if override.is_sweep_override():
+            raise KilnError(f"{override.input_line}: run sweeps with `dvc exp run --queue -S`.")
+        *parents, last = override.key_or_group.split(".")
+        node = user
+        for parent in parents:
+            if not isinstance(node.get(parent), dict):
+                node[parent] = {"name": node[parent]} if parent == "template" and parent in node else {}
+            node = node[parent]
+        if not override.is_delete():
+            node[last] = override.value()
+        elif last not in node:
+            raise KilnError(f"{override.input_line}: params.yaml has no such key. {nearest(last, node)}")
+        else:
+            del node[last]
+
+
+def _check_names(user: dict[str, Any]) -> None:
+    for group in GROUPS:
+        if not isinstance(user.get(group, {}), dict):
+            raise KilnError(f"{group}: must map names to settings. Write `{group}: {{}}` to turn the group off.")
+        for name in user.get(group, {}):
+            # DVC silently skips a key such as 2024, and joins the names in a matrix with "-".
+            if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)):
+                valid = re.sub(r"^(?![a-z])", f"{group[:-1]}_", re.sub(r"[^a-z0-9_]", "_", str(name).lower()))
+                raise KilnError(f'{group}.{name}: names must match [a-z][a-z0-9_]*. Did you mean "{valid}"?')
+
+
+def _options(folder: Path) -> list[str]:
+    return sorted({path.stem for path in folder.glob("*") if path.suffix in (".yaml", ".jinja")})
+
+
+def _compose(conf: Path, user: dict[str, Any]) -> Any:
+    choices = []
+    template = user.get("template", {})
+    user["template"] = template = dict(template) if isinstance(template, dict) else {"name": template}
+    if "name" in template:
+        name = choose("template", template.pop("name"), _options(conf / "template"))
+        choices.append(f"template={name if (conf / f'template/{name}.yaml').exists() else 'chat'}")
+        if (jinja := conf / f"template/{name}.jinja").exists():
+            template.setdefault("jinja", jinja.read_text(encoding="utf-8-sig"))
+    presets = {
+        name: task for name, task in user.get("tasks", {}).items() if isinstance(task, dict) and task.get("preset")
+    }
+    for name, task in presets.items():
+        choices.append(f"+task@tasks.{name}={choose(f'tasks.{name}.preset', task['preset'], _options(conf / 'task'))}")
+
+    with initialize_config_dir(str(conf.resolve()), version_base="1.3"):
+        defaults = compose("config", overrides=choices)
+    OmegaConf.set_struct(defaults, False)
+    for name, task in presets.items():
+        if task.keys() & {"path", "synthetic"}:  # a local copy replaces all that the preset says about the Hub
+            for key in (*_ORIGINS, "revision", "name", "split", "fewshot_from"):
+                defaults.tasks[name].pop(key, None)
+    merged: Any = OmegaConf.to_container(OmegaConf.merge(defaults, literal(user)), resolve=True)
+    for task in merged.get("tasks", {}).values():
+        shots = task.get("fewshot_from") if isinstance(task, dict) else None
+        if isinstance(shots, dict) and not shots.keys() & _ORIGINS:  # another split of the task's own data
+            task["fewshot_from"] = {
+                key: task[key] for key in ("repo", "revision", "name", "path") if key in task
+            } | shots
+    return merged

@@ -1,0 +1,88 @@
+"""pins.json: the commit of each Hub name and the hashes of each local path."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from tokenkiln import hub
+from tokenkiln.config.plans import Pinned
+from tokenkiln.config.schema import DEFAULT_TOKENIZER, Origin
+from tokenkiln.errors import KilnError, nearest
+from tokenkiln.files import HashCache, to_json, write_atomic
+
+Lister = Callable[[Path], tuple[Path, list[Path]]]  # a path as given → a folder, and the files in it to pin
+
+
+class Pins:
+    def __init__(self, root: Path, hashes: HashCache) -> None:
+        self._root, self._hashes, self._path = root, hashes, root / "pins.json"
+        try:
+            saved = json.loads(self._path.read_bytes()) if self._path.exists() else {}
+        except ValueError as error:
+            raise KilnError(f"pins.json is not valid JSON ({error}). Restore it from git, or delete it.") from None
+        self.commits: dict[str, str] = saved.get("hub", {})
+        self._saved_files: dict[str, dict[str, str]] = saved.get("files", {})
+        self._files = dict(self._saved_files)
+        self.locations: dict[str, str] = {}
+
+    def save(self) -> None:
+        content = to_json({"hub": dict(sorted(self.commits.items())), "files": dict(sorted(self._files.items()))})
+        if not self._path.exists() or self._path.read_bytes() != content:
+            write_atomic(self._path, content)
+
+    def pin(self, key: str, origin: Origin, kind: str, lister: Lister, variant: str = "") -> Pinned:
+        """`variant` tells apart two uses of one path that read different files."""
+        if origin.repo:
+            return Pinned(key, origin.repo, self._commit(f"{key}.repo", origin.repo, origin.revision or "main", kind))
+        return Pinned(key, files=self._local(key, origin.path, lister, variant) if origin.path else {})
+
+    def _commit(self, key: str, repo: str, revision: str, kind: str) -> str:
+        if re.fullmatch(r"[0-9a-f]{40}", revision):
+            return revision
+        name = f"{kind}:{repo}@{revision}"
+        if name not in self.commits:
+            known = [DEFAULT_TOKENIZER, *map(repo_of, self.commits)]
+            self.commits[name] = hub.resolve_commit(key, repo, revision, kind, known)
+        return self.commits[name]
+
+    def _local(self, key: str, path: str, lister: Lister, variant: str) -> dict[str, str]:
+        name = f"{path} ({variant})" if variant else path
+        given = os.path.expanduser(path)
+        # A queued experiment runs in a copy without untracked files. DVC_ROOT is the workspace that it came from.
+        for root in (self._root, Path(os.environ.get("DVC_ROOT", self._root))):
+            try:
+                folder, files = lister(root / given)
+            except KilnError as error:
+                raise KilnError(f"{key}: {error}") from None
+            self.locations[key] = str(folder.absolute())
+            if files:
+                self._files[name] = {file.relative_to(folder).as_posix(): self._hashes.sha256(file) for file in files}
+                return self._files[name]
+        if name in self._saved_files:
+            return self._saved_files[name]
+        target = self._root / given
+        siblings = [other.name for other in target.parent.glob("*")][:1000]
+        hint = nearest(target.name, siblings)
+        hint = " ${...} is expanded only in conf/." if "${" in path else f" {hint}" if hint.startswith("Did") else ""
+        problem = "holds no file that can be used" if target.is_dir() else "does not exist"
+        raise KilnError(f'{key}{"" if key.endswith("chat_template") else ".path"}: "{path}" {problem}.{hint}')
+
+
+def repo_of(pin: str) -> str:
+    return pin.split(":", 1)[1].split("@")[0]
+
+
+def model_files(patterns: tuple[str, ...]) -> Lister:
+    def lister(path: Path) -> tuple[Path, list[Path]]:
+        if not path.is_dir():
+            return path.parent, [path] if path.is_file() else []
+        files = sorted({file for pattern in patterns for file in path.glob(pattern) if file.is_file()})
+        if "*.safetensors" in patterns and files and not any(file.suffix == ".safetensors" for file in files):
+            raise KilnError(
+                f"{path} has no .safetensors weights. Pickled weights are never loaded: convert them first."
+            )
+        return path, files
+
+    return lister

@@ -1,0 +1,25 @@
+"""Copies a source's rows into data/raw as JSON Lines."""
+
+from collections import Counter
+
+from tokenkiln.artifacts.folder import writing
+from tokenkiln.config.plans import DownloadPlan
+from tokenkiln.rows.reader import read_rows
+from tokenkiln.site import Site
+from tokenkiln.terminal import progress, say
+
+
+def download(plan: DownloadPlan, site: Site) -> None:
+    counts: Counter[str] = Counter()
+    with (
+        writing(site, "raw", plan.source) as draft,
+        (draft.path / "rows.jsonl").open("wb") as out,
+        progress(f"download {plan.source}", plan.rows.reading.limit, "rows") as advance,
+    ):
+        for record in read_rows(plan.rows, site, for_training=True):
+            out.write(record.json + b"\n")
+            counts[record.file] += 1
+            advance(1)
+        draft.manifest.update(rows=counts.total(), rows_by_file=counts)
+    origin = next(iter(counts)) if len(counts) == 1 else f"{len(counts)} files"
+    say(f"download {plan.source}: {counts.total():,} rows from {origin} → {site.shown('raw', plan.source)}")

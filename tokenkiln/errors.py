@@ -1,0 +1,56 @@
+"""Errors that users can act on, and the wording that they share."""
+
+import difflib
+import errno
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class KilnError(Exception):
+    """A fault in the settings, the data or the surroundings. The message says where, what and how to fix it."""
+
+
+class DroppedRow(Exception):
+    """One row that cannot become an example. `reason` is counted; `detail` is about this row alone."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail
+
+
+def nearest(word: object, valid: Iterable[str]) -> str:
+    """A sentence with the closest valid spelling, or with all of them if none is close."""
+    options = list(valid)
+    lowered = {option.lower(): option for option in options}
+    if close := difflib.get_close_matches(str(word).lower(), lowered, n=1):
+        return f'Did you mean "{lowered[close[0]]}"?'
+    return f"Choose from: {', '.join(options)}." if options else "There are none."
+
+
+def choose(key: str, value: object, valid: Iterable[str]) -> str:
+    """The valid option that `value` spells, in any letter case."""
+    options = list(valid)
+    for option in options:
+        if isinstance(value, str) and value.strip().lower() == option.lower():
+            return option
+    raise KilnError(f'{key}: "{value}" is not known. {nearest(value, options)}')
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """End the process with a message and no traceback, for faults that are not bugs."""
+    try:
+        yield
+    except KilnError as error:
+        sys.exit(f"error: {error}")
+    except BrokenPipeError:
+        sys.exit(0)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            sys.exit(
+                f"error: the disk is full ({error.strerror}). Free some space and run again: finished work is kept."
+            )
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

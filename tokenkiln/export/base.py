@@ -1,0 +1,69 @@
+"""What an exporter is given and gives back, and the layout that two distillation tools share."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenkiln.errors import KilnError
+from tokenkiln.loading.workspace import Workspace
+
+NO_PROBABILITY = -1e4  # finite, since these tools multiply it by its own exponential
+
+
+@dataclass(frozen=True)
+class Selection:
+    workspace: Workspace
+    split: str
+    teacher: str | None
+    source: str | None
+    packed: bool
+
+    def needed_teacher(self) -> str:
+        if not self.teacher:
+            raise KilnError("this format holds a teacher's rows. Name one with --teacher.")
+        if self.packed:
+            raise KilnError("this format has no packed form. Leave out --packed.")
+        return self.teacher
+
+    def dataset(self, teacher: str | None) -> Any:
+        if self.source:
+            raise KilnError("this format holds a whole split of the pack. Leave out --source.")
+        return self.workspace.dataset(self.split, teacher, packed=self.packed)
+
+
+@dataclass(frozen=True)
+class Table:
+    schema: pa.Schema
+    rows: Iterator[dict[str, Any]]
+    losses: set[str]  # complete once the rows have been read
+
+
+Exporter = Callable[[Selection], Table]
+
+
+def nested(kind: pa.DataType, depth: int) -> pa.DataType:
+    return pa.list_(nested(kind, depth - 1)) if depth else kind
+
+
+def by_position(
+    selection: Selection, losses: set[str]
+) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]]:
+    """Each example's usual columns, with ids and log-probabilities in which row i predicts token i + 1."""
+    for item in selection.dataset(selection.needed_teacher()):
+        tokens, labels, taught = (item[name].numpy() for name in ("input_ids", "labels", "teacher_mask"))
+        if not taught.any():
+            losses.add("examples that the teacher does not cover have no teacher rows.")
+        shape, rows = (len(tokens), item["teacher_ids"].shape[1]), np.flatnonzero(taught) - 1
+        ids, logprobs = np.zeros(shape, np.int32), np.full(shape, -np.inf, np.float32)
+        ids[rows], logprobs[rows] = item["teacher_ids"].numpy(), item["teacher_logprobs"].numpy()
+        yield {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "labels": labels}, ids, logprobs
+
+
+USUAL_COLUMNS = [
+    ("input_ids", nested(pa.int32(), 1)),
+    ("attention_mask", nested(pa.int8(), 1)),
+    ("labels", nested(pa.int32(), 1)),
+]

@@ -1,0 +1,54 @@
+"""One row for each context, with a list entry for each of its questions: raw logits of shape [1, tokens, k].
+
+Position i predicts token i + 1, and `responses_mask` marks the answer's own tokens.
+"""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenkiln.errors import KilnError
+from tokenkiln.export.base import NO_PROBABILITY, Selection, Table, nested
+
+_SCHEMA = pa.schema(
+    [
+        ("input_ids", nested(pa.int32(), 2)),
+        ("labels_logits_values", nested(pa.float32(), 4)),
+        ("labels_logits_positions", nested(pa.int32(), 4)),
+        ("responses_mask", nested(pa.bool_(), 2)),
+    ]
+)
+
+
+def export(selection: Selection) -> Table:
+    if not selection.source:
+        raise KilnError("this format holds one source, in row order. Name it with --source.")
+    examples = selection.workspace.examples(selection.source)
+    logits = selection.workspace.teacher(selection.needed_teacher(), selection.source)
+    losses = (
+        {f"only the {len(logits):,} examples that the teacher covers are written."}
+        if len(logits) < len(examples)
+        else set()
+    )
+
+    def entry(index: int) -> tuple[np.ndarray, ...]:
+        example, rows, width = examples[index], logits[index], logits.manifest["top_k"]
+        ids, logprobs = rows.dense(width)
+        shape, at = (1, len(example.tokens), width), logits.row_positions(example.mask) - 1
+        values, positions = np.full(shape, NO_PROBABILITY, np.float32), np.zeros(shape, np.int32)
+        raw = logits.manifest["temperature"] * (logprobs + rows.logsumexp[:, None])
+        values[0, at], positions[0, at] = np.maximum(raw, NO_PROBABILITY), ids
+        stored = (
+            "any position but the last" if logits.manifest["positions"] == "all" else "positions that predict a target"
+        )
+        losses.add(f"logits are stored for {stored}; other cells, and those below min_prob, hold {NO_PROBABILITY:g}.")
+        return example.tokens.astype(np.int32), values, positions, example.mask == 1
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for _, group in groupby(range(len(logits)), key=examples.groups.__getitem__):
+            yield dict(zip(_SCHEMA.names, map(list, zip(*map(entry, group), strict=True)), strict=True))
+
+    return Table(_SCHEMA, rows(), losses)

@@ -1,0 +1,63 @@
+"""Hashes, atomic writes and the user's own cache folder."""
+
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+
+def to_json(value: Any) -> bytes:
+    return (json.dumps(value, indent=1, allow_nan=False) + "\n").encode()
+
+
+def digest(value: Any) -> str:
+    """SHA-256 of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_atomic(path: Path, content: bytes, mode: int = 0o666) -> None:
+    """Readers see the old file or the whole new one, whenever the writer dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(content)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def private_folder(path: Path) -> Path:
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path
+
+
+def user_cache(part: str) -> Path:
+    """A folder that all of this user's workspaces share, and that only this user can read."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenkiln"
+    return private_folder(private_folder(Path(os.environ.get("TOKENKILN_CACHE") or home).expanduser()) / part)
+
+
+class HashCache:
+    """File hashes, remembered for as long as a file's size and times stay the same."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._known: dict[str, list[Any]] = json.loads(path.read_bytes()) if path.exists() else {}
+
+    def sha256(self, file: Path) -> str:
+        stat = file.stat()
+        stamp = [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+        if self._known.get(str(file), [])[:3] != stamp:
+            self._known[str(file)] = [*stamp, file_sha256(file)]
+        return self._known[str(file)][3]
+
+    def save(self) -> None:
+        write_atomic(self._path, to_json(self._known))

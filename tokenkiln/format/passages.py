@@ -1,0 +1,40 @@
+"""Cuts documents into a prompt and its continuation at a token boundary, keeping every character."""
+
+import numpy as np
+
+from tokenkiln.config.plans import FormatPlan
+from tokenkiln.errors import DroppedRow
+from tokenkiln.formats.samples import Chat, Passage, Sample, exchange
+from tokenkiln.tokenization.tokenizer import Tokenizer
+
+_CHARS_PER_TOKEN = 32  # far above any real average: text past max_tokens times this is not worth tokenizing
+
+
+def cut_passages(samples: list[Sample], plan: FormatPlan, tokenizer: Tokenizer) -> list[Sample]:
+    limit, options = plan.format.max_tokens, plan.formatting
+    instruction = plan.template.continue_instruction if options.instruction is None else options.instruction
+    passages = {i: sample.text for i, sample in enumerate(samples) if isinstance(sample, Passage)}
+    # A lone surrogate is only measured here. It stays in the text, and is reported when that is encoded.
+    raw = [text[: limit and limit * _CHARS_PER_TOKEN].encode(errors="replace") for text in passages.values()]
+    ids, offsets = tokenizer.encode_flat([data.decode() for data in raw])
+    sizes = np.diff(tokenizer.array("piece_offsets.bin", "<i8"))
+
+    result = list(samples)
+    for (i, text), data, start, end in zip(passages.items(), raw, offsets, offsets[1:], strict=False):
+        if end - start < options.min_tokens:
+            result[i] = DroppedRow("too short", f"{end - start} tokens")
+            continue
+        kept = min(end - start, limit or end - start)
+        ends = np.cumsum(sizes[ids[start:end]])
+        if tokenizer.spec["pieces_are_exact"]:
+            ends -= ends[-1] > len(data)  # a SentencePiece prefix space
+        else:
+            ends = ends * len(data) // ends[-1]
+        middle, last = (
+            len(data[: ends[count - 1]].decode(errors="ignore"))
+            for count in (max(1, int(kept * options.prompt_fraction)), kept)
+        )
+        cut = kept < end - start or (limit is not None and len(text) > limit * _CHARS_PER_TOKEN)
+        head, rest = text[:middle], text[middle : last if cut else None]
+        result[i] = Chat(exchange(instruction, head, rest), cut=cut) if head.strip() else DroppedRow("too short")
+    return result

@@ -1,0 +1,14 @@
+"""Row formats. Each turns one row into samples; to add one, write its module and list it here."""
+
+from tokenkiln.formats import context_qa, documents, messages, pairs, sharegpt
+from tokenkiln.formats.samples import RowFormat
+
+FORMATS: dict[str, RowFormat] = {
+    "alpaca": pairs.ALPACA,
+    "messages": messages.FORMAT,
+    "sharegpt": sharegpt.FORMAT,
+    "context_qa": context_qa.FORMAT,
+    "prompt_answer": pairs.PROMPT_ANSWER,
+    "continuation": documents.CONTINUATION,
+    "text": documents.TEXT,
+}

@@ -1,0 +1,47 @@
+"""`context_qa`: questions on a context, each one an example. The context comes first, so that they share a prefix."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from tokenkiln.errors import DroppedRow
+from tokenkiln.formats.samples import Chat, Fields, RowFormat, Sample, exchange, text_of, unwrap_json
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(DroppedRow):
+            return unwrap_json(value, "")
+    return value if isinstance(value, list) else [value]
+
+
+def _first_answer(answers: Any) -> Any:
+    if isinstance(answers, str) and answers.lstrip().startswith("{"):
+        answers = unwrap_json(answers, "answers")
+    first = next(iter(_listed(answers.get("text") if isinstance(answers, dict) else answers)), None)
+    return first.get("text") if isinstance(first, dict) else first
+
+
+def _convert(row: Fields) -> Iterator[Sample]:
+    context = row.text("context")
+    if row.get("prompts") is None and row.get("question") is not None:  # SQuAD's columns
+        prompts, responses = [row.get("question")], [_first_answer(row.get("answers"))]
+    else:
+        prompts, responses = _listed(row.get("prompts")), _listed(row.get("responses"))
+    if len(prompts) != len(responses):
+        raise DroppedRow("unequal numbers of prompts and responses", f"{len(prompts)} and {len(responses)}")
+    if not prompts:
+        raise DroppedRow("empty prompt")
+    for prompt, response in zip(prompts, responses, strict=True):
+        try:
+            asked = f"{context}\n\n{text_of(prompt, 'prompt')}"
+            yield Chat(exchange(asked, "", text_of(response, "response")), group=context)
+        except DroppedRow as dropped:
+            yield dropped
+
+
+FORMAT = RowFormat(
+    ("context", "prompts", "responses", "question", "answers"),
+    (("context", "prompts", "responses"), ("context", "question", "answers")),
+    _convert,
+)

@@ -1,0 +1,1 @@
+"""The core that teachers and evaluation share. It needs only torch, transformers and numpy."""

@@ -1,0 +1,131 @@
+"""Packed rows, joined with their teacher rows through the pack's index."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from tokenkiln.artifacts.packed import Packed
+from tokenkiln.artifacts.teacher import TeacherLogits
+from tokenkiln.errors import KilnError
+
+IGNORED = -100
+Item = dict[str, Tensor]
+
+
+def shifted(values: np.ndarray, fill: int) -> np.ndarray:
+    return np.append(values[1:], np.array(fill, values.dtype))
+
+
+class PackedDataset(torch.utils.data.Dataset):
+    """Items hold `input_ids`, `labels`, `position_ids` and `boundaries` (each example's start, then the end).
+
+    With a teacher they also hold `teacher_mask`, true at each label that has a teacher row, and those rows in order
+    as `teacher_ids` and `teacher_logprobs`.
+    """
+
+    def __init__(
+        self, data: Packed, split: str, logits: Path | None, packed: bool, shift_labels: bool, verify: bool
+    ) -> None:
+        self._data, self._split, self._packed, self._shift = data, split, packed, shift_labels
+        self._starts = np.ascontiguousarray(data.index(split)["start"])
+        data.tokens(split), data.mask(split)  # checked once here, and not again by every worker
+        self._teachers = [
+            TeacherLogits(logits / source["name"], verify) for source in data.manifest["sources"] if logits
+        ]
+        for teacher, source in zip(self._teachers, data.manifest["sources"], strict=False):
+            teacher.require_tokens(source["tokens_hash"])
+        settings = {
+            (teacher.manifest["top_k"], teacher.manifest["temperature"]) for teacher in self._teachers if len(teacher)
+        }
+        if len(settings) > 1:
+            raise KilnError(f"{logits} mixes results of different settings. Run `dvc repro`, or `dvc pull` all of it.")
+        width, temperature = settings.pop() if settings else (1, 1.0)
+        self._width, self._temperature = int(width), float(temperature)
+
+    def __len__(self) -> int:
+        return self._data.manifest["splits"][self._split]["rows" if self._packed else "examples"]
+
+    def __iter__(self) -> Iterator[Item]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> Item:
+        index, table = range(len(self))[index], self._data.index(self._split)
+        if self._packed:
+            start = index * self._data.manifest["seq_len"]
+            end = min(start + self._data.manifest["seq_len"], len(self._data.tokens(self._split)))
+            # With `concat`, a row may begin inside an example.
+            entries = table[self._starts.searchsorted(start, "right") - 1 : self._starts.searchsorted(end)]
+        else:
+            entries = table[index : index + 1]
+            start, end = entries["start"][0], entries["start"][0] + entries["length"][0]
+        boundaries = np.append(entries["start"], entries["start"][-1] + entries["length"][-1]).clip(start, end) - start
+        tokens = self._data.tokens(self._split)[start:end].astype(np.int64)
+        targets = self._data.mask(self._split)[start:end].astype(bool)
+        targets[boundaries[:-1]] = False  # no token is predicted from another example
+        labels = np.where(targets, tokens, IGNORED)
+        item = {
+            "input_ids": tokens,
+            "labels": shifted(labels, IGNORED) if self._shift else labels,
+            "position_ids": np.arange(len(tokens)) - np.repeat(boundaries, np.diff(boundaries, append=len(tokens))),
+            "boundaries": boundaries,
+        }
+        if self._teachers:
+            item |= self._teacher_rows(entries, start, boundaries, targets)
+        return {name: torch.from_numpy(array) for name, array in item.items()}
+
+    def _teacher_rows(
+        self, entries: np.ndarray, start: int, boundaries: np.ndarray, targets: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        taught = np.zeros(len(targets), bool)
+        ids, logprobs = [np.empty((0, self._width), np.int64)], [np.empty((0, self._width), np.float32)]
+        for (source, example, first, _), (left, right) in zip(entries.tolist(), pairwise(boundaries), strict=True):
+            teacher = self._teachers[source]
+            if example < len(teacher):
+                taught[left:right] = targets[left:right]
+                described = teacher.row_positions(self._data.mask(self._split)[first : start + right])
+                rows = described.searchsorted(np.flatnonzero(targets[left:right]) + start + left - first)
+                for parts, dense in zip((ids, logprobs), teacher[example].dense(self._width), strict=True):
+                    parts.append(dense if len(rows) == len(dense) else dense[rows])
+        return {
+            "teacher_mask": shifted(taught, False) if self._shift else taught,
+            "teacher_ids": np.concatenate(ids),
+            "teacher_logprobs": np.concatenate(logprobs),
+        }
+
+    def collate(self, items: Sequence[Item], unpack: bool = False) -> Item:
+        """A batch for `model(**batch)`. With `unpack`, each example gets a right-padded row of its own."""
+        fills = {
+            "input_ids": self._data.manifest["pad_id"],
+            "labels": IGNORED,
+            "position_ids": 0,
+            "teacher_mask": False,
+        }
+        spans = [
+            (item, slice(*span))
+            for item in items
+            for span in (pairwise(item["boundaries"].tolist()) if unpack else [[None]])
+        ]
+        batch = {
+            name: pad_sequence([item[name][span] for item, span in spans], batch_first=True, padding_value=fill)
+            for name, fill in fills.items()
+            if name in items[0]
+        }
+        if unpack or not self._packed:
+            batch["attention_mask"] = pad_sequence(
+                [torch.ones_like(item["labels"][span]) for item, span in spans], batch_first=True
+            )
+            del batch["position_ids"]
+        else:
+            # transformers keeps examples apart by position_ids only when there is no attention mask and no cache.
+            batch["use_cache"] = torch.tensor(False)
+        if self._teachers:
+            batch |= {name: torch.cat([item[name] for item in items]) for name in ("teacher_ids", "teacher_logprobs")}
+            batch["teacher_temperature"] = torch.tensor(self._temperature)
+        if self._shift:
+            batch["labels_are_shifted"] = torch.tensor(True)
+        return batch

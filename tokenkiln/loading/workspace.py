@@ -1,0 +1,102 @@
+"""The way in for a user's own code."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tokenkiln.artifacts.examples import Examples
+from tokenkiln.artifacts.folder import MANIFEST, Artifact
+from tokenkiln.artifacts.packed import SPLITS, Packed
+from tokenkiln.artifacts.prompts import Prompts
+from tokenkiln.artifacts.teacher import TeacherLogits
+from tokenkiln.errors import KilnError, choose, nearest
+from tokenkiln.statistics import paired_difference
+from tokenkiln.tokenization.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokenkiln.loading.batches import Batches
+    from tokenkiln.loading.dataset import PackedDataset
+
+
+class Workspace:
+    """Reads what `dvc repro` made. Each file's checksum is checked on first use, unless `verify` is off."""
+
+    def __init__(self, root: str | os.PathLike[str] = ".", *, verify: bool = True) -> None:
+        self.root, self._verify = Path(root).absolute(), verify
+        if not (self.root / "data").is_dir():
+            raise KilnError(f"{self.root} is not a workspace: it has no data folder.")
+
+    def _folder(self, *parts: str) -> Path:
+        folder = self.root / "data" / parts[0]
+        for part in parts[1:]:
+            if not (folder / part).is_dir():
+                present = sorted(path.name for path in folder.glob("*") if path.is_dir())
+                raise KilnError(
+                    f"{folder / part} is missing. {nearest(part, present)} `dvc repro` makes it; `dvc pull` fetches it."
+                )
+            folder /= part
+        return folder
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._folder("tokenizer"), self._verify)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Text for ids of the workspace's tokenizer, special tokens included."""
+        return self._tokenizer.decode(ids)
+
+    def examples(self, source: str) -> Examples:
+        """A source's examples in row order, each with `tokens`, `mask` and `row`."""
+        return Examples(self._folder("formatted", source), self._verify)
+
+    def teacher(self, teacher: str, source: str) -> TeacherLogits:
+        """Entry i holds the teacher's rows for `examples(source)[i]`."""
+        logits = TeacherLogits(self._folder("logits", teacher, source), self._verify)
+        if (self.root / "data/formatted" / source / MANIFEST).exists():
+            logits.require_tokens(self.examples(source).tokens_hash)
+        return logits
+
+    def dataset(
+        self, split: str = "train", teacher: str | None = None, *, packed: bool = True, shift_labels: bool = False
+    ) -> "PackedDataset":
+        """A torch Dataset of packed rows or single examples. It needs only data/packed and the teacher's logits."""
+        from tokenkiln.loading.dataset import PackedDataset
+
+        data = Packed(self._folder("packed"), self._verify)
+        logits = teacher and self._folder("logits", teacher)
+        return PackedDataset(data, choose("split", split, SPLITS), logits or None, packed, shift_labels, self._verify)
+
+    def batches(
+        self,
+        source: str,
+        *,
+        loss_span: str = "answer",
+        families: Sequence[str] | None = None,
+        max_items: int | None = None,
+        max_tokens: int | None = None,
+        shift_labels: bool = False,
+    ) -> "Batches":
+        """Right-padded batches of one source's examples."""
+        from tokenkiln.loading.batches import Batches, select
+
+        examples = self.examples(source)
+        chosen = select(
+            examples, lambda: Artifact(self._folder("raw", source), self._verify), families, max_items, max_tokens
+        )
+        everything = choose("loss_span", loss_span, ("answer", "all")) == "all"
+        return Batches(examples, chosen, self._tokenizer.pad_id, everything, shift_labels)
+
+    def prompts(self, model: str, task: str) -> Prompts:
+        """A task's prompts as a model's ids. Needs neither torch nor a tokenizer."""
+        return Prompts(self._folder("prompts", model, task), self._verify)
+
+    def metrics(self, model: str, task: str) -> dict[str, Any]:
+        return json.loads(Artifact(self._folder("eval", model, task)).file("metrics.json").read_bytes())
+
+    def compare(self, first: str, second: str, task: str) -> dict[str, Any]:
+        """The first model's accuracy less the second's, with the standard error of the paired difference."""
+        a, b = (list(Artifact(self._folder("eval", model, task)).records("records.jsonl")) for model in (first, second))
+        return paired_difference(a, b)

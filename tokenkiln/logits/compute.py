@@ -1,0 +1,95 @@
+"""From one shard's examples to its file's bytes."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from tokenkiln.config.schema import Storing
+from tokenkiln.errors import KilnError
+from tokenkiln.inference.model import LanguageModel
+from tokenkiln.inference.scoring import Request, Scorer, Scores
+from tokenkiln.logits.work import Work
+from tokenkiln.models import require_known_ids
+
+Sink = Callable[[Work, bytes], None]
+COVERAGE_AT = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+
+
+class Teacher:
+    def __init__(self, key: str, model: LanguageModel, storing: Storing, vocab_size: int, budget: int | None) -> None:
+        self._key, self._storing, self._vocab_size = key, storing, vocab_size
+        self.scorer = Scorer(model, budget, vocab_size)
+
+    def submit(self, work: Work) -> Callable[[], bytes]:
+        require_known_ids(self._key, int(work.tokens.max()), self.scorer.model)
+        everywhere = self._storing.positions == "all"
+        requests = [
+            Request(
+                work.tokens[start:end],
+                np.arange(1, end - start) if everywhere else np.flatnonzero(work.mask[start:end]),
+            )
+            for start, end in pairwise(work.offsets.tolist())
+        ]
+        wait = self.scorer.submit(requests, self._storing.top_k, self._storing.temperature)
+        return lambda: self._encode(work, requests, wait())
+
+    def run(self, works: Iterable[Work], sink: Sink) -> None:
+        """A second thread waits for each shard's results and writes them, while the next shard is being computed."""
+
+        def finish(work: Work, encode: Callable[[], bytes]) -> None:
+            sink(work, encode())
+
+        with ThreadPoolExecutor(1) as writer:
+            pending: Future[None] | None = None
+            for work in works:
+                encode = self.submit(work)
+                if pending:
+                    pending.result()
+                pending = writer.submit(finish, work, encode)
+            if pending:
+                pending.result()
+
+    def _encode(self, work: Work, requests: list[Request], scores: Scores) -> bytes:
+        row_offsets = np.cumsum([0, *(len(request.at) for request in requests)])
+        logprobs, logsumexp = scores.logprobs.numpy(), scores.logsumexp.numpy()
+        if len(bad := np.flatnonzero(~np.isfinite(logsumexp))):
+            row = work.rows[np.searchsorted(row_offsets, bad[0], side="right") - 1]
+            raise KilnError(
+                f"{self._key}: its logits for row {row} are NaN or infinite. Try {self._key}.dtype: float32."
+            )
+        probs = np.exp(logprobs)
+        kept = probs >= self._storing.min_prob
+        kept[:, 0] = True
+        counts = kept.sum(1)
+        is_target = (
+            np.concatenate([work.mask[start + r.at] for start, r in zip(work.offsets, requests, strict=False)]) == 1
+        )
+        losses = np.add.reduceat(np.where(is_target, -scores.actual.numpy().astype(np.float64), 0), row_offsets[:-1])
+        mass = np.cumsum(np.where(kept, probs, 0)[is_target].sum(0, dtype=np.float64))
+        facts = {
+            "dtype": str(self.scorer.model.model.dtype).removeprefix("torch."),
+            "targets": int(is_target.sum()),
+            "loss": min(float(losses.sum()), 1e30),
+            "mass": {k: round(float(mass[k - 1]), 3) for k in _ranks(len(mass))},
+        }
+        arrays = {
+            "ids": scores.ids.numpy()[kept].astype(np.min_scalar_type(self._vocab_size - 1)),
+            "counts": counts.astype(np.min_scalar_type(kept.shape[1])),
+            "logsumexp": logsumexp,
+            "losses": (losses / np.add.reduceat(is_target.astype(np.int64), row_offsets[:-1])).astype(np.float32),
+            "row_offsets": row_offsets.astype(np.uint32),
+            "entry_offsets": np.append(0, np.cumsum(counts))[row_offsets].astype(np.int64),
+        }
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        tensors["logprobs"] = torch.from_numpy(logprobs[kept]).to(getattr(torch, self._storing.store_dtype))
+        return safetensors.torch.save(tensors, {"tokenkiln": json.dumps(facts, separators=(",", ":"))})
+
+
+def _ranks(k: int) -> Iterator[int]:
+    yield from (rank for rank in COVERAGE_AT if rank < k)
+    yield k

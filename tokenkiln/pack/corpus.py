@@ -1,0 +1,86 @@
+"""All sources' examples as one table, from which cleaning removes rows."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from tokenkiln.artifacts.examples import Examples
+from tokenkiln.config.schema import Pack
+from tokenkiln.errors import KilnError
+from tokenkiln.overlap import Matcher
+from tokenkiln.tokenization.tokenizer import Tokenizer
+
+_SCAN_TOKENS = 2**16
+
+
+class Corpus:
+    def __init__(self, sources: dict[str, Examples]) -> None:
+        self.names, self.examples = list(sources), list(sources.values())
+        counts = [len(examples) for examples in self.examples]
+        self.firsts = np.cumsum([0, *counts])
+        self.source = np.repeat(np.arange(len(counts)), counts)
+        self.example = np.arange(self.firsts[-1]) - self.firsts[self.source]
+        self.length = np.concatenate([np.empty(0, np.int64), *(np.diff(each.offsets) for each in self.examples)])
+        self.hash = np.concatenate([np.empty(0, np.uint64), *(each.hashes for each in self.examples)])
+        groups = np.concatenate([np.empty(0, np.uint64), *(each.groups for each in self.examples)])
+        _, first, which = np.unique(self.hash, return_index=True, return_inverse=True)
+        self.original = first[which]  # the first example with the same tokens
+        self.group = groups[self.original]
+        self.kept = np.ones(len(self.source), bool)
+        self.truncated = np.zeros(len(self.source), bool)
+        self.removed: list[dict[str, Any]] = []
+
+    def place(self, i: int) -> dict[str, Any]:
+        source, example = self.source[i], int(self.example[i])
+        return {"source": self.names[source], "example": example, "row": int(self.examples[source].rows[example])}
+
+    def remove(self, i: int, reason: str, detail: str) -> None:
+        if self.kept[i]:
+            self.kept[i] = False
+            self.removed.append(self.place(i) | {"reason": reason, "detail": detail})
+
+    def removed_by_source(self) -> dict[str, dict[str, int]]:
+        counts = Counter((entry["source"], entry["reason"]) for entry in self.removed)
+        return {name: {reason: n for (source, reason), n in counts.items() if source == name} for name in self.names}
+
+    def deduplicate(self, wanted: np.ndarray) -> None:
+        """Keep the first of the examples that have the same tokens and the same mask, among those `wanted`."""
+        repeated = np.bincount(self.original, minlength=len(self.kept))[self.original] > 1
+        candidates = np.flatnonzero(repeated & wanted)
+        seen: dict[bytes, int] = {}
+        original = -1
+        for i in candidates[np.argsort(self.original[candidates], kind="stable")].tolist():
+            if self.original[i] != original:
+                seen, original = {}, self.original[i]
+            example = self.examples[self.source[i]][self.example[i]]
+            if (first := seen.setdefault(example.tokens.tobytes() + example.mask.tobytes(), i)) != i:
+                self.remove(i, "duplicate", "of {source} row {row}".format(**self.place(first)))
+
+    def decontaminate(self, matcher: Matcher, tasks: list[str], tokenizer: Tokenizer) -> None:
+        for first, examples in zip(self.firsts, self.examples, strict=False):
+            offsets, start = examples.offsets, 0
+            while start < len(examples):
+                end = min(max(int(np.searchsorted(offsets, offsets[start] + _SCAN_TOKENS)), start + 1), len(examples))
+                data, starts = tokenizer.decode_flat(examples.tokens[offsets[start] : offsets[end]])
+                for text, (task, item) in sorted(
+                    matcher.find(data, starts[offsets[start : end + 1] - offsets[start]]).items()
+                ):
+                    self.remove(first + start + text, "contaminated", f"quotes item {item + 1} of task {tasks[task]}")
+                start = end
+
+    def limit(self, settings: Pack) -> None:
+        """Truncating keeps a prefix, so an example's teacher rows stay valid."""
+        for i in np.flatnonzero(self.kept & (self.length > settings.seq_len)).tolist():
+            if settings.overlong == "error":
+                raise KilnError(
+                    "sources.{source}: row {row} ".format(**self.place(i))
+                    + f"has {self.length[i]:,} tokens, which is past pack.seq_len ({settings.seq_len}). "
+                    "Raise it, or set pack.overlong to drop or truncate."
+                )
+            if settings.overlong == "drop":
+                self.remove(i, "longer than pack.seq_len", f"{self.length[i]:,} tokens")
+            elif self.examples[self.source[i]][self.example[i]].mask[: settings.seq_len].any():
+                self.length[i], self.truncated[i] = settings.seq_len, True
+            else:
+                self.remove(i, "no target left after truncating", f"{self.length[i]:,} tokens")

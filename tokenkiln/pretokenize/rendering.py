@@ -1,0 +1,48 @@
+"""An item as the text that one model is given."""
+
+from typing import Any
+
+from tokenkiln.chat.renderer import Renderer
+from tokenkiln.config.plans import PretokenizePlan
+from tokenkiln.errors import DroppedRow, KilnError
+from tokenkiln.tokenization.masking import Marked, plain
+from tokenkiln.tokenization.tokenizer import Tokenizer
+
+_PLAIN_SUFFIX = "\n\nAnswer:\n"
+
+
+class PromptRenderer:
+    def __init__(self, plan: PretokenizePlan, tokenizer: Tokenizer, templates: dict[str, str]) -> None:
+        self._plan, self._tokenizer = plan, tokenizer
+        self.mode = ("chat" if templates else "plain") if plan.mode == "auto" else plan.mode
+        if self.mode == "chat" and not templates:
+            raise KilnError(
+                f"tasks.{plan.task}.mode: chat needs a chat template, and the tokenizer of {plan.model} has none. "
+                "Set mode to auto, plain or raw."
+            )
+        self._chat = Renderer(tokenizer, plan.template, templates) if self.mode in ("chat", "train") else None
+
+    @property
+    def terminators(self) -> list[str]:
+        return sorted({self._tokenizer.named_tokens["eos_token"], *(self._chat.habits.stops if self._chat else ())})
+
+    def answer(self, prompt: str, answer: str) -> str:
+        """The answer as it follows the prompt: in raw mode after a space, unless one of them brings its own."""
+        if self._plan.answer_prefix is not None:
+            return self._plan.answer_prefix + answer
+        return " " * (self.mode == "raw" and not prompt[-1:].isspace() and not answer[:1].isspace()) + answer
+
+    def prompt(self, item: dict[str, Any]) -> Marked:
+        shots = item.get("shots", [])
+        if not self._chat:
+            suffix = _PLAIN_SUFFIX if self.mode == "plain" else ""
+            solved = "".join(f"{asked}{suffix}{self.answer(asked, answer)}\n\n" for asked, answer in shots)
+            return plain(self._tokenizer, item["description"] + solved + item["prompt"] + suffix, add_bos=True)
+        turns = [*(text for shot in shots for text in shot), item["prompt"]]
+        turns[0] = item["description"] + turns[0]
+        try:
+            return self._chat.prompt(
+                [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
+            )
+        except DroppedRow as error:
+            raise KilnError(f"tasks.{self._plan.task}: item {item['id']}: {error.reason}: {error.detail}") from None

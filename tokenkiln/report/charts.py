@@ -1,0 +1,64 @@
+"""Charts as inline SVG, with the same bytes for the same figures."""
+
+import io
+from collections.abc import Callable
+from typing import Any
+
+import matplotlib
+import numpy as np
+from markupsafe import Markup
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter, ScalarFormatter
+
+_STYLE = {
+    "svg.hashsalt": "tokenkiln",
+    "svg.fonttype": "none",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+
+
+def _svg(draw: Callable[[Any], None], height: float = 2.6) -> Markup:
+    with matplotlib.rc_context(_STYLE):
+        figure, text = Figure((7.5, height), layout="constrained"), io.StringIO()
+        draw(figure.subplots())
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    return Markup(text.getvalue()[text.getvalue().index("<svg") :])
+
+
+def lengths(edges: np.ndarray, counts: dict[str, np.ndarray]) -> Markup:
+    def draw(axes: Any) -> None:
+        below = np.zeros(len(edges) - 1)
+        for name, histogram in counts.items():
+            axes.stairs(below + histogram, edges, baseline=below, fill=True, label=name)
+            below = below + histogram
+        axes.set(xlabel="tokens in an example", ylabel="examples")
+        axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.legend()
+
+    return _svg(draw)
+
+
+def coverage(teachers: dict[str, dict[str, Any]]) -> Markup:
+    def draw(axes: Any) -> None:
+        for name, teacher in teachers.items():
+            axes.plot(*zip(*teacher["mass_by_k"].items(), strict=True), marker="o", label=name)
+        axes.set_xscale("log", base=2)
+        axes.set(xlabel="k", ylabel="probability covered")
+        axes.xaxis.set_major_formatter(ScalarFormatter())
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.legend()
+
+    return _svg(draw)
+
+
+def scores(results: list[dict[str, Any]]) -> Markup:
+    def draw(axes: Any) -> None:
+        values, errors = ([result["metrics"][key] for result in results] for key in ("accuracy", "stderr"))
+        axes.barh([f"{result['task']}: {result['model']}" for result in results], values, 0.6, xerr=errors, capsize=3)
+        axes.set(xlim=(0, 1), xlabel="accuracy ± one standard error", ylim=(len(results) - 0.4, -0.6))
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+
+    return _svg(draw, 0.8 + 0.3 * len(results))

@@ -1,0 +1,1 @@
+"""Reads rows from files, the Hub or the synthetic generator, for sources and tasks alike. No value is retyped."""

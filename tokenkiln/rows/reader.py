@@ -1,0 +1,150 @@
+"""The one way in for rows: opens each file, picks its reader, and enforces the columns and the limits."""
+
+import codecs
+import dataclasses
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import zstandard
+
+from tokenkiln.config.plans import RowsPlan
+from tokenkiln.errors import KilnError
+from tokenkiln.hub import hub_errors
+from tokenkiln.rows import synthetic
+from tokenkiln.rows.hub_files import Opener, hub_files
+from tokenkiln.rows.json_files import read_json, read_jsonl
+from tokenkiln.rows.listing import file_type
+from tokenkiln.rows.text_files import read_table, read_text
+from tokenkiln.rows.values import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Row, missing_columns, serialize, too_deep
+from tokenkiln.site import Site
+
+_TEXT_READERS: dict[str, Any] = {
+    "json": read_json,
+    "jsonl": read_jsonl,
+    "csv": read_table,
+    "tsv": partial(read_table, usual="\t"),
+    "txt": read_text,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    file: str
+    place: str  # such as "line 7"
+    row: Row
+    json: bytes
+
+
+def read_rows(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[Record]:
+    origin, count = plan.origin, 0
+    with hub_errors(origin.key, origin.repo) if origin.repo else nullcontext():
+        for name, rows in _files(plan, site, for_training):
+            try:
+                with closing(rows):
+                    for place, row in rows:
+                        yield _checked(name, place, row, plan)
+                        count += 1
+                        if count == plan.reading.limit:
+                            break
+            except KilnError as error:
+                raise KilnError(f"{origin.key}: {name} {error}") from None
+            if count == plan.reading.limit:
+                break
+    if origin.files:
+        site.locate(origin)  # a file edited while it was read must not be filed under its old hash
+    if count == 0:
+        raise KilnError(f"{origin.key}: there are no rows in {origin.repo or ', '.join(origin.files)}.")
+
+
+def _files(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[tuple[str, Any]]:
+    if plan.reading.synthetic:
+        rows = synthetic.generate(plan.reading.synthetic, for_training)
+        yield "synthetic", ((f"row {number}", row) for number, row in enumerate(rows, 1))
+        return
+    if plan.origin.repo:
+        openers, field = hub_files(plan)
+        plan = dataclasses.replace(
+            plan, reading=dataclasses.replace(plan.reading, rows_at=plan.reading.rows_at or field)
+        )
+    else:
+        folder = site.locate(plan.origin)
+        openers = {name: partial(_open_local, folder / name) for name in plan.origin.files}
+    for name, opener in openers.items():
+        yield name, _read_file(name, opener, plan)
+
+
+def _open_local(path: Path) -> IO[bytes]:
+    return path.open("rb")
+
+
+def _read_file(name: str, opener: Opener, plan: RowsPlan) -> Iterator[tuple[str, Any]]:
+    kind, encoding = file_type(name, plan.reading), plan.reading.encoding
+    if kind is None:
+        raise KilnError("is of no known kind. Set file_type.")
+    try:
+        with ExitStack() as stack:
+            file: Any = stack.enter_context(opener())
+            if name.lower().endswith(".gz"):
+                file = gzip.GzipFile(fileobj=file)
+            elif name.lower().endswith((".zst", ".zstd")):
+                file = io.BufferedReader(_Zstd(file))
+            if kind in _TEXT_READERS:
+                codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+                yield from _TEXT_READERS[kind](io.TextIOWrapper(file, encoding=codec), plan)
+            else:
+                from tokenkiln.rows.arrow_files import read_columnar
+
+                yield from read_columnar(file if file.seekable() else io.BytesIO(file.read()), kind)
+    except UnicodeError:
+        raise KilnError(f"is not {encoding} text. Set {plan.origin.key}.encoding, such as cp1252 or utf-16.") from None
+    except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
+        raise KilnError(f"cannot be decompressed, so it is damaged or cut short: {error}") from None
+
+
+class _Zstd(io.RawIOBase):
+    """zstandard's own stream reader takes a file that was cut short for a whole one."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._ready = file, memoryview(b"")
+        self._frame = zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._ready:
+            packed = (self._frame.eof and self._frame.unused_data) or self._file.read(4096)
+            if not packed:
+                if self._frame.eof:
+                    return 0
+                raise EOFError("it ends inside a frame")
+            if self._frame.eof:
+                self._frame = zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
+            self._ready = memoryview(self._frame.decompress(packed))
+        size = min(len(buffer), len(self._ready))
+        buffer[:size], self._ready = self._ready[:size], self._ready[size:]
+        return size
+
+
+def _checked(name: str, place: str, row: Any, plan: RowsPlan) -> Record:
+    if not isinstance(row, dict):
+        hint = " If the file is one array, set file_type: json." if isinstance(row, list) else ""
+        raise KilnError(f"{place} is not an object with named fields.{hint}")
+    if missing := missing_columns(row, plan.columns):
+        raise KilnError(
+            f'{place} has no "{missing[0]}" (it has: {", ".join(key[:40] for key in row) or "nothing"}).\n'
+            f"Set {plan.origin.key}.fields.{missing[0]} to the right column."
+        )
+    if too_deep(row):
+        raise KilnError(f"{place} {TOO_DEEP}")
+    line = serialize(row)
+    if len(line) > MAX_ROW_CHARS and len(line.decode()) > MAX_ROW_CHARS:
+        raise KilnError(f"{place} {TOO_LARGE}")
+    return Record(name, place, row, line)

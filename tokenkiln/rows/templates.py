@@ -1,0 +1,55 @@
+"""A task's Jinja templates over its rows. The row's values are data, and are never themselves rendered."""
+
+import re
+from typing import Any
+
+from jinja2 import StrictUndefined, TemplateError, meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokenkiln.config.schema import Items
+from tokenkiln.errors import KilnError
+from tokenkiln.rows.values import Row, as_text, cell
+
+_EXPRESSION = re.compile(r"\{\{((?:(?!\{\{|\}\}).)*)\}\}", re.DOTALL)
+
+
+def _finalize(value: Any) -> Any:
+    return as_text(value) if value is None or isinstance(value, bool) else value
+
+
+_JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_finalize)
+
+
+class RowTemplate:
+    """Gives text or, if the template is a single {{ expression }}, that value as it is: a list stays a list."""
+
+    def __init__(self, key: str, source: str, renamed: dict[str, str]) -> None:
+        try:
+            names = meta.find_undeclared_variables(_JINJA.parse(source))
+            sole = _EXPRESSION.fullmatch(source)
+            self._run: Any = _JINJA.compile_expression(sole[1], False) if sole else _JINJA.from_string(source).render
+        except TemplateError as error:
+            raise KilnError(f"{key}: not a valid Jinja template: {error}") from None
+        self._key = key
+        self.columns = {name: renamed.get(name, name) for name in sorted(names - {"subtask"})}
+
+    def __call__(self, row: Row, subtask: str) -> Any:
+        values = {name: cell(row, column) for name, column in self.columns.items()}
+        try:
+            value = self._run(subtask=subtask, **values)
+            return str(value) if isinstance(value, StrictUndefined) else value
+        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+            raise KilnError(f"cannot fill {self._key}: {error}") from None
+
+
+def row_templates(key: str, items: Items, with_choices: bool) -> dict[str, RowTemplate]:
+    names = ["prompt", "answer", "description", *["choices"] * with_choices, *["family"] * bool(items.family)]
+    return {name: RowTemplate(f"{key}.{name}", getattr(items, name), items.fields) for name in names}
+
+
+def required_columns(key: str, items: Items, with_choices: bool) -> list[str]:
+    templates = row_templates(key, items, with_choices).values()
+    used = {name: column for template in templates for name, column in template.columns.items()}
+    for name in items.fields.keys() - {*used, "id", "family", *items.group_by}:
+        raise KilnError(f"{key}.fields.{name}: no template uses it. They use: {', '.join(used)}.")
+    return list(dict.fromkeys([*used.values(), *(items.fields.get(name, name) for name in items.group_by)]))

@@ -1,0 +1,78 @@
+"""CSV, TSV and plain text. Every cell stays the text that it is."""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import chain, groupby, islice
+from typing import Any, TextIO
+
+from tokenkiln.config.plans import RowsPlan
+from tokenkiln.errors import KilnError
+from tokenkiln.rows.values import MAX_ROW_CHARS, TOO_LARGE, fold
+
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 30  # lines
+
+
+def lines(file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARS:
+            raise KilnError(f"line {number} {TOO_LARGE}")
+        yield line
+
+
+def read_text(file: TextIO, plan: RowsPlan) -> Iterator[tuple[str, Any]]:
+    if plan.reading.sample_by == "document":
+        yield "line 1", {"text": file.read(MAX_ROW_CHARS + 1)}
+        return
+    for blank, run in groupby(enumerate(lines(file), 1), key=lambda numbered: numbered[1].isspace()):
+        if blank:
+            continue
+        for part in [list(run)] if plan.reading.sample_by == "paragraph" else ([line] for line in run):
+            yield f"line {part[0][0]}", {"text": "".join(line for _, line in part).removesuffix("\n")}
+
+
+def read_table(file: TextIO, plan: RowsPlan, usual: str = ",") -> Iterator[tuple[str, Any]]:
+    csv.field_size_limit(MAX_ROW_CHARS)
+    rest = lines(file)
+    top = list(islice(rest, _HEADER_WITHIN))
+    if not top:
+        return
+    skipped, delimiter = _find_header(top, plan, usual)
+    reader = csv.reader(chain(top[skipped:], rest), delimiter=delimiter, strict=True)
+    line = skipped + 1
+    try:
+        header = [name.strip() for name in next(reader)]
+        if repeated := [name for i, name in enumerate(header) if name and name in header[:i]]:
+            raise KilnError(f'line {line} names the column "{repeated[0]}" twice. Rename one of them.')
+        named = max((i + 1 for i, name in enumerate(header) if name), default=0)
+        line = skipped + reader.line_num + 1
+        for cells in reader:
+            if any(value.strip() for value in cells[named:]) or (len(cells) < named and "".join(cells).strip()):
+                raise KilnError(
+                    f"line {line} has {len(cells)} cells, but the header has {named}. "
+                    f"Quote cells that hold {delimiter!r} or a line break, and remove lines that are not rows."
+                )
+            if "".join(cells).strip() and [value.strip() for value in cells] != header:
+                yield f"line {line}", {name: value for name, value in zip(header, cells, strict=False) if name}
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        problem = (
+            f'cannot be read as a table: {error}. A cell that starts with " must end with one, and double those inside.'
+        )
+        raise KilnError(f"line {line} {TOO_LARGE if 'field limit' in str(error) else problem}") from None
+
+
+def _find_header(top: list[str], plan: RowsPlan, usual: str) -> tuple[int, str]:
+    """The line and delimiter that give most of the wanted columns, and then most columns. Above it lies a title."""
+    wanted = [set(map(fold, option)) for option in plan.columns]
+    declared = re.fullmatch(r"sep=(.)\n", top[0])  # Excel's hint
+    delimiters = plan.reading.delimiter or (declared[1] if declared else usual + _DELIMITERS)
+
+    def fit(candidate: tuple[int, str]) -> tuple[float, bool, int, int]:
+        number, delimiter = candidate
+        cells = {fold(value) for value in next(csv.reader([top[number]], delimiter=delimiter), []) if value.strip()}
+        found = max(len(option & cells) / max(len(option), 1) for option in wanted)
+        return found, found > 0 or len(cells) > 1, -number, len(cells)
+
+    return max(((number, delimiter) for number in range(len(top)) for delimiter in delimiters), key=fit)

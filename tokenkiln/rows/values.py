@@ -1,0 +1,104 @@
+"""JSON values that keep their spelling, the limits on a row, and columns looked up as people type them."""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import orjson
+
+from tokenkiln.errors import KilnError
+
+MAX_ROW_CHARS = 16 * 2**20
+MAX_DEPTH = 64
+TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARS:,} characters for a row. Split it."
+TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, which is the limit."
+
+Row = dict[str, Any]
+
+
+class Number(float):
+    """A JSON number that remembers how it was written: 1.10 is not 1.1."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "Number":
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+# pandas writes NaN for an empty cell.
+EXACT = json.JSONDecoder(parse_float=Number, parse_constant=lambda name: None if name == "NaN" else Number(name))
+
+
+def parse(line: str | bytes) -> Any:
+    try:
+        value = orjson.loads(line)
+        if type(value) is dict and not _holds_float(value):
+            return value
+    except orjson.JSONDecodeError:
+        pass  # it refuses lone surrogates, and the standard parser words real errors better
+    return EXACT.decode(line if isinstance(line, str) else line.decode())
+
+
+def _holds_float(value: Any) -> bool:
+    for item in value.values() if type(value) is dict else value:
+        kind = type(item)
+        if kind is float or (kind in (dict, list) and _holds_float(item)):
+            return True
+    return False
+
+
+def serialize(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except TypeError:  # a Number, a very large integer or a lone surrogate
+        if isinstance(value, dict):
+            return b"{%b}" % b",".join(serialize(str(key)) + b":" + serialize(item) for key, item in value.items())
+        if isinstance(value, list):
+            return b"[%b]" % b",".join(map(serialize, value))
+        return (value.text if isinstance(value, Number) else json.dumps(value)).encode()
+
+
+def too_deep(value: Any, room: int = MAX_DEPTH) -> bool:
+    items = value.values() if isinstance(value, dict) else value
+    return room == 0 or any(too_deep(item, room - 1) for item in items if isinstance(item, dict | list))
+
+
+def as_text(value: Any) -> str | None:
+    """A scalar as it was written. Null is empty; a list or an object is None."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return "" if value is None else None if isinstance(value, dict | list) else str(value)
+
+
+@lru_cache(maxsize=4096)
+def fold(name: str) -> str:
+    return re.sub(r"[\s_\-]+", "_", name.strip()).casefold()
+
+
+def find_column(columns: Iterable[str], name: str) -> str | None:
+    """The column called `name`, whatever its letter case and spacing."""
+    if name in columns:
+        return name
+    found = [column for column in columns if fold(column) == fold(name)]
+    if len(found) > 1:
+        raise KilnError(f'"{name}" could mean the column "{found[0]}" or "{found[1]}". Rename one of them.')
+    return found[0] if found else None
+
+
+def cell(row: Row, name: str) -> Any:
+    column = find_column(row, name)
+    return None if column is None else row[column]
+
+
+def missing_columns(columns: Iterable[str], options: list[list[str]]) -> list[str]:
+    """What `columns` lacks of the option that it comes closest to."""
+    return min(([name for name in option if find_column(columns, name) is None] for option in options), key=len)

@@ -1,0 +1,103 @@
+"""Where a stage runs: everything that it needs and that must stay out of its plan."""
+
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tokenkiln import hub
+from tokenkiln.config.plans import Pinned
+from tokenkiln.config.schema import Runtime
+from tokenkiln.config.typed import build
+from tokenkiln.errors import KilnError
+from tokenkiln.files import HashCache, to_json, write_atomic
+
+
+@dataclass(frozen=True)
+class Site:
+    root: Path
+    runtime: Runtime = field(default_factory=Runtime)
+    locations: dict[str, str] = field(default_factory=dict)  # a params key → the folder of its pinned files
+    scratch: Path | None = None  # takes the outputs of a trial run, and is searched first for inputs
+
+    @property
+    def data(self) -> Path:
+        return self.root / "data"
+
+    @property
+    def work(self) -> Path:
+        """Unfinished and machine-local files, which DVC never sees."""
+        return self.data / ".work"
+
+    def output(self, *parts: str) -> Path:
+        return (self.scratch or self.data).joinpath(*parts)
+
+    def input(self, *parts: str) -> Path:
+        return self.output(*parts) if self.output(*parts).exists() else self.data.joinpath(*parts)
+
+    def shown(self, *parts: str) -> str:
+        return os.path.relpath(self.output(*parts), self.root)
+
+    @classmethod
+    def load(cls, root: Path) -> "Site":
+        path = cls(root).work / "site.json"
+        saved = json.loads(path.read_bytes()) if path.exists() else {"runtime": {}, "locations": {}}
+        return cls(root, with_environment(build(Runtime, saved["runtime"], "runtime")), saved["locations"])
+
+    def save(self) -> None:
+        saved = {"runtime": dataclasses.asdict(self.runtime), "locations": self.locations}
+        write_atomic(self.work / "site.json", to_json(saved))
+
+    def locate(self, origin: Pinned, patterns: Iterable[str] = hub.MODEL_FILES) -> Path:
+        """The folder that holds exactly the pinned files."""
+        if origin.repo:
+            return hub.snapshot(origin.key, origin.repo, origin.commit, patterns)
+        hashes = HashCache(self.work / "hashes.json")
+        folder = Path(self.locations.get(origin.key, self.root))
+        for name, sha256 in origin.files.items():
+            if not (folder / name).is_file():
+                raise KilnError(
+                    f"{origin.key}: this stage must read {folder / name}, which is pinned but is not on this machine. "
+                    "Put it there, or run `dvc repro --pull` to fetch what was made from it."
+                )
+            if hashes.sha256(folder / name) != sha256:
+                raise KilnError(f"{origin.key}: {folder / name} changed during the run. Run `dvc repro` again.")
+        return folder
+
+    @contextmanager
+    def lock(self, name: str) -> Iterator[None]:
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self.work / "locks" / name)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise KilnError(f"another run is working on {name} in this workspace. Wait for it to end.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def remove_leftovers(self) -> int:
+        """Returns the bytes freed. Refused while any stage runs, since its unfinished work looks the same."""
+        with ExitStack() as locks:
+            for lock in self.work.glob("locks/*"):
+                locks.enter_context(self.lock(lock.name))
+            folders = [self.work / "resume", self.work / "drafts", self.data / "scratch"]
+            freed = sum(path.stat().st_size for folder in folders for path in folder.rglob("*") if path.is_file())
+            for folder in folders:
+                shutil.rmtree(folder, ignore_errors=True)
+        return freed
+
+
+def with_environment(runtime: Runtime) -> Runtime:
+    """TOKENKILN_DEVICE and its like override `runtime`, so that a shared params.yaml fits every machine."""
+    values = dataclasses.asdict(runtime)
+    for name in values:
+        if text := os.environ.get(f"TOKENKILN_{name.upper()}"):
+            values[name] = int(text) if text.isdecimal() else {"true": True, "false": False}.get(text.lower(), text)
+    return build(Runtime, values, "runtime")

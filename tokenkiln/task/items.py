@@ -1,0 +1,95 @@
+"""One row → one item: its id, prompt, gold answers, choices and groups."""
+
+import string
+from pathlib import PurePosixPath
+from typing import Any
+
+from tokenkiln.config.plans import TaskPlan
+from tokenkiln.errors import KilnError
+from tokenkiln.rows.reader import Record
+from tokenkiln.rows.templates import row_templates
+from tokenkiln.rows.values import EXACT, as_text, cell
+
+Item = dict[str, Any]
+_USUAL_GROUPS = ("template", "depth")
+
+
+class ItemMaker:
+    def __init__(self, plan: TaskPlan) -> None:
+        self._plan, self._key = plan, f"tasks.{plan.task}"
+        self._templates = row_templates(self._key, plan.items, plan.request == "choices")
+
+    def __call__(self, record: Record, number: int) -> Item:
+        try:
+            return self._make(record, number)
+        except KilnError as error:
+            raise KilnError(f"{self._key}: {record.file} {record.place}: {error}") from None
+
+    def question_texts(self, record: Record) -> list[str]:
+        """The row's own texts that its prompt is made from, without the template's wording."""
+        values = (cell(record.row, column) for column in self._templates["prompt"].columns.values())
+        return [value for value in values if isinstance(value, str)]
+
+    def _make(self, record: Record, number: int) -> Item:
+        settings = self._plan.items
+        subtask = self._plan.rows.reading.name or PurePosixPath(record.file).name.partition(".")[0]
+        filled = {name: template(record.row, subtask) for name, template in self._templates.items()}
+
+        def column(name: str) -> str:
+            return _text(cell(record.row, settings.fields.get(name, name)), name)
+
+        prompt = _text(filled["prompt"], "the prompt")
+        values = [cell(record.row, name) for name in self._templates["prompt"].columns.values()]
+        if not prompt.strip() or (values and all(value is None or not str(value).strip() for value in values)):
+            raise KilnError("the prompt is empty.")
+        groups = {"family": _text(filled["family"], "family") if "family" in filled else column("family")}
+        groups |= {name: column(name) for name in (*_USUAL_GROUPS, *settings.group_by) if name != "family"}
+        item: Item = {
+            "id": column("id") or column("uid") or str(number),
+            "description": _text(filled["description"], "the description"),
+            "prompt": prompt,
+            "groups": {name: value for name, value in groups.items() if value},
+        }
+        gold = filled["answer"] if isinstance(filled["answer"], list) else [filled["answer"]]
+        answers = [text for answer in gold if (text := _text(answer, "the answer")).strip()]
+        if not answers:
+            raise KilnError("the answer is empty.")
+        if "choices" in filled:
+            item["choices"] = _choices(filled["choices"])
+            answers = [self._chosen(answer, item["choices"]) for answer in answers]
+        return item | {"answers": answers}
+
+    def _chosen(self, answer: str, choices: list[str]) -> str:
+        label = answer.strip().strip("()").upper()
+        readings = {
+            "text": dict(zip(choices, choices, strict=True)).get(answer),
+            "index": {str(i): choice for i, choice in enumerate(choices)}.get(label),
+            "letter": dict(zip(string.ascii_uppercase, choices, strict=False)).get(label),
+        }
+        allowed = self._plan.items.answer_is
+        found = {how: choice for how, choice in readings.items() if choice is not None and allowed in ("auto", how)}
+        if len(set(found.values())) > 1:
+            raise KilnError(f"the answer could be a choice's {' or its '.join(found)}. Set {self._key}.answer_is.")
+        if not found:
+            raise KilnError(
+                f"the answer is not the text, index (from 0) or letter of one of the {len(choices)} choices."
+            )
+        return next(iter(found.values()))
+
+
+def _text(value: Any, name: str) -> str:
+    if (text := as_text(value)) is None:
+        raise KilnError(f"{name} is a list or an object, not text.")
+    return text
+
+
+def _choices(value: Any) -> list[str]:
+    try:
+        value = EXACT.decode(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, list) or len(value) < 2:
+        raise KilnError(
+            'choices must give a list of two or more, such as "{{ [a, b] }}" or "{{ options.split(\';\') }}".'
+        )
+    return [_text(choice, "a choice") for choice in value]

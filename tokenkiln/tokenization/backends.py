@@ -1,0 +1,94 @@
+"""The libraries that turn text into ids. Each is the reference for fastokens' version of it."""
+
+import base64
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import fastokens
+
+
+class HuggingFace:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def _load(self, text: str, controls_as_text: bool) -> Any:
+        import tokenizers
+
+        loaded = tokenizers.Tokenizer.from_str(text)
+        loaded.encode_special_tokens = controls_as_text
+        return loaded
+
+    @cached_property
+    def _whole(self) -> Any:
+        return self._load(self._path.read_text(encoding="utf-8"), False)
+
+    @cached_property
+    def _opening(self) -> Any:
+        return self._load(self._path.read_text(encoding="utf-8"), True)
+
+    @cached_property
+    def _inner(self) -> Any:
+        """For text in the middle of other text, where a SentencePiece prefix space would be a stray one."""
+        graph = json.loads(self._path.read_bytes())
+        steps = {name: _without_prefix(graph[name]) for name in ("normalizer", "pre_tokenizer")}
+        same = all(graph[name] == step for name, step in steps.items())
+        return self._opening if same else self._load(json.dumps(graph | steps), True)
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._whole.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_text(self, text: str, opening: bool) -> list[int]:
+        return (self._opening if opening else self._inner).encode(text, add_special_tokens=False).ids
+
+    def normalize(self, text: str) -> str:
+        return self._inner.normalizer.normalize_str(text) if self._inner.normalizer else text
+
+    def decode(self, ids: list[int]) -> str:
+        return self._whole.decode(ids, skip_special_tokens=False)
+
+    def fast(self) -> Any:
+        return fastokens.Tokenizer.from_file(str(self._path))
+
+
+def _without_prefix(step: Any) -> Any:
+    if isinstance(step, list):
+        return [
+            _without_prefix(item) for item in step if not (isinstance(item, dict) and item.get("type") == "Prepend")
+        ]
+    if not isinstance(step, dict):
+        return step
+    off = {"prepend_scheme": "never", "add_prefix_space": False}
+    return None if step.get("type") == "Prepend" else {key: off.get(key, _without_prefix(step[key])) for key in step}
+
+
+class Tiktoken:
+    def __init__(self, path: Path, pattern: str, controls: dict[str, int]) -> None:
+        self._path, self._pattern, self._controls = path, pattern, controls
+
+    @cached_property
+    def _encoding(self) -> Any:
+        import tiktoken
+
+        words = self._path.read_bytes().split()
+        ranks = dict(zip(map(base64.b64decode, words[::2]), map(int, words[1::2]), strict=True))
+        return tiktoken.Encoding("saved", pat_str=self._pattern, mergeable_ranks=ranks, special_tokens=self._controls)
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        return [self._encoding.encode(text, allowed_special="all") for text in texts]
+
+    def encode_text(self, text: str, opening: bool) -> list[int]:
+        return self._encoding.encode_ordinary(text)
+
+    def normalize(self, text: str) -> str:
+        return text
+
+    def decode(self, ids: list[int]) -> str:
+        return self._encoding.decode(ids)
+
+    def fast(self) -> Any:
+        # fastokens recognises gpt2's pattern, and scans it without a regex, in its tokenizer.json form.
+        if (twin := self._path.with_name("tokenizer.json")).exists():
+            return fastokens.Tokenizer.from_file(str(twin))
+        return fastokens.Tokenizer.from_tiktoken(str(self._path), self._pattern, self._controls)
