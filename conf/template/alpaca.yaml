@@ -7,7 +7,7 @@ jinja: |-
     {{ '. Write a response that appropriately completes the request.\n\n' }}
   {%- endif -%}
   {%- for message in messages -%}
-    {%- if not loop.first and loop.previtem.role == 'assistant' %}{{ '\n\n' }}{% endif -%}
+    {%- if not loop.first and messages[loop.index0 - 1]['role'] == 'assistant' %}{{ '\n\n' }}{% endif -%}
     {%- if message['role'] == 'system' -%}
       {{ message['content'] + '\n\n' }}
     {%- elif message['role'] == 'assistant' -%}

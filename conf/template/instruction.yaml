@@ -2,7 +2,7 @@
 add_bos: true
 jinja: |-
   {%- for message in messages -%}
-    {%- if not loop.first and loop.previtem.role == 'assistant' %}{{ '\n\n' }}{% endif -%}
+    {%- if not loop.first and messages[loop.index0 - 1]['role'] == 'assistant' %}{{ '\n\n' }}{% endif -%}
     {%- if message['role'] == 'system' -%}
       {{ message['content'] + '\n\n' }}
     {%- elif message['role'] == 'assistant' -%}

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenkiln.config.schema import Template
@@ -19,6 +20,8 @@ NO_CHAT_TEMPLATE = (
 )
 Message = dict[str, Any]
 Tools = list[Any] | None
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_COUNTERS = frozenset(("first", "last", "index", "index0"))
 
 
 class _Generation(jinja2.ext.Extension):
@@ -29,6 +32,17 @@ class _Generation(jinja2.ext.Extension):
     def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
         line = next(parser.stream).lineno
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """The same rules, with a short cut for `message.role` and `loop.first`, whose checks took most of a render."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -44,12 +58,14 @@ def _to_json(
 @lru_cache(maxsize=32)
 def compile_template(source: str) -> jinja2.Template:
     extensions = [_Generation, jinja2.ext.loopcontrols]
-    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.filters["tojson"] = _to_json
     try:
-        return environment.from_string(source)
+        template = environment.from_string(source)
     except jinja2.TemplateSyntaxError as error:
         raise KilnError(f"template: line {error.lineno} of the template is not valid Jinja: {error.message}") from None
+    template.globals = dict(template.globals)  # a ChainMap, which every render would walk
+    return template
 
 
 class ChatTemplate:

@@ -1,5 +1,6 @@
 """Spreads a raw file over processes in fixed chunks, and gives the results back in order."""
 
+import io
 import multiprocessing
 import os
 import threading
@@ -9,6 +10,8 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
+import numpy as np
+
 from tokenkiln.config.plans import FormatPlan
 from tokenkiln.errors import KilnError
 from tokenkiln.format.examples import Formatted, Formatter
@@ -16,6 +19,7 @@ from tokenkiln.tokenization.tokenizer import Tokenizer
 
 CHUNK_BYTES = 2**20
 _CHUNKS_FOR_A_WORKER = 4  # below this, starting a process costs more than it saves
+_AHEAD = 16  # chunks held in memory for each worker, while an earlier one is awaited
 
 _formatter: Formatter | None = None
 Chunk = tuple[Path, int, int, int]  # file, offset, bytes, first row
@@ -26,19 +30,18 @@ def _chunks(path: Path) -> Iterator[Chunk]:
     with path.open("rb") as file:
         while data := file.read(CHUNK_BYTES) + file.readline():
             yield path, offset, len(data), row
-            offset, row = offset + len(data), row + data.count(b"\n")
+            offset, row = offset + len(data), row + int(np.count_nonzero(np.frombuffer(data, "u1") == ord("\n")))
 
 
 def _format(formatter: Formatter, chunk: Chunk) -> Formatted:
     path, offset, n_bytes, first_row = chunk
     with path.open("rb") as file:
         file.seek(offset)
-        return formatter(file.read(n_bytes).split(b"\n")[:-1], first_row)
+        return formatter(io.BytesIO(file.read(n_bytes)).readlines(), first_row)
 
 
 def _start_worker(plan: FormatPlan, tokenizer: Path, fast: bool) -> None:
     global _formatter
-    os.environ["RAYON_NUM_THREADS"] = "1"  # each core already has its own process
     _formatter = Formatter(plan, Tokenizer(tokenizer, verify=False, fast=fast))
     threading.Thread(target=_die_with_parent, daemon=True).start()
 
@@ -57,22 +60,28 @@ def _format_in_worker(chunk: Chunk) -> Formatted:
 def format_file(path: Path, plan: FormatPlan, tokenizer: Path, workers: int | None, fast: bool) -> Iterator[Formatted]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = workers or min(cores, path.stat().st_size // (CHUNK_BYTES * _CHUNKS_FOR_A_WORKER))
+    formatter = Formatter(plan, Tokenizer(tokenizer, fast=fast))
     if workers <= 1:
-        formatter = Formatter(plan, Tokenizer(tokenizer, fast=fast))
         yield from (_format(formatter, chunk) for chunk in _chunks(path))
         return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (plan, tokenizer, fast))
-    waiting: deque[Future[Formatted]] = deque()
+
+    # This process is one of the workers: it takes a chunk itself whenever the others have enough to do.
+    os.environ.setdefault("RAYON_NUM_THREADS", "1")  # each core has a process already
+    pool = ProcessPoolExecutor(
+        workers - 1, multiprocessing.get_context("spawn"), _start_worker, (plan, tokenizer, fast)
+    )
+    results: deque[Future[Formatted]] = deque()
     try:
         for chunk in _chunks(path):
-            waiting.append(pool.submit(_format_in_worker, chunk))
-            if len(waiting) > 3 * workers:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
+            if sum(not result.done() for result in results) < 2 * (workers - 1):
+                results.append(pool.submit(_format_in_worker, chunk))
+            else:
+                results.append(Future())
+                results[-1].set_result(_format(formatter, chunk))
+            while results and (results[0].done() or len(results) > _AHEAD * workers):
+                yield results.popleft().result()
+        yield from (result.result() for result in results)
     except BrokenProcessPool:
-        raise KilnError(
-            "a formatting process died, perhaps out of memory. Lower runtime.workers and run again."
-        ) from None
+        raise KilnError("a formatting process died, perhaps out of memory. Lower runtime.workers.") from None
     finally:
         pool.shutdown(cancel_futures=True)

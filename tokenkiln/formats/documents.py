@@ -11,13 +11,16 @@ def _continuation(row: Fields) -> list[Chat | Passage]:
     text, options = row.text("text"), row.options
     if options.cut == "tokens":
         return [Passage(text)]
-    words = text.split(None, max(options.max_words, options.min_words))
-    if len(words) < options.min_words:
-        raise DroppedRow("too short", f"{len(words)} words")
-    del words[options.max_words :]
-    middle = int(len(words) * options.prompt_fraction)
+    from tokenkiln.formats.words import single_spaced  # it needs numpy, which `configure` does without
+
+    text, spaces = single_spaced(text)
+    if len(spaces) + 1 < options.min_words:
+        raise DroppedRow("too short", f"{len(spaces) + 1} words")
+    kept = min(len(spaces) + 1, options.max_words)
+    asked = int(kept * options.prompt_fraction)
+    middle, end = spaces[asked - 1] if asked else -1, spaces[kept - 1] if kept <= len(spaces) else None
     instruction = _WORDS_INSTRUCTION if options.instruction is None else options.instruction
-    return [Chat(exchange(instruction, " ".join(words[:middle]), " ".join(words[middle:])))]
+    return [Chat(exchange(instruction, text[: max(middle, 0)], text[middle + 1 : end]))]
 
 
 CONTINUATION = RowFormat(("text",), (("text",),), _continuation)

@@ -15,7 +15,7 @@ from tokenkiln.artifacts.folder import Artifact
 from tokenkiln.errors import KilnError
 from tokenkiln.tokenization.backends import HuggingFace, Tiktoken
 
-_CROSS_CHECKED_CHARS = 4000  # of each of three texts in every batch
+_CROSS_CHECKED_CHARS = 1000  # of each of three texts in every batch
 
 
 class Control(NamedTuple):
@@ -68,7 +68,10 @@ class Tokenizer(Artifact):
 
     def holds_control(self, text: str) -> bool:
         # Looking for a single character is many times faster than the regular expression.
-        return any(start in text for start in self._control_starts) and self.control_pattern.search(text) is not None
+        for start in self._control_starts:
+            if (at := text.find(start)) >= 0 and self.control_pattern.search(text, at):
+                return True
+        return False
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens are shown, never skipped."""

@@ -1,0 +1,1 @@
+"""Speed and memory, each beside its baseline in one run. docs/benchmarks.md has the commands and the results."""
