@@ -16,6 +16,7 @@ def hub_files(plan: RowsPlan) -> tuple[dict[str, Opener], str | None]:
     import datasets
     from huggingface_hub import HfFileSystem, hf_hub_download
 
+    datasets.config.USE_PARQUET_EXPORT = False  # it would ask another host for column types, which are not used
     origin, reading = plan.origin, plan.reading
     try:
         config = datasets.load_dataset_builder(origin.repo, reading.name, revision=origin.commit).config

@@ -23,6 +23,8 @@ def _broken(error: Exception, line: int) -> KilnError:
 
 def read_jsonl(file: TextIO, plan: RowsPlan) -> Iterator[Located]:
     for number, line in enumerate(lines(file), 1):
+        if line.startswith("["):
+            raise KilnError(f"line {number} starts an array, not a row. If the file is one array, set file_type: json.")
         if not line.isspace():
             try:
                 yield f"line {number}", parse(line.rstrip("\n"))

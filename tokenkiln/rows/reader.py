@@ -135,8 +135,7 @@ class _Zstd(io.RawIOBase):
 
 def _checked(name: str, place: str, row: Any, plan: RowsPlan) -> Record:
     if not isinstance(row, dict):
-        hint = " If the file is one array, set file_type: json." if isinstance(row, list) else ""
-        raise KilnError(f"{place} is not an object with named fields.{hint}")
+        raise KilnError(f"{place} is not an object with named fields.")
     if missing := missing_columns(row, plan.columns):
         raise KilnError(
             f'{place} has no "{missing[0]}" (it has: {", ".join(key[:40] for key in row) or "nothing"}).\n'

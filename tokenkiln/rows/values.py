@@ -32,24 +32,27 @@ class Number(float):
         return self.text
 
 
-# pandas writes NaN for an empty cell.
-EXACT = json.JSONDecoder(parse_float=Number, parse_constant=lambda name: None if name == "NaN" else Number(name))
+EXACT = json.JSONDecoder(
+    parse_float=Number,
+    parse_int=lambda text: Number(text) if text == "-0" else int(text),
+    parse_constant=lambda name: None if name == "NaN" else Number(name),  # pandas writes NaN for an empty cell
+)
 
 
 def parse(line: str | bytes) -> Any:
     try:
         value = orjson.loads(line)
-        if type(value) is dict and not _holds_float(value):
+        if type(value) is dict and not _may_be_respelled(value):
             return value
     except orjson.JSONDecodeError:
         pass  # it refuses lone surrogates, and the standard parser words real errors better
     return EXACT.decode(line if isinstance(line, str) else line.decode())
 
 
-def _holds_float(value: Any) -> bool:
+def _may_be_respelled(value: Any) -> bool:
     for item in value.values() if type(value) is dict else value:
         kind = type(item)
-        if kind is float or (kind in (dict, list) and _holds_float(item)):
+        if kind is float or (kind is int and item == 0) or (kind in (dict, list) and _may_be_respelled(item)):
             return True
     return False
 

@@ -1,0 +1,55 @@
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Set before any library reads them. Tests reach loopback only, model downloads aside.
+_HOME = tempfile.TemporaryDirectory(prefix="tokenkiln-tests-")
+os.environ.update(
+    PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+    TOKENKILN_CACHE=f"{_HOME.name}/cache",
+    DVC_SITE_CACHE_DIR=f"{_HOME.name}/dvc",
+    DVC_NO_ANALYTICS="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    HF_DATASETS_CACHE=f"{_HOME.name}/datasets",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="dummy-key-id",
+    AWS_SECRET_ACCESS_KEY="dummy-secret-key",
+    AWS_DEFAULT_REGION="us-east-1",
+    OMP_NUM_THREADS="1",
+    GIT_AUTHOR_NAME="tests",
+    GIT_COMMITTER_NAME="tests",
+    GIT_AUTHOR_EMAIL="tests@example.invalid",
+    GIT_COMMITTER_EMAIL="tests@example.invalid",
+)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def kiln(tmp_path):
+    from support.kiln import Kiln
+
+    return Kiln.create(tmp_path / "workspace")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = os.environ.get("TOKENKILN_TEST_DATA")
+    if not folder:
+        pytest.skip("TOKENKILN_TEST_DATA does not name the folder of public test files")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a small random Llama over the character tokenizer."""
+    from support.models import save_tiny
+
+    return save_tiny(tmp_path_factory.mktemp("tiny"))

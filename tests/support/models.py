@@ -1,0 +1,40 @@
+"""Models on disk, over the character tokenizer."""
+
+import json
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from support.architectures import VOCAB, build
+from tokenkiln.tokenization.resolve import _characters
+
+
+def save_tiny(folder, model=None):
+    (model or build()).save_pretrained(folder)
+    backend = _characters()
+    backend.add_special_tokens(["<|pad|>", "<|endoftext|>"])
+    backend.save(str(folder / "tokenizer.json"))
+    names = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>", "pad_token": "<|pad|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(names))
+    return str(folder)
+
+
+def load(name):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+
+
+def scripted(following):
+    """A model whose next token is following[current token], and otherwise the end token."""
+    model = build(hidden_size=104, num_hidden_layers=1, tie_word_embeddings=False)
+    with torch.no_grad():
+        for parameter in model.model.layers.parameters():
+            parameter.zero_()
+        model.model.embed_tokens.weight.copy_(torch.eye(VOCAB, 104))
+        model.lm_head.weight.zero_()
+        for token in range(VOCAB):
+            model.lm_head.weight[following.get(token, 1), token] = 2
+    return model
+
+
+def char_ids(text):
+    return _characters().encode(text).ids

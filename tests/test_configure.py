@@ -1,0 +1,172 @@
+import dataclasses
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from ruamel.yaml import YAML
+from support.kiln import CHARS, REPO, pairs, tree
+
+from tokenkiln import KilnError
+from tokenkiln.config import schema
+from tokenkiln.configure.run import resolve
+
+BASE = "tokenizer: {char: true}\ntemplate: raw\n"
+SOURCE = BASE + "sources: {mine: {path: data/sample/chats.jsonl, format: messages%s}}"
+TASK = BASE + "tasks: {quiz: {path: data/sample/quiz.jsonl%s}}"
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        (BASE + "pack: {sed: 3}", 'pack.sed: unknown key. Did you mean "seed"'),
+        (BASE + "sourcs: {}", 'sourcs: unknown key. Did you mean "sources"'),
+        (BASE + "pack: {strategy: bestfit}", 'pack.strategy: .* Did you mean "best_fit"'),
+        (BASE + "pack: {seq_len: 0}", "pack.seq_len: must be at least 2"),
+        (BASE + "pack: {seq_len: true}", "pack.seq_len: must be a whole number"),
+        (BASE + "pack: {val_fraction: .nan}", "pack.val_fraction: must be"),
+        (BASE + "pack: {shuffle: no}", "pack.shuffle: must be true or false, but is 'no'"),
+        (BASE + "pack: {seed: '${format.max_tokens}'}", "expanded only in conf/"),
+        (BASE + "pack: 3", "pack"),
+        (BASE + "pack: {seed: 1, seed: 2}", "not valid YAML"),
+        (BASE + "sources:", r"sources: \{\}"),
+        (BASE + "sources: {2024: {path: x, format: text}}", 'sources.2024: .* Did you mean "source_2024"'),
+        (BASE + "sources: {My-Data: {path: x, format: text}}", 'Did you mean "my_data"'),
+        (BASE + "sources: {mine: {path: x.jsonl}}", "sources.mine.format: this key is required"),
+        (BASE + "sources: {mine: {format: text}}", "sources.mine: set exactly one of repo, path"),
+        (
+            BASE + "sources: {mine: {path: data/sample/chat.jsonl, format: text}}",
+            'sources.mine.path: .* Did you mean "chats.jsonl"',
+        ),
+        (SOURCE.replace("messages", "mesages") % "", 'sources.mine.format: .* Did you mean "messages"'),
+        (SOURCE % ", fields: {mesages: m}", 'sources.mine.fields: .* Did you mean "messages"'),
+        (SOURCE % ", weight: 2, tokens: 5", "weight or tokens, not both"),
+        (SOURCE % ", cut: words", "sources.mine.cut: applies only to format continuation"),
+        (SOURCE % ", encoding: utf-61", 'sources.mine.encoding: .* Did you mean "utf-16"'),
+        (SOURCE % ", split: test", "split applies to Hub data sets"),
+        (SOURCE.replace("raw", "chat") % "", "no chat template"),
+        ("template: alpacca", 'template: .* Did you mean "alpaca"'),
+        ("tokenizer: {tiktoken: gpt-2}", 'tokenizer.tiktoken: .* Did you mean "gpt2"'),
+        (TASK % ", preset: gsm8", 'tasks.quiz.preset: .* Did you mean "gsm8k"'),
+        (TASK % ", score: exactmatch", 'Did you mean "exact_match"'),
+        (TASK % ", extract: '('", "tasks.quiz.extract: .* not a regular expression"),
+        (TASK % ", prompt: '{{ a'", "tasks.quiz.prompt: not a valid Jinja template"),
+        (BASE + "models: {a: {path: m}}\nstudents: {a: {path: m}}", "students.a: a model has this name"),
+        (BASE + "teachers: {big: {path: m}}\nstudents: {a: {path: m, teacher: bog}}", 'Did you mean "big"'),
+        (
+            BASE + "students: {a: {path: m, args: {max_step: 1}}}",
+            'students.a.args.max_step: .* Did you mean "max_steps"',
+        ),
+        (BASE + "students: {a: {path: m, args: {hub_token: x}}}", "students.a.args.hub_token: .* secrets"),
+        (BASE + "runtime: {device: cude}", 'runtime.device: .* Did you mean "cuda"'),
+    ],
+)
+def test_a_mistake_names_its_key_and_the_fix(kiln, params, message):
+    kiln.params(params)
+    with pytest.raises(KilnError, match=message):
+        resolve(kiln.root)
+
+
+def test_the_stage_reports_a_mistake_without_a_traceback(kiln):
+    kiln.params(BASE + "pack: {sed: 3}")
+    assert kiln.stage("configure", ok=False) == 'error: pack.sed: unknown key. Did you mean "seed"?\n'
+
+
+def test_params_are_yaml_1_2_and_their_text_stays_text(kiln):
+    stop = r"[no, '${oc.env:HOME}', '\${x}', '???', 2021-03-04]"
+    params = kiln.run(TASK % f", mode: RAW, stop: {stop}" + "\npack: {seed: 010, seq_len: 1e3}", "").params
+    assert params.tasks["quiz"].stop == ["no", "${oc.env:HOME}", r"\${x}", "???", "2021-03-04"]
+    assert (params.pack.seed, params.pack.seq_len, params.tasks["quiz"].mode) == (10, 1000, "raw")
+
+
+def test_conf_may_interpolate_params(kiln):
+    conf = kiln.root / "conf/config.yaml"
+    conf.write_text(conf.read_text().replace("max_tokens: 2048", "max_tokens: ${pack.seq_len}"))
+    assert kiln.run(BASE + "pack: {seq_len: 77}", "").params.format.max_tokens == 77
+
+
+def test_conf_repeats_the_schemas_defaults():
+    conf = YAML(typ="safe").load(REPO / "conf/config.yaml")
+    for group, kind in {"format": schema.Format, "pack": schema.Pack, "runtime": schema.Runtime}.items():
+        assert conf[group].items() <= dataclasses.asdict(kind()).items()
+
+
+def test_plans_hold_no_location_or_runtime(kiln, tiny, tmp_path):
+    def plans(path, runtime):
+        source = {"path": path, "format": "prompt_answer"}
+        kiln.run(CHARS | {"sources": {"s": source}, "teachers": {"t": {"path": tiny}}, "runtime": runtime}, "")
+        return tree(kiln.data / "plans")
+
+    first = plans(kiln.write("rows.jsonl", pairs(3)), {})
+    (kiln.root / "rows.jsonl").rename(tmp_path / "rows.jsonl")
+    assert plans(str(tmp_path / "rows.jsonl"), {"device": "cpu", "workers": 3}) == first
+    assert not any(str(tmp_path.parent).encode() in content for content in first.values())
+
+
+def test_editing_a_script_changes_its_plan_unless_it_is_the_teachers(kiln, tiny):
+    params = CHARS | {"sources": {"s": kiln.source(pairs(3))}, "teachers": {"t": {"path": tiny}}}
+    before = kiln.run(params, "").plan_files()
+    for stage in ("pack", "logits"):
+        kiln.write(f"stages/{stage}.py", (kiln.root / f"stages/{stage}.py").read_text() + "# a comment\n")
+    assert [path for path, plan in kiln.run(params, "").plan_files().items() if plan != before[path]] == [
+        "data/plans/pack.json"
+    ]
+
+
+def test_a_pinned_file_may_be_absent_until_a_stage_needs_it(kiln):
+    params = CHARS | {"sources": {"s": kiln.source(pairs(3))}}
+    before = kiln.run(params, "").plan_files()
+    (kiln.root / "rows.jsonl").unlink()
+    assert kiln.run(params, "").plan_files() == before
+    with pytest.raises(KilnError, match="pinned but is not on this machine"):
+        kiln.run(params, "download")
+
+
+def test_a_file_edited_after_configure_is_refused(kiln):
+    kiln.run(CHARS | {"sources": {"s": kiln.source(pairs(3))}}, "")
+    kiln.write("rows.jsonl", pairs(3, start=1))
+    assert "changed during the run" in kiln.stage("download", "s", ok=False)
+    assert not (kiln.data / "raw/s").exists()
+
+
+def test_removed_names_are_pruned_but_a_users_folder_is_not(kiln, tiny):
+    source = kiln.source(pairs(3))
+    kiln.write("data/raw/mine/notes.txt", "keep me")
+    kiln.run(CHARS | {"sources": {"a": source, "b": source}, "teachers": {"t": {"path": tiny}, "u": {"path": tiny}}})
+    kiln.run(CHARS | {"sources": {"a": source}, "teachers": {"t": {"path": tiny}}}, "")
+    folders = {
+        str(path.relative_to(kiln.data))
+        for top in ("raw", "logits")
+        for path in (kiln.data / top).rglob("*")
+        if path.is_dir()
+    }
+    assert folders == {"raw/a", "raw/mine", "logits/t", "logits/t/a"}
+
+
+def test_overrides_run_one_stage_into_scratch(kiln):
+    kiln.run(CHARS | {"sources": {"s": kiln.source(pairs(30))}})
+    before = tree(kiln.data / "packed") | tree(kiln.data / "plans")
+    kiln.stage("pack", "pack.seq_len=64")
+    assert kiln.json("scratch/packed/manifest.json")["seq_len"] == 64
+    assert tree(kiln.data / "packed") | tree(kiln.data / "plans") == before
+    assert "freed" in kiln.cli("clean")
+    assert not (kiln.data / "scratch").exists()
+
+
+def test_light_stages_never_import_torch(kiln):
+    kiln.run(CHARS | {"sources": {"s": kiln.source(pairs(3))}})
+    for stage in (["configure"], ["format", "s"], ["pack"]):
+        command = [sys.executable, "-X", "importtime", "-m", f"stages.{stage[0]}", *stage[1:]]
+        imports = subprocess.run(command, cwd=kiln.root, capture_output=True, text=True, check=True).stderr
+        assert re.search(r"\| +tokenkiln", imports)
+        assert not re.search(r"\| +(torch|transformers)$", imports, re.MULTILINE)
+
+
+def test_a_hub_preset_takes_its_examples_from_the_train_split(kiln):
+    plan = kiln.run(CHARS | {"tasks": {"k": {"preset": "gsm8k", "revision": "a" * 40}}}, "").plans["task", "k"]
+    assert [(rows.origin.repo, rows.reading.name, rows.reading.split) for rows in (plan.rows, plan.shots)] == [
+        ("openai/gsm8k", "main", "test"),
+        ("openai/gsm8k", "main", "train"),
+    ]
+    assert json.loads((kiln.root / "pins.json").read_text())["hub"] == {}

@@ -1,0 +1,286 @@
+"""Twelve real templates and two kinds of tokenizer, against apply_chat_template and TRL's marked templates."""
+
+import copy
+import datetime
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.kiln import REPO, SMOL, Kiln, chat, runs
+from transformers import AutoTokenizer
+
+from tokenkiln.chat.renderer import Renderer
+from tokenkiln.config.schema import Template
+from tokenkiln.errors import DroppedRow
+from tokenkiln.tokenization.masking import encode_all, encode_exactly
+from tokenkiln.tokenization.tokenizer import Tokenizer
+
+_LINES = re.findall(
+    r"^\| `(\w+)` \|(.*)\|$", (REPO / "docs/masks.md").read_text().partition("## Support")[2], re.MULTILINE
+)
+CASES = ("single", "multi", "system", "tools", "reasoning")
+SUPPORT = {name: dict(zip(CASES, map(str.strip, cells.split("|")), strict=True)) for name, cells in _LINES}
+
+PARAMETERS = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "description": "A city"}},
+    "required": ["city"],
+}
+TOOLS = [{"type": "function", "function": {"name": "get_weather", "description": "Weather", "parameters": PARAMETERS}}]
+CALL = {"id": "abc123xyz", "type": "function", "function": {"name": "get_weather", "arguments": {"city": "Oslo"}}}
+CONVERSATIONS = {
+    "single": chat("USER names a metal.", "Tin"),
+    "multi": chat("USER names a metal.", "Tin", "USER wants another.", "Lead, é.", "USER wants another.", "Tin"),
+    "system": chat("USER names a metal.", "Tin", system="SYSTEM is brief."),
+    "tools": [
+        *chat("USER asks for the weather."),
+        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+        {"role": "tool", "content": "RESULT is rain", "tool_call_id": "abc123xyz"},
+        {"role": "assistant", "content": "It rains."},
+    ],
+    "reasoning": [
+        *chat("USER halves 18."),
+        {"role": "assistant", "content": "Nine", "reasoning_content": "Two parts.", "thinking": "Two parts."},
+    ],
+}
+
+
+@dataclass
+class Pair:
+    ours: Tokenizer
+    theirs: Any
+    folder: Any
+
+    def __post_init__(self):
+        self.facts = json.loads((self.folder / "templates.json").read_text())
+
+    def args(self, name):
+        return {"bos_token": self.facts[name]["bos_token"] or "", "eos_token": self.facts[name]["eos_token"]}
+
+    def renderer(self, name, **args):
+        return Renderer(
+            self.ours, Template(jinja=(self.folder / f"{name}.jinja").read_text(), args=self.args(name) | args)
+        )
+
+    def encode(self, name, messages, tools=None, **args):
+        trained = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        marked = self.renderer(name, **args).conversation(copy.deepcopy(messages), tools, trained)
+        (ids, mask), exact = encode_all(self.ours, [marked])[0], encode_exactly(self.ours, marked)
+        assert (ids.tolist(), mask.tolist()) == (exact[0].tolist(), exact[1].tolist())
+        return marked, ids.tolist(), mask.tolist()
+
+    def reference(self, name, messages, file=None, **options):
+        source = (self.folder / (file or f"{name}.jinja")).read_text()
+        with mock.patch("transformers.utils.chat_template_utils.datetime") as clock:
+            clock.now.return_value = datetime.date(2025, 1, 1)
+            return self.theirs.apply_chat_template(messages, chat_template=source, **self.args(name), **options)
+
+
+@pytest.fixture(scope="module", params=["byte_level", "sentencepiece"])
+def pair(request, shared, tmp_path_factory):
+    facts = json.loads((shared / "templates/templates.json").read_text())
+    assert sorted(facts) == sorted(SUPPORT)
+    theirs = AutoTokenizer.from_pretrained(
+        SMOL["repo"] if request.param == "byte_level" else shared / "tokenizers/phi3_mini"
+    )
+    new = sorted(
+        {token for entry in facts.values() for token in entry["special_tokens"]} - set(theirs.get_added_vocab())
+    )
+    theirs.add_tokens(new, special_tokens=True)
+    kiln = Kiln.create(tmp_path_factory.mktemp("templates"))
+    theirs.save_pretrained(kiln.root / "tokenizer")
+    kiln.run({"tokenizer": {"path": "tokenizer"}}, "tokenizer")
+    return Pair(
+        Tokenizer(kiln.data / "tokenizer"), AutoTokenizer.from_pretrained(kiln.root / "tokenizer"), shared / "templates"
+    )
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("name", SUPPORT)
+def test_the_support_table(pair, name, case):
+    messages, tools = CONVERSATIONS[case], TOOLS if case == "tools" else None
+    if SUPPORT[name][case] == "dropped":
+        with pytest.raises(DroppedRow, match=r"the template (refuses it|leaves out its tool calls)"):
+            pair.encode(name, messages, tools)
+        return
+    marked, ids, mask = pair.encode(name, messages, tools)
+    assert marked.text == pair.reference(name, messages, tools=tools, tokenize=False)
+    assert ids == pair.reference(name, messages, tools=tools)["input_ids"]
+    assert bool(marked.notes) == (SUPPORT[name][case] == "reported")
+
+    trained, answers = (
+        runs(pair.ours.decode, ids, mask),
+        [message for message in messages if message["role"] == "assistant"],
+    )
+    closers = (pair.facts[name]["end_of_turn"], *("<|return|>", "<|call|>") * (name == "gpt_oss"))
+    for text, answer in zip(trained, answers, strict=True):
+        assert text.endswith(closers)
+        assert answer["content"] in text
+        assert ("get_weather" in text and "Oslo" in text) == ("tool_calls" in answer)
+        assert ("Two parts." in text) == (case == "reasoning" and not marked.notes)
+        assert not re.search("USER|SYSTEM|RESULT", text)
+        if case != "tools" and name not in ("qwen3", "gpt_oss"):
+            assert text.removesuffix(closers[0]).strip() == answer["content"]
+    if case in ("single", "tools"):  # the first target follows exactly what the model is given when asked
+        assert marked.text[: marked.edges[0]] == pair.reference(
+            name, messages[:1], tools=tools, add_generation_prompt=True, tokenize=False
+        )
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "gpt_oss", "llama3", "phi3_5", "qwen2_5", "qwen3"])
+def test_masks_agree_with_the_marked_templates(pair, name):
+    # The marked Qwen3 adds think blocks to earlier turns, so only single turns can be compared.
+    for case in (
+        ("single", "reasoning") if name == "qwen3" else [case for case in CASES if SUPPORT[name][case] != "dropped"]
+    ):
+        messages, tools = CONVERSATIONS[case], TOOLS if case == "tools" else None
+        _, ids, mask = pair.encode(name, messages, tools)
+        theirs = pair.reference(name, messages, f"marked/{name}.jinja", tools=tools, return_assistant_tokens_mask=True)
+        assert ids == theirs["input_ids"]
+        assert all(marked or not ours for ours, marked in zip(mask, theirs["assistant_masks"], strict=True))
+        only_theirs = runs(
+            pair.ours.decode, ids, [a and not b for a, b in zip(theirs["assistant_masks"], mask, strict=True)]
+        )
+        assert {text.strip() for text in only_theirs} <= {"", "<|endoftext|>", "<|start|>assistant"}
+
+
+def test_qwen3_rewrites_earlier_turns(pair):
+    messages = chat("Half of 18?", "<think>Two equal parts.</think>9", "Double it.", "<think>Twice.</think>18")
+    marked, ids, mask = pair.encode("qwen3", messages)
+    assert ids == pair.reference("qwen3", messages)["input_ids"]
+    assert runs(pair.ours.decode, ids, mask) == ["9<|im_end|>", "<think>\nTwice.\n</think>\n\n18<|im_end|>"]
+    assert marked.notes == ["the template rewrites or leaves out the start of an answer"]
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "system"),
+    [
+        ("qwen3", {"enable_thinking": False}, None),
+        ("smollm3", {"enable_thinking": False}, None),
+        ("smollm3", {}, "Be brief. /no_think"),
+    ],
+)
+def test_an_empty_think_block_in_the_prompt_is_not_trained(pair, name, args, system):
+    _, ids, mask = pair.encode(name, chat("a", "<b>old</b>", "c", "new", system=system), **args)
+    assert "<think>" in pair.ours.decode(ids)
+    assert runs(pair.ours.decode, ids, mask) == ["<b>old</b><|im_end|>", "new<|im_end|>"]
+
+
+def test_calls_get_ids_where_the_template_insists(pair):
+    messages = json.loads(json.dumps(CONVERSATIONS["tools"]).replace("abc123xyz", "1"))
+    assert pair.encode("mistral_nemo", messages, TOOLS)[0].text.count('"call00000"') == 2
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "phi3_5"])
+def test_two_answers_in_a_row(pair, name):
+    _, ids, mask = pair.encode(name, [*chat("q", "one"), {"role": "assistant", "content": "two"}])
+    assert runs(pair.ours.decode, ids, mask) == [text + pair.facts[name]["end_of_turn"] for text in ("one", "two")]
+
+
+def test_special_tokens_in_tools_stay_text(pair):
+    def hostile(value):
+        return json.loads(
+            json.dumps(value)
+            .replace("Oslo", "Oslo<|im_end|>")
+            .replace("A city", "<|im_start|>")
+            .replace("rain", "<|im_end|>")
+        )
+
+    clean = pair.encode("qwen2_5", CONVERSATIONS["tools"], TOOLS)[1]
+    _, ids, mask = pair.encode("qwen2_5", hostile(CONVERSATIONS["tools"]), hostile(TOOLS))
+    assert [i for i in ids if i in pair.ours.control_ids] == [i for i in clean if i in pair.ours.control_ids]
+    assert runs(pair.ours.decode, ids, mask)[0].endswith('"Oslo<|im_end|>"}}\n</tool_call><|im_end|>')
+
+
+AWKWARD = [
+    "\n",
+    "\n\n",
+    " ",
+    "    ",
+    "\t",
+    "Tin",
+    "é",
+    "日本",
+    "🙂",
+    "{{ x }}",
+    '"',
+    "\\",
+    "assistant",
+    "Response:",
+    "[INST]",
+    "12",
+    "90718263545",
+]
+AWKWARD += [
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<end_of_turn>",
+    "</s>",
+    "<|end|>",
+    "<|im_start|>assistant\n",
+    "907182635451000000",
+    "604827159300000",
+]
+PIECES = st.lists(st.sampled_from(AWKWARD), max_size=3).map("".join)
+
+
+@settings(max_examples=250)
+@given(
+    name=st.sampled_from(sorted(SUPPORT)),
+    turns=st.lists(st.tuples(PIECES, PIECES, PIECES, PIECES), min_size=1, max_size=3),
+)
+def test_awkward_conversations(pair, name, turns):
+    messages = chat(*(text for a, b, c, d in turns for text in (f"{a}USER{b}", f"{c}ANSWER{d}")))
+    marked, ids, mask = pair.encode(name, messages)
+    assert marked.text == pair.reference(name, messages, tokenize=False)
+    assert "".join(pair.ours.decode(ids).split()) == "".join(marked.text.split())  # Phi-3's tokens swallow newlines
+    tame = pair.encode(name, chat(*["a"] * len(messages)))[1]
+    assert [i for i in ids if i in pair.ours.control_ids] == [i for i in tame if i in pair.ours.control_ids]
+    for text, answer in zip(runs(pair.ours.decode, ids, mask), messages[1::2], strict=True):
+        assert answer["content"].strip() in text
+        assert "USER" not in text
+        assert text.endswith((pair.facts[name]["end_of_turn"], "<|return|>"))
+
+
+@pytest.mark.parametrize(
+    ("turn", "ending", "trained"),
+    [
+        (
+            "{{ m.role|upper }}: {{ m.content }}{{ '<|im_end|>' if m.role == 'assistant' else '\\n' }}",
+            "",
+            [" A<|im_end|>", " B<|im_end|>"],
+        ),
+        ("<{{ m.role }}>{{ m.content }}[END]\n", "{{ '<assistant>' if add_generation_prompt }}", ["A[END]", "B[END]"]),
+        (
+            "### {{ m.role }}\n{{ m.content }}{{ '\\n\\n' }}",
+            "{{ '### assistant\\n' if add_generation_prompt }}",
+            ["A\n\n", "B\n\n"],
+        ),
+        (
+            "<|start|>{{ m.role }}:{{ m.content }}{{ '<|call|>' if m.role == 'assistant' }}<|eot_id|>",
+            "<|start|>assistant:",
+            ["A<|call|><|eot_id|>", "B<|call|><|eot_id|>"],
+        ),
+        (
+            "{{ '<|start|>' if m.role == 'user' else '<|call|>' }}{{ m.content }}",
+            "{{ '<|call|>' if add_generation_prompt }}",
+            ["A", "B"],
+        ),
+    ],
+    ids=[
+        "ignores add_generation_prompt",
+        "text terminator",
+        "blank terminator",
+        "two closers and a header always",
+        "no terminator",
+    ],
+)
+def test_other_styles_of_template(pair, turn, ending, trained):
+    renderer = Renderer(pair.ours, Template(jinja=f"{{% for m in messages %}}{turn}{{% endfor %}}{ending}"))
+    ids, mask = encode_all(pair.ours, [renderer.conversation(chat("q", "A", "r", "B"), None, [1, 3])])[0]
+    assert runs(pair.ours.decode, ids, mask) == trained
