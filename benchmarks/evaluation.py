@@ -34,7 +34,7 @@ def lm_eval_requests(name: str, test: list[dict[str, Any]], train: list[dict[str
     from lm_eval.api.task import ConfigurableTask
     from ruamel.yaml import YAML
 
-    config = YAML(typ="safe", pure=True).load(next((Path(lm_eval.__file__).parent / "tasks").rglob(f"{name}.yaml")))
+    config = YAML(typ="safe", pure=True).load(Path(lm_eval.__file__).parent / "tasks" / name.partition("_")[0] / f"{name}.yaml")
     splits = {"test": test, "validation": test, "train": train or test}
     config["custom_dataset"] = lambda **_: datasets.DatasetDict(
         {key: datasets.Dataset.from_list(rows) for key, rows in splits.items()}

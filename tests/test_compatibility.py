@@ -65,7 +65,7 @@ def test_a_format_1_workspace_opens():
     item = ws.dataset("train", "t")[0]
     assert (item["boundaries"].tolist(), item["teacher_ids"][:, 0].tolist()) == (
         [0, 4, 7],
-        item["labels"][item["teacher_mask"]].tolist(),
+        [71, 1, 70, 71],
     )
     assert ws.decode(ws.prompts("m", "k")[0].input_ids) == "ab"
     assert ws.metrics("m", "k")["accuracy"] == 0.5

@@ -180,7 +180,7 @@ def test_sweeps_share_their_common_stages(kiln):
         tokens / fill / seq_len == pytest.approx(round(tokens / fill / seq_len), abs=0.01)
         for seq_len, fill in fills.items()
     )
-    assert len(header) < 25
+    assert not [column for column in header if column.startswith("data/plans")]
     assert "index.html" in kiln.shell("dvc", "plots", "show")
 
 

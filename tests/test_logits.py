@@ -93,10 +93,11 @@ def test_golden_output(kiln, tmp_path):
         model.model.norm.variance_epsilon = model.config.rms_norm_eps = 0.0
         model.lm_head.weight[[7, 8, 9], :VOCAB] = torch.tensor([20.0, 20.03, 20.06])[:, None] / 104**0.5
     logits = teach(
-        kiln, save_tiny(tmp_path / "m", model), [{"prompt": "a", "answer": "b"}], top_k=3, store_dtype="bfloat16"
+        kiln, save_tiny(tmp_path / "m", model), [{"prompt": "a", "answer": "b"}], top_k=3
     )
     assert (LOGITS_VERSION, logits[0].ids.tolist()) == (1, [[9, 8, 7]] * 2)
-    assert logits[0].logprobs.tolist() == [[-1.0703125, -1.1015625, -1.125]] * 2  # normalised first, and then rounded
+    # x - log(sum(exp(x))) for 20.06, 20.03 and 20.0, and only then rounded to float16
+    assert logits[0].logprobs.tolist() == [[-1.0693359375, -1.0986328125, -1.12890625]] * 2
     np.testing.assert_allclose(logits[0].logsumexp, 21.128912, atol=1e-4)
 
 

@@ -66,7 +66,8 @@ def test_the_teacher_itself_has_no_kl(kiln, tiny, pack, teacher, shift, unpack):
     logits = build()(**{key: value for key, value in batch.items() if key != "labels"}).logits
     _, covered, kl = target_losses(logits, batch)
     assert kl.abs().max() < 1e-4
-    assert covered.sum() == (sum(map(len, kiln.ws.teacher("t", "a"))) if "limit" in teacher else len(covered))
+    first_nine = kiln.ws.examples("a").mask[: kiln.ws.examples("a").offsets[9]].sum()
+    assert covered.sum() == (first_nine if "limit" in teacher else len(covered))
     assert target_losses(logits.roll(1, 1), batch)[2].mean() > 0.1
 
 

@@ -170,7 +170,8 @@ def _hugging_face(plan: TokenizerPlan, site: Site, out: Path) -> tuple[dict[str,
     if graph["model"].get("dropout"):
         graph["model"]["dropout"] = None
     for token in graph["added_tokens"]:
-        token["special"] |= token["content"] in named.values()
+        # One that swallows whitespace is markup too, whatever its flag: matched in data, it would lose text.
+        token["special"] |= token["content"] in named.values() or token["lstrip"] or token["rstrip"]
     (out / "tokenizer.json").write_text(json.dumps(graph, ensure_ascii=False), encoding="utf-8")
     pieces, exact = _pieces(graph, backend.get_vocab())
     after_control = backend.encode(named["eos_token"] + "a", add_special_tokens=False).ids[1:]

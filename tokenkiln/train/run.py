@@ -1,12 +1,18 @@
 """Fine-tunes or distils one student, and measures it on the validation split."""
 
 import dataclasses
+import errno
+import os
+import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import TrainingArguments
 
 from tokenkiln.artifacts.folder import Artifact, writing
@@ -56,14 +62,15 @@ def train(plan: TrainPlan, site: Site) -> None:
             say(f"train {plan.student}: resuming from {checkpoint.name}")
         options = {"train_dataset": data, "eval_dataset": held_out if len(held_out) else None, "data_collator": collate}
         trainer = DistillingTrainer(plan.training.alpha, model=model, args=arguments, **options)
-        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        with _disk_errors():
+            trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         history, steps = [entry for entry in trainer.state.log_history if "loss" in entry], trainer.state.global_step
         if not all(parameter.isfinite().all() for parameter in model.parameters()):
             shutil.rmtree(side, ignore_errors=True)
             raise KilnError(f"students.{plan.student}: training diverged. Lower args.learning_rate.")
 
     metrics = {"steps": steps} | _held_out(model, held_out, collate, plan.student)
-    with writing(site, "students", plan.student) as draft:
+    with writing(site, "students", plan.student) as draft, _disk_errors():
         model.config.use_cache = True
         model.save_pretrained(draft.path / "model")
         bos = "{{ bos_token }}" * (plan.template.add_bos and tokenizer.bos_id is not None)
@@ -77,6 +84,18 @@ def train(plan: TrainPlan, site: Site) -> None:
     shutil.rmtree(side, ignore_errors=True)
     figures = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
     say(f"train {plan.student}: {figures} → {site.shown('students', plan.student)}")
+
+
+@contextmanager
+def _disk_errors() -> Iterator[None]:
+    """safetensors and torch report a failed write only in the text of their own exceptions."""
+    try:
+        yield
+    except (SafetensorError, RuntimeError) as error:
+        if found := re.search(r"os error (\d+)|PytorchStreamWriter failed writing|unexpected pos", str(error)):
+            code = int(found[1] or errno.ENOSPC)
+            raise OSError(code, os.strerror(code)) from None
+        raise
 
 
 def _load(plan: TrainPlan, site: Site, tokenizer: Tokenizer, packed: Packed) -> Any:
