@@ -34,7 +34,8 @@ def lm_eval_requests(name: str, test: list[dict[str, Any]], train: list[dict[str
     from lm_eval.api.task import ConfigurableTask
     from ruamel.yaml import YAML
 
-    config = YAML(typ="safe", pure=True).load(Path(lm_eval.__file__).parent / "tasks" / name.partition("_")[0] / f"{name}.yaml")
+    folder = Path(lm_eval.__file__).parent / "tasks" / name.partition("_")[0]
+    config = YAML(typ="safe", pure=True).load(folder / f"{name}.yaml")
     splits = {"test": test, "validation": test, "train": train or test}
     config["custom_dataset"] = lambda **_: datasets.DatasetDict(
         {key: datasets.Dataset.from_list(rows) for key, rows in splits.items()}
@@ -57,7 +58,8 @@ def _theirs(repo: str, requests: list[Any], batch_sizes: tuple[int, ...]) -> tup
 
 def _report(name: str, ours: float, theirs: float, same: list[bool], note: str = "") -> None:
     print(
-        f"{name}: tokenkiln {ours:.1f} s, lm-eval {theirs:.1f} s: {theirs / ours:.2f}x; same outputs: {sum(same)} of {len(same)}{note}"
+        f"{name}: tokenkiln {ours:.1f} s, lm-eval {theirs:.1f} s: {theirs / ours:.2f}x; "
+        f"same outputs: {sum(same)} of {len(same)}{note}"
     )
 
 

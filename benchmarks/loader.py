@@ -33,9 +33,7 @@ def main() -> None:
             data = Workspace(root).dataset("train", teacher)
             loader = torch.utils.data.DataLoader(data, BATCH, shuffle=True, collate_fn=data.collate)
             seconds, count = timed(lambda loader=loader: sum(b["input_ids"].numel() for _ in range(3) for b in loader))
-            print(
-                f"{'with 100 entries a target' if teacher else 'without a teacher'}: {count / seconds / 1e6:.2f}M tokens/s"
-            )
+            print(f"{100 if teacher else 'no'} teacher entries a target: {count / seconds / 1e6:.2f}M tokens/s")
 
 
 if __name__ == "__main__":

@@ -58,7 +58,8 @@ def against_loop() -> None:
             for name in ("train.bin", "train_mask.bin")
         )
         print(
-            f"{split['tokens']:,} tokens: {ours:.2f} s; loop {theirs:.2f} s and {peak / 1e6:.0f} MB: {theirs / ours:.2f}x, same bytes: {same}"
+            f"{split['tokens']:,} tokens: {ours:.2f} s; loop {theirs:.2f} s and {peak / 1e6:.0f} MB: "
+            f"{theirs / ours:.2f}x, same bytes: {same}"
         )
         _limits(root, [json.loads(line)["text"] for line in (root / "web.jsonl").open(encoding="utf-8")])
 

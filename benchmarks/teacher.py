@@ -45,7 +45,8 @@ def _speed(root: Path, source: dict[str, Any]) -> None:
     achieved = useful_flops(plain, distinct, examples.manifest["targets"]) / ours
     rate = matmul_rate(torch.device("cpu"), torch.float32)
     print(
-        f"{len(examples)} examples, {len(examples.tokens):,} tokens, {distinct:,} distinct: loop {loop:.1f} s, tokenkiln {ours:.1f} s"
+        f"{len(examples)} examples, {len(examples.tokens):,} tokens, {distinct:,} distinct: "
+        f"loop {loop:.1f} s, tokenkiln {ours:.1f} s"
     )
     print(f"  {loop / ours:.2f}x; {achieved / 1e9:.0f} of {rate / 1e9:.0f} GFLOP/s, {achieved / rate:.0%}")
 

@@ -59,7 +59,8 @@ def main() -> None:
     tokens = sum(len(example) - 1 for example in examples)
     achieved = useful_flops(model, tokens, sum(len(request.at) for request in requests)) / ours
     print(
-        f"{torch.cuda.get_device_name() if device.type == 'cuda' else 'CPU'}, route {scorer.model.route}, {scorer.model.attention.__name__}"
+        f"{torch.cuda.get_device_name() if device.type == 'cuda' else 'CPU'}, "
+        f"route {scorer.model.route}, {scorer.model.attention.__name__}"
     )
     print(f"loop {loop:.2f} s; tokenkiln {ours:.2f} s, {tokens / ours:,.0f} tokens/s: {loop / ours:.1f}x")
     print(f"{achieved / 1e12:.1f} of {rate / 1e12:.1f} TFLOP/s: {achieved / rate:.0%}")

@@ -39,7 +39,7 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def useful_flops(model: Any, tokens: int, targets: int) -> int:
-    """Matrix products of the layers for each token computed, and of the head for each target. Attention is not counted."""
+    """The layers for each token computed, and the head for each target. Attention is not counted."""
     head = model.get_output_embeddings()
     body = sum(
         layer.weight.numel() for layer in model.modules() if isinstance(layer, torch.nn.Linear) and layer is not head

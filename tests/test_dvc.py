@@ -180,7 +180,8 @@ def test_sweeps_share_their_common_stages(kiln):
         tokens / fill / seq_len == pytest.approx(round(tokens / fill / seq_len), abs=0.01)
         for seq_len, fill in fills.items()
     )
-    assert not [column for column in header if column.startswith("data/plans")]
+    short = kiln.shell("dvc", "exp", "show", "--csv", "--only-changed", "--drop", "^data/[^:]*$").partition("\n")[0]
+    assert short.endswith(",fill,pack.seq_len")
     assert "index.html" in kiln.shell("dvc", "plots", "show")
 
 

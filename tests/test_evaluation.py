@@ -213,7 +213,8 @@ def test_special_tokens_are_not_skipped_into_a_match(kiln):
 def test_the_templates_terminator_stops_generation_though_it_is_not_eos(kiln, tmp_path):
     jinja = kiln.write(
         "t.jinja",
-        "{% for m in messages %}{{ m.role }}:{{ m.content }}<|pad|>\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}",
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}<|pad|>\n{% endfor %}"
+        "{{ 'assistant:' if add_generation_prompt }}",
     )
     colon, a = char_ids(":a")
     model = {

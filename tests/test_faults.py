@@ -43,6 +43,11 @@ def hook(event, args):
 sys.addaudithook(hook)
 runpy.run_module("stages." + sys.argv.pop(1), run_name="__main__")
 """
+LIMITED = """
+import resource, runpy, sys
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+runpy.run_module("stages." + sys.argv.pop(1), run_name="__main__")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -103,8 +108,7 @@ def test_a_full_disk(finished, copy, stage):
     """A limit on file size fails writes as a full disk does, and needs no mount."""
     output = copy.data / OUTPUTS[stage]
     before = tree(output)
-    limited = "import resource, runpy, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)); runpy.run_module('stages.' + sys.argv.pop(1), run_name='__main__')"
-    assert "the disk is full" in copy.shell(sys.executable, "-B", "-c", limited, *stage.split(), ok=False)
+    assert "the disk is full" in copy.shell(sys.executable, "-B", "-c", LIMITED, *stage.split(), ok=False)
     assert tree(output) == before
     copy.run(finished[1], stage.split()[0])
     assert tree(output) == before

@@ -20,7 +20,8 @@ from tokenkiln.tokenization.backends import HuggingFace
 CHAT = {"tokenizer": SMOL, "template": "chat"}
 END, EOT = "<|im_end|>", "<|endoftext|>"
 CALLS = """{% for m in messages %}<|im_start|>{{ m.role }}
-{{ m.reasoning_content or '' }}{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}<|im_end|>
+{{ m.reasoning_content or '' }}{{ m.content }}
+{%- for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}<|im_end|>
 {% endfor %}{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"""
 
 

@@ -180,7 +180,19 @@ def test_top_k_is_a_stable_sort(device, seed, width, k, levels):
 
 
 def test_the_gpu_benchmark_needs_none_of_the_pipelines_packages():
-    absent = ["dvc", "hydra", "omegaconf", "datasets", "pyarrow", "orjson", "fastokens", "tiktoken", "xxhash", "zstandard", "ruamel"]
+    absent = [
+        "dvc",
+        "hydra",
+        "omegaconf",
+        "datasets",
+        "pyarrow",
+        "orjson",
+        "fastokens",
+        "tiktoken",
+        "xxhash",
+        "zstandard",
+        "ruamel",
+    ]
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); from benchmarks.teacher_gpu import main; main()"
     output = subprocess.run(
         [sys.executable, "-c", code, "--smoke", "--rows", "20"], capture_output=True, text=True, check=True

@@ -92,9 +92,7 @@ def test_golden_output(kiln, tmp_path):
         model.lm_head.weight.zero_()
         model.model.norm.variance_epsilon = model.config.rms_norm_eps = 0.0
         model.lm_head.weight[[7, 8, 9], :VOCAB] = torch.tensor([20.0, 20.03, 20.06])[:, None] / 104**0.5
-    logits = teach(
-        kiln, save_tiny(tmp_path / "m", model), [{"prompt": "a", "answer": "b"}], top_k=3
-    )
+    logits = teach(kiln, save_tiny(tmp_path / "m", model), [{"prompt": "a", "answer": "b"}], top_k=3)
     assert (LOGITS_VERSION, logits[0].ids.tolist()) == (1, [[9, 8, 7]] * 2)
     # x - log(sum(exp(x))) for 20.06, 20.03 and 20.0, and only then rounded to float16
     assert logits[0].logprobs.tolist() == [[-1.0693359375, -1.0986328125, -1.12890625]] * 2

@@ -124,7 +124,7 @@ def test_decontamination_finds_quotes_and_ignores_boilerplate(kiln, where):
     task = {"path": kiln.write("task.jsonl", rows), "prompt": BOILERPLATE * (where == "template") + "{{ prompt }}"}
     quoting = [
         "Solve: " + QUESTIONS[0].upper().replace(",", " ;\n"),
-        BOILERPLATE + QUESTIONS[2],
+        BOILERPLATE + QUESTIONS[2][:-1],
         "問題 " + QUESTIONS[3],
     ]
     clean = [BOILERPLATE + "What is the time?", "A farmer has twelve geese and no ducks.", "Hello there"]

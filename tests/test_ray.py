@@ -12,13 +12,14 @@ import pytest
 from support.kiln import CHARS, Kiln, pairs, tree
 
 CLUSTER = """
-import sys
+import os, time
 from ray.cluster_utils import Cluster
-cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "object_store_memory": 10**8, "include_dashboard": False})
-cluster.add_node(num_cpus=1, object_store_memory=10**8)
+node = {"num_cpus": 1, "object_store_memory": 10**8}
+cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+cluster.add_node(**node)
 open("address.tmp", "w").write(cluster.address)
-__import__("os").rename("address.tmp", "address")
-__import__("time").sleep(600)
+os.rename("address.tmp", "address")
+time.sleep(600)
 """
 
 

@@ -171,6 +171,16 @@ def test_an_empty_think_block_in_the_prompt_is_not_trained(pair, name, args, sys
     assert runs(pair.ours.decode, ids, mask) == ["<b>old</b><|im_end|>", "new<|im_end|>"]
 
 
+def test_qwen3_with_nothing_but_reasoning_in_an_answer(pair):
+    messages = copy.deepcopy(CONVERSATIONS["tools"])
+    messages[1]["content"] = "<think>Look it up.</think>"
+    _, ids, mask = pair.encode("qwen3", messages, TOOLS)
+    assert ids == pair.reference("qwen3", messages, tools=TOOLS)["input_ids"]
+    assert runs(pair.ours.decode, ids, mask)[0].startswith("<think>\nLook it up.\n</think>\n\n<tool_call>")
+    with pytest.raises(DroppedRow, match="empty answer"):
+        pair.encode("qwen3", chat("a", "<think>Only this.</think>", "b", "c"))
+
+
 def test_calls_get_ids_where_the_template_insists(pair):
     messages = json.loads(json.dumps(CONVERSATIONS["tools"]).replace("abc123xyz", "1"))
     assert pair.encode("mistral_nemo", messages, TOOLS)[0].text.count('"call00000"') == 2

@@ -14,9 +14,9 @@ INDEX = np.dtype([("anchor", "<u8"), ("hash", "<u8"), ("words", "<i8"), ("item",
 _BASE = 0x9E3779B97F4A7C15
 _COMMON_COUNT, _COMMON_SHARE = 10, 0.25
 _FILTER_BITS = 24
-_FOLD = np.array(
-    [c if c >= 128 or chr(c).isalnum() or chr(c) in "+-*/=<>" else 0 for c in bytes(range(256)).lower()], "u1"
-)
+_SIGNS = b"+-*/=<>"  # without them, 12 + 5 would be 12 - 5
+_IS_SIGN = np.isin(np.arange(256), list(_SIGNS))
+_FOLD = np.array([c if c >= 128 or chr(c).isalnum() or c in _SIGNS else 0 for c in bytes(range(256)).lower()], "u1")
 _powers = np.ones((2, 1), np.uint64)
 
 
@@ -46,7 +46,8 @@ class Words:
         marks = np.flatnonzero((folded[:-1] == 0xE2) & (folded[1:] == 0x80))  # curly quotes, dashes and the like
         folded[np.concatenate([marks, marks + 1, marks + 2])] = 0
         kept = folded != 0
-        starts = kept & ~np.roll(kept, 1) | (folded >= 0xE3)  # each CJK character is a word
+        sign = _IS_SIGN[folded]
+        starts = kept & np.roll(~kept | sign, 1) | sign | (folded >= 0xE3)  # a sign or a CJK character is a word
         starts[bounds] = kept[bounds]
         letters = folded[kept]
         self._at = np.append(np.flatnonzero(starts[kept]), len(letters))

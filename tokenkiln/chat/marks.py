@@ -33,6 +33,7 @@ class Style:
     mark_system: bool = True
     mark_answer_starts: bool = True
     mark_call_names: bool = True
+    mark_text_beside_calls: bool = True
 
 
 def mark(kind: int, number: int) -> str:
@@ -99,7 +100,7 @@ class Marker:
         if role == "system" and not style.mark_system:
             return message
         opening = mark(OPEN, owner) if role != "assistant" or style.mark_answer_starts else ""
-        for key in TEXT_KEYS:
+        for key in TEXT_KEYS if style.mark_text_beside_calls or "tool_calls" not in message else ():
             if isinstance(message.get(key), str) and (message[key].strip() or role == "tool"):
                 message[key] = _wrap(message[key], opening, mark(CLOSE, owner))
         for key in REASONING_KEYS:

@@ -22,6 +22,7 @@ _STYLES = (
     Style(mark_system=False, mark_answer_starts=False),
     Style(parse_reasoning_tags=True, mark_system=False, mark_answer_starts=False),
     Style(mark_call_names=False),
+    Style(parse_reasoning_tags=True, mark_text_beside_calls=False),
 )
 _PLAIN_KEYS = {"role", *marks.TEXT_KEYS}
 _SLOT = re.compile(r"(6048271593\d{5})")

@@ -64,6 +64,8 @@ class TurnFinder:
                 following = bisect_left(self._other_opens, start)
                 if not cursor <= start < end or any(at < end for at in self._other_opens[following : following + 1]):
                     raise DroppedRow(UNMASKABLE, f"message {i + 1} overlaps another")
+                if self._render.text[start:end].strip() in self._habits.terminators:
+                    raise DroppedRow("empty answer", f"the template shows nothing of message {i + 1}")
                 spans[i], cursor = (start, end), end
         return spans
 
@@ -95,7 +97,8 @@ class TurnFinder:
         if message["content"].strip() and not self._marks[CLOSE, i]:
             if not calls:
                 raise DroppedRow(LOST_MESSAGE, f"message {i + 1} (assistant)")
-            self.notes.add("the template leaves out text beside a tool call")
+            if style.mark_text_beside_calls or message["content"].strip() not in self._render.text:
+                self.notes.add("the template rewrites or leaves out text beside a tool call")
         elif style.mark_answer_starts and len(text) == 1:
             self.notes.add("the template rewrites or leaves out the start of an answer")
         if not reasoning and any(str(message.get(key, "")).strip() for key in marks.REASONING_KEYS):

@@ -3,12 +3,14 @@
 import io
 import multiprocessing
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -42,7 +44,7 @@ def _format(formatter: Formatter, chunk: Chunk) -> Formatted:
 
 def _start_worker(plan: FormatPlan, tokenizer: Path, fast: bool) -> None:
     global _formatter
-    _formatter = Formatter(plan, Tokenizer(tokenizer, verify=False, fast=fast))
+    _formatter = Formatter(plan, Tokenizer(tokenizer, verify=False, fast=fast, cross_check=False))
     threading.Thread(target=_die_with_parent, daemon=True).start()
 
 
@@ -57,23 +59,30 @@ def _format_in_worker(chunk: Chunk) -> Formatted:
     return _format(_formatter, chunk)
 
 
+def _context() -> Any:
+    """Forking spares each worker the imports, but a tokenizer's threads do not survive it once they have started."""
+    untouched = sys.platform == "linux" and sys.modules.keys().isdisjoint(("tokenizers", "tiktoken", "torch"))
+    return multiprocessing.get_context("fork" if untouched and threading.active_count() == 1 else "spawn")
+
+
 def format_file(path: Path, plan: FormatPlan, tokenizer: Path, workers: int | None, fast: bool) -> Iterator[Formatted]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = workers or min(cores, path.stat().st_size // (CHUNK_BYTES * _CHUNKS_FOR_A_WORKER))
+    n_chunks = path.stat().st_size // CHUNK_BYTES
+    workers = min(workers or min(cores, n_chunks // _CHUNKS_FOR_A_WORKER), n_chunks)
     formatter = Formatter(plan, Tokenizer(tokenizer, fast=fast))
     if workers <= 1:
         yield from (_format(formatter, chunk) for chunk in _chunks(path))
         return
 
     # This process is one of the workers: it takes a chunk itself whenever the others have enough to do.
+    # Its chunks are the sample that is checked against the reference tokenizer.
     os.environ.setdefault("RAYON_NUM_THREADS", "1")  # each core has a process already
-    pool = ProcessPoolExecutor(
-        workers - 1, multiprocessing.get_context("spawn"), _start_worker, (plan, tokenizer, fast)
-    )
+    pool = ProcessPoolExecutor(workers - 1, _context(), _start_worker, (plan, tokenizer, fast))
     results: deque[Future[Formatted]] = deque()
     try:
-        for chunk in _chunks(path):
-            if sum(not result.done() for result in results) < 2 * (workers - 1):
+        for number, chunk in enumerate(_chunks(path)):
+            own_turn = number % (4 * workers) == 1
+            if not own_turn and sum(not result.done() for result in results) < 2 * (workers - 1):
                 results.append(pool.submit(_format_in_worker, chunk))
             else:
                 results.append(Future())

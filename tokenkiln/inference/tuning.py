@@ -54,6 +54,9 @@ def _can_pack(model: Any) -> bool:
 
 def tune(model: Any) -> list[nn.Module]:
     """Returns the layers that it changed, for `untune`."""
+    # oneDNN keeps kernels for a thousand shapes, and every batch has a new one: memory would grow with the data.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "32")
     makers = [_fused_gelu, _fused_norm, *[_packed_linear] * _can_pack(model)]
     head = model.get_output_embeddings() if model.dtype != torch.float32 else None
     changed = []
@@ -63,7 +66,7 @@ def tune(model: Any) -> list[nn.Module]:
         for make in [_wide_head] if module is head else makers:
             try:
                 replacement = make(module)
-                if replacement and _agrees(module, *replacement, model):
+                if replacement and _agrees(module, *replacement):
                     module.forward = replacement[0]
                     changed.append(module)
             except (RuntimeError, TypeError, AttributeError):
@@ -71,11 +74,11 @@ def tune(model: Any) -> list[nn.Module]:
     return changed
 
 
-def _agrees(module: nn.Module, kernel: Kernel, width: int, model: Any) -> bool:
-    weight = getattr(module, "weight", model)
-    sample = torch.linspace(-4, 4, width, device=weight.device).to(model.dtype)[None, None]
+def _agrees(module: nn.Module, kernel: Kernel, width: int) -> bool:
+    weight = getattr(module, "weight", torch.empty(0))  # an activation is compared in float32, on any model
+    sample = torch.linspace(-4, 4, width, device=weight.device).to(weight.dtype)[None, None]
     expected = module(sample).float()
-    tolerance = 1e-5 if model.dtype == torch.float32 else 2e-2
+    tolerance = 1e-5 if weight.dtype == torch.float32 else 2e-2
     return bool((kernel(sample) - expected).abs().max() <= tolerance * expected.abs().max())
 
 

@@ -1,6 +1,8 @@
 """From one shard's examples to its file's bytes."""
 
+import ctypes
 import json
+import platform
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
@@ -43,6 +45,7 @@ class Teacher:
 
         def finish(work: Work, encode: Callable[[], bytes]) -> None:
             sink(work, encode())
+            _release_freed_memory()
 
         with ThreadPoolExecutor(1) as writer:
             pending: Future[None] | None = None
@@ -88,6 +91,12 @@ class Teacher:
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         tensors["logprobs"] = torch.from_numpy(logprobs[kept]).to(getattr(torch, self._storing.store_dtype))
         return safetensors.torch.save(tensors, {"tokenkiln": json.dumps(facts, separators=(",", ":"))})
+
+
+def _release_freed_memory() -> None:
+    """Shards differ in size, so glibc would otherwise hold on to more and more gaps between them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _ranks(k: int) -> Iterator[int]:

@@ -22,10 +22,13 @@ def boundaries(groups: np.ndarray, shard_rows: int) -> list[int]:
         return [0]
     starts = np.flatnonzero(np.append(True, groups[1:] != groups[:-1]))
     highest = np.iinfo(np.uint64).max
-    reach = shard_rows // 2
+    reach = min(shard_rows // 2, len(groups))
     keys = np.full(len(groups) + 2 * reach, highest, np.uint64)
     keys[starts + reach] = groups[starts]
-    lowest = np.lib.stride_tricks.sliding_window_view(keys, 2 * reach + 1).min(axis=1)
+    lowest, width = keys, 1
+    while width <= 2 * reach:  # the minimum of each window, by doubling its width
+        step = min(width, 2 * reach + 1 - width)
+        lowest, width = np.minimum(lowest[:-step], lowest[step:]), width + step
     cuts = [0]
     for cut in starts[groups[starts] == lowest[starts]].tolist():
         if reach < cut < len(groups) - reach and cut - cuts[-1] > reach:  # rows that repeat would tie

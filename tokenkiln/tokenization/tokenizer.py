@@ -31,9 +31,9 @@ class FastTokenizerDiffers(Exception):
 
 
 class Tokenizer(Artifact):
-    def __init__(self, path: Path, verify: bool = True, fast: bool = True) -> None:
+    def __init__(self, path: Path, verify: bool = True, fast: bool = True, cross_check: bool = True) -> None:
         super().__init__(path, verify)
-        self._use_fast = fast
+        self._use_fast, self._cross_checks = fast, cross_check
         self.spec: dict[str, Any] = json.loads(self.file("spec.json").read_bytes())
         self.fingerprint: str = self.manifest["fingerprint"]  # of all that decides ids; the chat template does not
         self.vocab_size: int = self.manifest["vocab_size"]
@@ -105,7 +105,8 @@ class Tokenizer(Artifact):
             except ValueError:
                 pass  # it refuses some bytes that the vocabulary lacks
             else:
-                self._cross_check(texts)
+                if self._cross_checks:
+                    self._cross_check(texts)
                 return np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")
         lists = self.backend.encode_batch(texts)
         return np.fromiter(chain.from_iterable(lists), "<u4"), np.cumsum([0, *map(len, lists)])
