@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import io
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -40,6 +41,8 @@ def choose(key: str, value: object, valid: Iterable[str]) -> str:
 @contextmanager
 def reported() -> Iterator[None]:
     """End the process with a message and no traceback, for faults that are not bugs."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a narrow locale must not fail a finished stage
     try:
         yield
     except KilnError as error:

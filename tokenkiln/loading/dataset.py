@@ -89,8 +89,10 @@ class PackedDataset(torch.utils.data.Dataset):
                 taught[left:right] = targets[left:right]
                 described = teacher.row_positions(self._data.mask(self._split)[first : start + right])
                 rows = described.searchsorted(np.flatnonzero(targets[left:right]) + start + left - first)
-                for parts, dense in zip((ids, logprobs), teacher[example].dense(self._width), strict=True):
-                    parts.append(dense if len(rows) == len(dense) else dense[rows])
+                all_ids, all_logprobs = teacher[example].dense(self._width)
+                chosen = slice(None) if len(rows) == len(all_ids) else rows
+                ids.append(all_ids[chosen])
+                logprobs.append(all_logprobs[chosen])
         return {
             "teacher_mask": shifted(taught, False) if self._shift else taught,
             "teacher_ids": np.concatenate(ids),

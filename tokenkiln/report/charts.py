@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 from markupsafe import Markup
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter, ScalarFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 _STYLE = {
     "svg.hashsalt": "tokenkiln",
@@ -47,7 +47,7 @@ def coverage(teachers: dict[str, dict[str, Any]]) -> Markup:
             axes.plot(*zip(*teacher["mass_by_k"].items(), strict=True), marker="o", label=name)
         axes.set_xscale("log", base=2)
         axes.set(xlabel="k", ylabel="probability covered")
-        axes.xaxis.set_major_formatter(ScalarFormatter())
+        axes.xaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.legend()
 
