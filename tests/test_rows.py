@@ -55,6 +55,7 @@ FILES = {
     "hint.csv": "sep=;\n" + SEMICOLONS,
     "title.csv": "My data, 2024\nExported from a sheet,\n\n" + CSV,
     "header.csv": CSV.replace("prompt,answer", " Prompt , ANSWER "),
+    "spaced.csv": 'prompt, answer\n"a, b; c", 007\n"two\n""lines""", "NA"\np, 1.10\n',
     "tabs.tsv": 'prompt\tanswer\na, b; c\t007\n"two\n""lines"""\tNA\np\t1.10\n',
     "rows.jsonl.gz": gzip.compress(JSONL.encode(), mtime=0),
     "frames.csv.zst": zstandard.compress(CSV[:20].encode()) + zstandard.compress(CSV[20:].encode()),

@@ -39,7 +39,8 @@ def read_table(file: TextIO, plan: RowsPlan, usual: str = ",") -> Iterator[tuple
     if not top:
         return
     skipped, delimiter = _find_header(top, plan, usual)
-    reader = csv.reader(chain(top[skipped:], rest), delimiter=delimiter, strict=True)
+    spaced = _is_spaced(top[skipped:], delimiter)
+    reader = csv.reader(chain(top[skipped:], rest), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = skipped + 1
     try:
         header = [name.strip() for name in next(reader)]
@@ -61,6 +62,13 @@ def read_table(file: TextIO, plan: RowsPlan, usual: str = ",") -> Iterator[tuple
             f'cannot be read as a table: {error}. A cell that starts with " must end with one, and double those inside.'
         )
         raise KilnError(f"line {line} {TOO_LARGE if 'field limit' in str(error) else problem}") from None
+
+
+def _is_spaced(top: list[str], delimiter: str) -> bool:
+    """Whether the header and the first row have a space after each delimiter, which is then no part of a cell."""
+    columns = top[0].count(delimiter)
+    first_two = [line for line in top if line.strip()][:2]
+    return columns > 0 and all(line.count(f"{delimiter} ") >= columns for line in first_two)
 
 
 def _find_header(top: list[str], plan: RowsPlan, usual: str) -> tuple[int, str]:
