@@ -92,7 +92,7 @@ def test_format_workers_die_with_their_parent(kiln):
     import psutil
 
     kiln.run(
-        CHARS | {"sources": {"s": kiln.source(pairs(1000) * 200)}, "runtime": {"workers": 2}}, "download tokenizer"
+        CHARS | {"sources": {"s": kiln.source(pairs(1000) * 200)}, "runtime": {"workers": 3}}, "download tokenizer"
     )
     with kiln.start(sys.executable, "-m", "stages.format", "s") as process:
         while process.poll() is None and len(children := psutil.Process(process.pid).children()) < 2:
