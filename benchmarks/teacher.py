@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from tokenkiln.models import load_model
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from benchmarks.common import LARGE, SMALL, data, instructions, process, run_stages, timed, workspace, write_rows
@@ -20,7 +21,6 @@ from tokenkiln.inference.forest import Forest, lexical_order
 from tokenkiln.loading.loss import sparse_kl
 from tokenkiln.logits.compute import Teacher
 from tokenkiln.logits.sharding import shards
-from tokenkiln.models import load_model
 
 PREPARE = ("download", "tokenizer", "format")
 

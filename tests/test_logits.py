@@ -122,7 +122,7 @@ def test_swapped_ids_are_refused(kiln, tiny, tmp_path):
 
 
 def test_an_example_past_the_context_is_refused_before_loading(kiln, tiny, monkeypatch):
-    monkeypatch.delattr("tokenkiln.models.load_weights")
+    monkeypatch.delattr("tokenkiln.engines.local.load_weights")
     with pytest.raises(KilnError, match="row 3 has 602 tokens, and the teacher's context is 512"):
         teach(kiln, tiny, [*pairs(2), {"prompt": "p" * 600, "answer": "a"}])
 

@@ -3,8 +3,9 @@
 import dataclasses
 import json
 import os
+import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -52,8 +53,11 @@ class Site:
         saved = {"runtime": dataclasses.asdict(self.runtime), "locations": self.locations}
         write_atomic(self.work / "site.json", to_json(saved))
 
-    def locate(self, origin: Pinned, patterns: Iterable[str] = hub.MODEL_FILES) -> Path:
-        """The folder that holds exactly the pinned files."""
+    def locate_model(self, origin: Pinned, weights: bool = True) -> Path:
+        return self.locate(origin, hub.MODEL_FILES if weights else hub.CONFIG_FILES)
+
+    def locate(self, origin: Pinned, patterns: Sequence[str] = ()) -> Path:
+        """The folder that holds exactly the pinned files. Of a Hub repository, those that match are fetched."""
         if origin.repo:
             return hub.snapshot(origin.key, origin.repo, origin.commit, patterns)
         hashes = HashCache(self.work / "hashes.json")
@@ -98,6 +102,20 @@ def with_environment(runtime: Runtime) -> Runtime:
     """TOKENKILN_DEVICE and its like override `runtime`, so that a shared params.yaml fits every machine."""
     values = dataclasses.asdict(runtime)
     for name in values:
-        if text := os.environ.get(f"TOKENKILN_{name.upper()}"):
+        text = os.environ.get(f"TOKENKILN_{name.upper()}")
+        if text and name == "servers":
+            values[name] = text.replace(",", " ").split()
+        elif text:
             values[name] = int(text) if text.isdecimal() else {"true": True, "false": False}.get(text.lower(), text)
-    return build(Runtime, values, "runtime")
+    runtime = build(Runtime, values, "runtime")
+    _check_servers(runtime.servers)
+    return runtime
+
+
+def _check_servers(urls: list[str]) -> None:
+    for number, url in enumerate(urls):
+        if "@" in url or "?" in url:  # the address is not shown, since it may hold a secret
+            raise KilnError(f"runtime.servers[{number}]: give the address alone, and any key in TOKENKILN_API_KEY.")
+        found = re.fullmatch(r"https?://(?:[\w.-]+|\[[0-9a-f:]+\])(?::(\d+))?(?:/\S*)?", url, re.IGNORECASE)
+        if not found or int(found[1] or 0) > 65535:
+            raise KilnError(f'runtime.servers[{number}]: "{url}" is not an address such as http://127.0.0.1:8000.')

@@ -18,7 +18,7 @@ _OPEN_SHARDS = 128  # each map holds a file descriptor
 
 
 class Shard:
-    """`ids` and `logprobs` hold one value an entry; `counts` and `logsumexp` one a row; the rest one an example."""
+    """`ids` and `logprobs` hold a value for each entry. docs/artifacts.md lists the arrays for rows and examples."""
 
     def __init__(self, path: Path) -> None:
         raw = np.asarray(np.memmap(path, "u1", "r"))
@@ -43,8 +43,9 @@ class TeacherRows:
     flat_ids: np.ndarray
     flat_logprobs: np.ndarray
     counts: np.ndarray
-    logsumexp: np.ndarray  # raw logit = temperature * (log-probability + logsumexp)
+    logsumexp: np.ndarray | None  # raw logit = temperature * (log-probability + logsumexp). None from a server
     loss: float  # the teacher's mean loss on this example's targets
+    actual: np.ndarray | None = None  # each row's real token's log-probability at temperature 1. None in older shards
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -106,8 +107,9 @@ class TeacherLogits(Artifact):
             shard.arrays["ids"][start:end],
             shard.logprobs(start, end),
             shard.arrays["counts"][rows].astype(np.int64),
-            shard.arrays["logsumexp"][rows],
+            shard.arrays["logsumexp"][rows] if "logsumexp" in shard.arrays else None,
             float(shard.arrays["losses"][local]),
+            shard.arrays["actual"][rows] if "actual" in shard.arrays else None,
         )
 
     def shard(self, number: int) -> Shard:

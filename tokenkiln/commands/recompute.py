@@ -1,15 +1,17 @@
-"""Compares stored teacher rows with a plain forward pass, which shares no code with the fast path."""
+"""Compares stored teacher rows with fresh ones: from a plain forward pass, or from the server if it has the model."""
 
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from tokenkiln.artifacts.examples import Examples
-from tokenkiln.artifacts.teacher import TeacherLogits
+from tokenkiln.artifacts.teacher import TeacherLogits, TeacherRows
 from tokenkiln.configure.run import resolve
-from tokenkiln.models import load_weights, pick_device, pick_dtype
+from tokenkiln.engines.opening import open_engine
+from tokenkiln.engines.probe import Probe
+from tokenkiln.inference.requests import Request, Scores
 from tokenkiln.site import with_environment
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
@@ -18,26 +20,39 @@ _TOLERANCE = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 0.15}
 _ROUNDING = {"float32": 0.0, "float16": 5e-4, "bfloat16": 4e-3}
 
 
-@torch.inference_mode()
 def recompute_sample(root: Path, logits: TeacherLogits, count: int) -> Iterator[str]:
     resolved, teacher, source = resolve(root), logits.path.parent.name, logits.path.name
     plan = getattr(resolved.plans.get(("logits", f"{teacher}-{source}")), "scoring", None)
     if not plan:
         yield "params.yaml no longer asks for it, so it cannot be recomputed"
         return
-    runtime = with_environment(resolved.site.runtime)
-    device = pick_device(runtime.device)
-    dtype = pick_dtype(plan.model.loading.dtype, device)
-    model = load_weights(plan.model, resolved.site.locate(plan.model.origin), dtype, runtime.device_map or device)
-    examples, vocab_size = Examples(root / "data/formatted" / source), Tokenizer(root / "data/tokenizer").vocab_size
-    used = {str(dtype).removeprefix("torch."), *(shard["dtype"] for shard in logits.manifest["shards"])}
-    tolerance = max(map(_TOLERANCE.__getitem__, used)) + _ROUNDING[logits.manifest["store_dtype"]]
+    site = dataclasses.replace(resolved.site, runtime=with_environment(resolved.site.runtime))
+    examples, tokenizer = Examples(root / "data/formatted" / source), Tokenizer(root / "data/tokenizer")
+    manifest, against = logits.manifest, "the server's" if plan.model.serving else "a plain forward pass"
 
-    for index in np.unique(np.linspace(0, len(logits) - 1, min(count, len(logits))).astype(int)).tolist():
-        example = examples[index]
-        ids, stored = logits[index].dense(logits.manifest["top_k"])
-        output = model(torch.tensor(example.tokens.astype(np.int64), device=model.device)[None]).logits[0]
-        rows = output[logits.row_positions(example.mask) - 1, :vocab_size].float().cpu()
-        fresh = np.take_along_axis((rows / logits.manifest["temperature"]).softmax(-1).numpy(), ids.astype(np.int64), 1)
-        if (error := np.abs(fresh - np.exp(stored))[stored > -np.inf].max()) > tolerance:
-            yield f"row {example.row} differs from a plain forward pass by {error:.3g} in probability"
+    with open_engine(plan.model, site, tokenizer, reference=True) as engine:
+        setup = engine.start(manifest["top_k"], [Probe(**manifest["probe"])] if "probe" in manifest else [])
+        # A server does not tell its dtype. It is taken to be the entry's, or else the coarsest.
+        unknown = _TOLERANCE.get(plan.model.loading.dtype, _TOLERANCE["bfloat16"])
+        used = {setup.dtype, *(shard["dtype"] for shard in manifest["shards"])}
+        tolerance = max(_TOLERANCE.get(dtype, unknown) for dtype in used) + _ROUNDING[manifest["store_dtype"]]
+        for index in np.unique(np.linspace(0, len(logits) - 1, min(count, len(logits))).astype(int)).tolist():
+            example = examples[index]
+            request = Request(example.tokens, logits.row_positions(example.mask))
+            fresh = engine.score([request], manifest["top_k"], manifest["temperature"], tokenizer.vocab_size)()
+            if not (error := _largest_difference(logits[index], fresh)) <= tolerance:
+                yield f"row {example.row} differs from {against} by {error:.3g} in probability"
+
+
+def _largest_difference(stored: TeacherRows, fresh: Scores) -> float:
+    errors = []
+    for ids, logprobs, fresh_ids, fresh_probs in zip(
+        stored.ids, stored.logprobs, fresh.ids, np.exp(fresh.logprobs), strict=True
+    ):
+        probs, known = np.exp(logprobs), dict(zip(fresh_ids.tolist(), fresh_probs.tolist(), strict=True))
+        # An id that has left the top k has at most the last entry's probability.
+        again = [known.get(token, min(prob, fresh_probs[-1])) for token, prob in zip(ids.tolist(), probs, strict=True)]
+        errors += [np.abs(probs - again).max(), np.abs(probs - fresh_probs[: len(probs)]).max()]
+    if stored.actual is not None:
+        errors.append(np.abs(np.exp(stored.actual) - np.exp(fresh.actual)).max())
+    return float(np.max(errors))

@@ -94,6 +94,7 @@ def _check_logits(logits: TeacherLogits, data: Path) -> Iterator[str]:
             len(rows) == entry["examples"]
             and rows.sum() == len(ends)
             and ends[-1] == len(arrays["ids"]) == len(logprobs)
+            and all(len(arrays[name]) == len(ends) for name in ("logsumexp", "actual") if name in arrays)
         ):
             yield f"the arrays of {entry['file']} disagree in length"
             continue

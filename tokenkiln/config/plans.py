@@ -1,6 +1,6 @@
 """What each stage is told. A plan holds no absolute path, time, package version or runtime setting."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from tokenkiln.config import schema
@@ -14,6 +14,11 @@ Request = Literal["generate", "answers", "choices"]
 
 def plan_path(stage: str, name: str) -> str:
     return f"data/plans/{stage}/{name}.json" if name else f"data/plans/{stage}.json"
+
+
+def plan_values(plan: Any) -> dict[str, Any]:
+    """Leaves `serving` out where it is unused, so that teachers' plans from before it existed keep their bytes."""
+    return asdict(plan, dict_factory=lambda fields: dict(field for field in fields if field != ("serving", None)))
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,12 @@ class PackPlan:
 class ModelPlan:
     origin: Pinned
     loading: schema.Loading
+    serving: schema.Serving | None = None  # None: transformers computes it
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The local files that can decide what it computes. Subfolders hold only chat templates."""
+        return {name: sha256 for name, sha256 in self.origin.files.items() if "/" not in name}
 
 
 @dataclass(frozen=True)

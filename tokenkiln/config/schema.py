@@ -137,6 +137,12 @@ class Loading:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Serving:
+    engine: Literal["transformers", "vllm"] = "transformers"
+    served_as: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Storing:
     top_k: Count = 100
     min_prob: Annotated[float, Range(0, 1, open_high=True)] = 0.0
@@ -146,7 +152,7 @@ class Storing:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Teacher(Origin, Loading, Storing):
+class Teacher(Origin, Loading, Serving, Storing):
     sources: list[str] | None = None
     limit: Count | None = None
     shard_rows: Annotated[int, Range(2)] = 100
@@ -196,7 +202,7 @@ class Task(Rows, Items, Decoding, Scoring):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model(Origin, Loading):
+class Model(Origin, Loading, Serving):
     tokenizer: TokenizerSpec | None = None
     mode: Mode | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
@@ -225,6 +231,7 @@ class Runtime:
     cache_tokens: Count | None = None
     engine: Literal["local", "ray"] = "local"
     ray_address: str | None = None
+    servers: list[str] = field(default_factory=list)
     fast_tokenizer: bool = True
     prompt_cache: Literal["use", "rebuild", "off"] = "use"
     prompt_cache_dir: str | None = None

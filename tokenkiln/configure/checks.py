@@ -31,6 +31,12 @@ def check(params: schema.Params) -> None:
         _task(f"tasks.{name}", task)
     for name, teacher in params.teachers.items():
         _one_origin(f"teachers.{name}", teacher, "repo", "path")
+        _serving(f"teachers.{name}", teacher)
+        if teacher.engine == "vllm" and teacher.temperature != 1:
+            raise KilnError(
+                f"teachers.{name}.temperature: vLLM gives a prompt's log-probabilities at temperature 1 only, and its "
+                "top k cannot be rescaled exactly. Set it to 1, or use engine: transformers."
+            )
         for covered in teacher.sources or ():
             _refers(f"teachers.{name}.sources", covered, params.sources)
     for name, model in params.models.items():
@@ -43,6 +49,11 @@ def check(params: schema.Params) -> None:
         if student.teacher:
             _refers(f"students.{name}.teacher", student.teacher, params.teachers)
     _no_secrets("", dataclasses.asdict(params))
+
+
+def _serving(key: str, entry: schema.Serving) -> None:
+    if entry.served_as and entry.engine == "transformers":
+        raise KilnError(f"{key}.served_as: applies only with engine: vllm.")
 
 
 def _refers(key: str, name: str, group: dict[str, Any]) -> None:
@@ -126,6 +137,9 @@ def _task(key: str, task: schema.Task) -> None:
 
 def _model(key: str, model: schema.Model, tasks: dict[str, schema.Task]) -> None:
     _one_origin(key, model, "repo", "path", required=not (model.generator and model.tokenizer))
+    _serving(key, model)
+    if model.generator and model.engine != "transformers":
+        raise KilnError(f"{key}: set generator or engine, not both.")
     if model.tokenizer:
         _tokenizer(f"{key}.tokenizer", model.tokenizer)
     if model.generator is not None and not isinstance(model.generator.get("_target_"), str):

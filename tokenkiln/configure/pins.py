@@ -74,12 +74,12 @@ def repo_of(pin: str) -> str:
     return pin.split(":", 1)[1].split("@")[0]
 
 
-def model_files(patterns: tuple[str, ...]) -> Lister:
+def model_files(patterns: tuple[str, ...], needs_weights: bool = False) -> Lister:
     def lister(path: Path) -> tuple[Path, list[Path]]:
         if not path.is_dir():
             return path.parent, [path] if path.is_file() else []
         files = sorted({file for pattern in patterns for file in path.glob(pattern) if file.is_file()})
-        if "*.safetensors" in patterns and files and not any(file.suffix == ".safetensors" for file in files):
+        if needs_weights and files and not any(file.suffix == ".safetensors" for file in files):
             raise KilnError(
                 f"{path} has no .safetensors weights. Pickled weights are never loaded: convert them first."
             )

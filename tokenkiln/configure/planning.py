@@ -69,8 +69,11 @@ class Planner:
         return plans.TokenizerPlan(origin, project(schema.TokenizerOptions, spec), template)
 
     def _model(self, key: str, entry: Any) -> plans.ModelPlan:
-        origin = self.pins.pin(key, entry, "model", model_files(hub.MODEL_FILES), "weights")
-        return plans.ModelPlan(origin, project(schema.Loading, entry))
+        served = isinstance(entry, schema.Serving) and entry.engine != "transformers"
+        origin = self.pins.pin(key, entry, "model", model_files(hub.MODEL_FILES, needs_weights=not served), "weights")
+        return plans.ModelPlan(
+            origin, project(schema.Loading, entry), project(schema.Serving, entry) if served else None
+        )
 
     def _own_tokenizer(self, model: plans.ModelPlan) -> plans.TokenizerPlan | None:
         files = {name: sha for name, sha in model.origin.files.items() if not name.endswith(".safetensors")}

@@ -1,6 +1,5 @@
 """Resolves the settings, writes the plans and keeps the folders under data/ in step with them."""
 
-import dataclasses
 import shutil
 import subprocess
 from collections.abc import Iterable, Sequence
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenkiln.config.plans import LOGITS_VERSION, plan_path
+from tokenkiln.config.plans import LOGITS_VERSION, plan_path, plan_values
 from tokenkiln.config.schema import Params
 from tokenkiln.configure.checks import check
 from tokenkiln.configure.code import code_hash
@@ -32,7 +31,7 @@ class Resolved:
         code: dict[str, object] = {stage: code_hash(self.site.root / f"stages/{stage}.py") for stage in stages}
         code["logits"] = LOGITS_VERSION
         return {
-            plan_path(stage, name): to_json({"code": code[stage], "plan": dataclasses.asdict(plan)})
+            plan_path(stage, name): to_json({"code": code[stage], "plan": plan_values(plan)})
             for (stage, name), plan in self.plans.items()
         }
 

@@ -28,6 +28,11 @@ def export(selection: Selection) -> Table:
         raise KilnError("this format holds one source, in row order. Name it with --source.")
     examples = selection.workspace.examples(selection.source)
     logits = selection.workspace.teacher(selection.needed_teacher(), selection.source)
+    if len(logits) and logits[0].logsumexp is None:
+        raise KilnError(
+            f"this format holds raw logits, and the rows of {selection.teacher} come from a server, which gives no "
+            "log-sum-exp to recover them with. Use another format, or a teacher with engine: transformers."
+        )
     losses = (
         {f"only the {len(logits):,} examples that the teacher covers are written."}
         if len(logits) < len(examples)
@@ -36,6 +41,7 @@ def export(selection: Selection) -> Table:
 
     def entry(index: int) -> tuple[np.ndarray, ...]:
         example, rows, width = examples[index], logits[index], logits.manifest["top_k"]
+        assert rows.logsumexp is not None
         ids, logprobs = rows.dense(width)
         shape, at = (1, len(example.tokens), width), logits.row_positions(example.mask) - 1
         values, positions = np.full(shape, NO_PROBABILITY, np.float32), np.zeros(shape, np.int32)

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from tokenkiln.errors import KilnError
-from tokenkiln.inference.attention import KeysValues, upload
+from tokenkiln.inference.attention import KeysValues
+from tokenkiln.inference.budget import Budget
+from tokenkiln.inference.devices import upload
 from tokenkiln.inference.forest import Forest, batches, lexical_order, shared_length
 from tokenkiln.inference.model import LanguageModel
-from tokenkiln.inference.scoring import default_budget
+from tokenkiln.inference.requests import NOT_FINITE
 from tokenkiln.inference.slots import Slots
 from tokenkiln.sampling import equal_lengths
 
 Finished = Callable[[list[int]], bool]  # given the tokens generated so far
-_MAX_SLOTS = 256
-_CPU_CACHE_BYTES = 2**31
 _OWN_GROUP_ROWS, _OWN_GROUP_TOKENS = 16, 64  # this many prompts that share this much more get their own prefix
 
 
@@ -37,37 +37,44 @@ class Generator:
         model: LanguageModel,
         max_new_tokens: int,
         finished: Finished,
-        budget: int | None = None,
-        cache_tokens: int | None = None,
+        budget: Budget | None = None,
         vocab_size: int | None = None,
     ) -> None:
         self._model, self._max_new, self._finished, self._vocab_size = model, max_new_tokens, finished, vocab_size
-        self._budget, self._cache_tokens = budget or default_budget(model), cache_tokens
+        self._budget = budget or Budget(model)
+
+    def __call__(self, prompts: Sequence[np.ndarray]) -> Iterator[tuple[int, list[int]]]:
+        """Each prompt's index and new tokens, as it finishes. If memory runs out, unfinished rows start again."""
+        waiting = dict.fromkeys(lexical_order(prompts))
+        while waiting:
+            with self._budget.shrinking():
+                for index, tokens in self._generate(prompts, list(waiting)):
+                    del waiting[index]
+                    yield index, tokens
 
     @torch.inference_mode()
-    def __call__(self, prompts: Sequence[np.ndarray]) -> Iterator[tuple[int, list[int]]]:
-        """Each prompt's index and new tokens, as it finishes."""
-        limit = self._model.forest_limit if self._model.route == "forest" else 0
+    def _generate(self, prompts: Sequence[np.ndarray], order: list[int]) -> Iterator[tuple[int, list[int]]]:
+        model = self._model
+        limit = min(model.forest_limit, model.rope_switch) if model.route == "forest" else 0
         fast = [len(prompt) + self._room(prompt) <= limit for prompt in prompts]
-        for prefix, group in _prefix_groups(prompts, [i for i in lexical_order(prompts) if fast[i]]):
+        for prefix, group in _prefix_groups(prompts, [i for i in order if fast[i]]):
             yield from self._continuous(prompts, prefix, group)
-        rest = [i for i in range(len(prompts)) if not fast[i]]
-        for batch in equal_lengths([*map(len, prompts)], rest, lambda n: max(1, self._budget // (n + self._max_new))):
+        rest, lengths = [i for i in order if not fast[i]], [len(prompt) for prompt in prompts]
+        for batch in equal_lengths(lengths, rest, lambda n: max(1, self._budget.tokens // (n + self._max_new))):
             yield from zip(batch, self._with_transformers(np.stack([prompts[i] for i in batch])), strict=True)
 
     def _room(self, prompt: np.ndarray) -> int:
         return min(self._max_new, self._model.context - len(prompt) + 1)
 
     def _pick(self, hidden: Tensor) -> list[int]:
-        best = self._model.head(hidden)[:, : self._vocab_size].max(1)
-        if not best.values.isfinite().all():
-            raise KilnError("the model gave logits that are not finite. Try dtype: float32.")
-        return best.indices.tolist()
+        return self._usable(self._model.head(hidden)).argmax(1).tolist()
 
-    def _slot_count(self, length: int) -> int:
-        device = self._model.device
-        n_bytes = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _CPU_CACHE_BYTES
-        return max(1, min(_MAX_SLOTS, (self._cache_tokens or n_bytes // self._model.cache_bytes_per_token) // length))
+    def _usable(self, logits: Tensor) -> Tensor:
+        if self._vocab_size:
+            logits[:, self._vocab_size :] = -torch.inf
+        if not logits.amax(1).isfinite().all():
+            raise KilnError(NOT_FINITE)
+        return logits
 
     def _prefill(
         self, sequences: list[np.ndarray], past: KeysValues | None
@@ -88,16 +95,15 @@ class Generator:
             ]
         suffixes = [prompt[prefix:] for prompt in prompts]
         length = max(len(suffixes[i]) + self._room(prompts[i]) for i in group)
-        capacity = min(len(group), self._slot_count(length))
+        capacity = self._budget.slots(len(group), length)
         slots, waiting = Slots(past, capacity, length), deque(group)
         live: list[_Row] = []
         while waiting or live:
             free = capacity - len(live)
-            if waiting and free >= min(
-                len(waiting), max(1, capacity // 8)
-            ):  # admitting costs a pass, so wait for a few
+            # Admitting rows costs a pass of its own, so wait until a few slots are free.
+            if waiting and free >= min(len(waiting), max(1, capacity // 8)):
                 admitted = [waiting.popleft() for _ in range(min(free, len(waiting)))]
-                for batch in batches(suffixes, admitted, self._budget):
+                for batch in batches(suffixes, admitted, self._budget.tokens):
                     paths, hidden, recorded = self._prefill([suffixes[i] for i in batch], past)
                     slots.admit(len(live), recorded, paths)
                     firsts = self._pick(hidden[upload(np.array([path[-1] for path in paths]), hidden.device)])
@@ -119,8 +125,8 @@ class Generator:
                         live[slot] = last
 
     def _with_transformers(self, batch: np.ndarray) -> list[list[int]]:
-        """For windows and recurrent layers. Prompts of one length need no padding, which not every model ignores."""
-        from transformers import GenerationConfig, StoppingCriteriaList
+        """Off the forest route. Prompts of one length need no padding, which not every model ignores."""
+        from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
         model, start = self._model.model, batch.shape[1]
         ended: dict[int, list[int]] = {}
@@ -131,19 +137,22 @@ class Generator:
                     ended[row] = tokens
             return torch.tensor([row in ended for row in range(len(ids))], device=ids.device)
 
-        padding = list(range(self._vocab_size or self._model.vocab_size, self._model.vocab_size)) or None
+        # Keys computed below the rope's switch do not hold past it, so generation starts again from there.
+        end, switch = start + self._room(batch[0]), self._model.rope_switch + 1
+        ids = upload(batch.astype(np.int64), self._model.device)
         usual = model.generation_config  # it may ask for sampling or a repetition penalty
-        model.generation_config = GenerationConfig(
-            max_new_tokens=self._room(batch[0]), pad_token_id=0, suppress_tokens=padding
-        )
         try:
-            ids = upload(batch.astype(np.int64), self._model.device)
-            output = model.generate(
-                ids, attention_mask=torch.ones_like(ids), stopping_criteria=StoppingCriteriaList([stop])
-            )
+            for length in [switch, end] if start < switch < end else [end]:
+                model.generation_config = GenerationConfig(max_new_tokens=length - ids.shape[1], pad_token_id=0)
+                ids = model.generate(
+                    ids,
+                    attention_mask=torch.ones_like(ids),
+                    logits_processor=LogitsProcessorList([lambda _, logits: self._usable(logits)]),
+                    stopping_criteria=StoppingCriteriaList([stop]),
+                )
         finally:
             model.generation_config = usual
-        return [ended.get(row, tokens) for row, tokens in enumerate(output[:, start:].tolist())]
+        return [ended.get(row, tokens) for row, tokens in enumerate(ids[:, start:].tolist())]
 
 
 def _prefix_groups(prompts: Sequence[np.ndarray], order: list[int]) -> Iterator[tuple[int, list[int]]]:

@@ -1,28 +1,24 @@
-"""A causal model split into body and head, with the fastest route that reproduces its plain forward pass."""
+"""A causal model split into body and head, and the three routes that a forward pass can take through it."""
 
 import copy
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenkiln.inference.attention import (
-    Attention,
-    BlockAttention,
-    FlashAttention,
-    ForestAttention,
-    Unsupported,
-    attending,
-    upload,
-)
-from tokenkiln.inference.forest import Forest
-from tokenkiln.inference.tuning import tune, untune
+from tokenkiln.inference.attention import Attention, ForestAttention, attending, heated_modules
+from tokenkiln.inference.blocks import BlockAttention
+from tokenkiln.inference.devices import upload
+from tokenkiln.inference.layers import Layer
 
-_WINDOWS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size", "index_topk")
+# forest: shared prefixes and no padding. padded: right-padded batches. plain: the whole model, one example at a time.
+Route = Literal["forest", "padded", "plain"]
+
 _CONTEXTS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
+_SPARSE_PAST = ("index_topk", "window_size", "attention_window_size")  # limits that no attention mask shows
 
 
 def _smallest(config: Any, names: Sequence[str]) -> int:
@@ -39,115 +35,80 @@ def context_length(config: Any) -> int:
     return length
 
 
+def _find_body(model: Any) -> Any:
+    """The text layers: the module whose output the head reads."""
+    body = model
+    while True:
+        for name in ("language_model", "model", "decoder", getattr(body, "base_model_prefix", "")):
+            inner = getattr(body, name, None)
+            if isinstance(inner, torch.nn.Module) and hasattr(inner, "config"):
+                body = inner
+                break
+        else:
+            return body
+
+
+def _input_device(model: Any) -> torch.device:
+    embeddings = model.get_input_embeddings()
+    if embeddings.weight.is_meta:  # offloaded by accelerate, which knows where the layer runs
+        return torch.device(embeddings._hf_hook.execution_device)
+    return embeddings.weight.device
+
+
 class LanguageModel:
-    """`route` is "forest" (shared prefixes, no padding), "padded" (right-padded batches) or "plain" (one at a time)."""
+    """Starts on the plain route, which fits every model. `routes.fastest` finds a better one."""
 
     def __init__(self, model: Any) -> None:
         self.model = model.eval()
-        self.config = model.config.get_text_config()
-        self.device: torch.device = model.get_input_embeddings().weight.device
+        self.body = _find_body(model)
+        self.device = _input_device(model)
         self.vocab_size: int = model.get_input_embeddings().weight.shape[0]
         self.context = context_length(model.config)
-        rope = getattr(self.config, "rope_parameters", None) or {}
+        config = model.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
         # Past this length the rotary frequencies change for a whole batch, so longer sequences never join shorter ones.
         self.rope_switch: int = (
             rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else sys.maxsize
         )
-        self.forest_limit = min(_smallest(self.config, _WINDOWS), self.rope_switch)
+        self.forest_limit = _smallest(config, _SPARSE_PAST)  # longer sequences take padded batches
+        self.route: Route = "plain"
         self.attention: type[ForestAttention] = BlockAttention
-        self.route = "plain"
-        self.cache_bytes_per_token = 0
-        with torch.inference_mode():
-            self._choose_route()
+        self.layers: list[Layer] = []
+        self.kernels: list[str] = []
+        self.fallbacks: list[str] = []  # why each faster way that was tried is not used
+        self._heated = heated_modules(self.body)
+        self._body_output: Any = None
 
     def hidden(self, tokens: np.ndarray, positions: np.ndarray, attention: Attention) -> Tensor:
-        inputs = {"input_ids": upload(tokens[None], self.device), "position_ids": upload(positions[None], self.device)}
-        with attending(self.model.config, attention):
-            hidden = self._body(**inputs, use_cache=False)[0][0]
-        if attention.layer != self.config.num_hidden_layers:
-            raise Unsupported
-        return hidden
+        """[tokens, width], on the forest route."""
+        ids, places = upload(np.stack([tokens, positions])[:, None], self.device)
+        with attending(self.body.config, attention, self.layers, places[0], self._heated):
+            return self.body(input_ids=ids, position_ids=places, use_cache=False)[0][0]
 
     def hidden_padded(self, sequences: Sequence[np.ndarray]) -> Tensor:
         """[sequences, longest, width]. Padding on the right is invisible to any causal model, recurrent ones too."""
         real = np.arange(max(map(len, sequences))) < np.array([len(sequence) for sequence in sequences])[:, None]
         tokens = np.zeros(real.shape, np.int64)
         tokens[real] = np.concatenate(sequences)
-        inputs = {
-            "input_ids": upload(tokens, self.device),
-            "attention_mask": upload(real.astype(np.int64), self.device),
-        }
-        return (
-            self.model(**inputs, use_cache=False).logits
-            if self.route == "plain"
-            else self._body(**inputs, use_cache=False)[0]
-        )
+        ids, mask = upload(np.stack([tokens, real]), self.device)
+        if self.route == "plain":
+            return self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
+        return self.body(input_ids=ids, attention_mask=mask, use_cache=False)[0]
 
     def head(self, hidden: Tensor) -> Tensor:
         """float32 logits. The model's own forward runs around a stand-in body, so soft caps and logit scales apply."""
         if self.route == "plain":
             return hidden.float()
+        tokens = torch.zeros((1, len(hidden)), dtype=torch.long, device=self.device)
+        if self._body_output is None:
+            self._body_output = self.body(input_ids=tokens[:, :1], use_cache=False)
         output = copy.copy(self._body_output)
         output["last_hidden_state"] = hidden[None]
-        own = vars(self._body).get("forward")
-        self._body.forward = lambda *args, **kwargs: output
+        own = vars(self.body).get("forward")
+        self.body.forward = lambda *args, **kwargs: output
         try:
-            tokens = torch.zeros((1, len(hidden)), dtype=torch.long, device=self.device)
             return self.model(input_ids=tokens, use_cache=False).logits[0].float()
         finally:
-            del self._body.forward
+            del self.body.forward
             if own:
-                self._body.forward = own
-
-    def _choose_route(self) -> None:
-        length = min(20, self.forest_limit, self.context)
-        a, b = (np.arange(2 * length).reshape(2, length) * 7919 + 11) % self.vocab_size
-        probes = [a, np.concatenate([a[: length // 3], b[: length // 2]]), b[1:]]
-        expected = torch.cat([self.hidden_padded([probe])[0] for probe in probes]).float()
-
-        forests: list[type[ForestAttention]] = [BlockAttention]
-        if self.device.type == "cuda" and self.model.dtype != torch.float32:
-            forests.insert(0, FlashAttention)
-        # Recurrent state, and scaling by a token's index in the batch, can hide below any tolerance on a short probe.
-        if getattr(self.model, "_is_stateful", False) or getattr(self.config, "attn_temperature_tuning", False):
-            forests = []
-        tuned = tune(self.model)
-        self.route = "padded"
-        if not self._reproduces(expected, probes, None):
-            untune(tuned)
-            if not self._reproduces(expected, probes, None):
-                self.route = "plain"
-                return
-        for attention in forests:
-            if self._reproduces(expected, probes, attention):
-                self.route, self.attention = "forest", attention
-                return
-
-    def _reproduces(self, expected: Tensor, probes: list[np.ndarray], kind: type[ForestAttention] | None) -> bool:
-        try:
-            if kind is None:
-                self._find_body()
-                hidden = torch.cat(
-                    [row[: len(probe)] for row, probe in zip(self.hidden_padded(probes), probes, strict=True)]
-                )
-            else:
-                forest = Forest.grow(probes)
-                attention = kind(forest, record=True)
-                hidden = self.hidden(forest.tokens, forest.positions, attention)[np.concatenate(forest.paths)]
-                self.cache_bytes_per_token = sum(
-                    key[:, 0].nbytes + value[:, 0].nbytes for key, value in attention.recorded
-                )
-            error = (self.head(hidden).to(expected.device) - expected).abs()
-        except Exception:  # whatever a model does when it is used in a way that it was not written for
-            return False
-        spread = expected.std(-1).mean()
-        if self.model.dtype == torch.float32:
-            return bool(error.max() <= 2e-4 * spread + 1e-5 * expected.abs().max())
-        return bool(error.mean() <= 0.05 * spread + 0.005 * expected.abs().mean())
-
-    def _find_body(self) -> None:
-        base = self.model.base_model
-        self._body: Any = getattr(base, "decoder", base)
-        self._body_output = self._body(
-            input_ids=torch.zeros((1, 1), dtype=torch.long, device=self.device), use_cache=False
-        )
+                self.body.forward = own

@@ -1,27 +1,51 @@
 """The keys and values of sequences being generated: one shared prefix, and a slot for the rest of each."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenkiln.inference.attention import Attention, KeysValues, upload
+from tokenkiln.inference.attention import Attention, Call, KeysValues
+from tokenkiln.inference.devices import upload
+from tokenkiln.inference.layers import Layer, Reach
+
+
+def bytes_per_token(layers: Sequence[Layer], dtype: torch.dtype) -> int:
+    return sum(layer.key_heads * (4 * layer.key_size + dtype.itemsize * layer.value_size) for layer in layers)
+
+
+class _View(NamedTuple):
+    """What the layers of one reach need in one step."""
+
+    slots: Tensor
+    lengths: Tensor
+    own: slice  # the part of the slots that any row sees
+    shared: slice  # and of the prefix
+    hidden: Tensor  # over both parts, for each row
 
 
 class Slots(Attention):
-    """Live sequences always fill the first slots, so that a step works on one dense block."""
+    """Live sequences always fill the first slots, so that a step works on one dense block.
+
+    Keys are held in float32, because scores must be: they reach the hundreds, where bfloat16 counts in whole numbers.
+    """
 
     def __init__(self, prefix: KeysValues | None, count: int, length: int) -> None:
-        self._prefix, self._shape = prefix, (count, length)
+        self._prefix = [(key.float(), value) for key, value in prefix or ()]
+        self._prefix_length = prefix[0][0].shape[1] if prefix else 0
+        self._shape = (count, length)
         self._stored: KeysValues = []  # for each layer, two tensors of [slots, key heads, length, head size]
         self._lengths = np.empty(0, np.int64)
-        self._prepared: dict[torch.device, tuple[Tensor, Tensor, Tensor]] = {}
+        self._views: dict[tuple[torch.device, Reach], _View] = {}
 
     def admit(self, first_slot: int, recorded: KeysValues, paths: list[np.ndarray]) -> None:
         count, length = self._shape
         if not self._stored:
             self._stored = [
                 (
-                    key.new_zeros(count, len(key), length, key.shape[2]),
+                    key.new_zeros(count, len(key), length, key.shape[2], dtype=torch.float32),
                     value.new_zeros(count, len(value), length, value.shape[2]),
                 )
                 for key, value in recorded
@@ -31,7 +55,7 @@ class Slots(Attention):
         for stored, new in zip(self._stored, recorded, strict=True):
             slot, position, node = upload(places, new[0].device)
             for target, source in zip(stored, new, strict=True):
-                target[slot, :, position] = source.transpose(0, 1)[node]
+                target[slot, :, position] = source.transpose(0, 1)[node].to(target.dtype)
 
     def move(self, source: int, target: int, length: int) -> None:
         for stored in self._stored:
@@ -40,25 +64,38 @@ class Slots(Attention):
 
     def begin_step(self, lengths: np.ndarray) -> None:
         """`lengths` counts the tokens that each live slot holds before the step."""
-        self.layer, self._lengths, self._prepared = 0, lengths, {}
+        self._lengths, self._views = lengths, {}
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        live, longest = len(self._lengths), int(self._lengths.max()) + 1
-        if query.device not in self._prepared:
-            lengths = upload(self._lengths, query.device)
-            unused = torch.arange(longest, device=query.device) > lengths[:, None, None, None]
-            self._prepared[query.device] = torch.arange(live, device=query.device), lengths, unused
-        slots, lengths, unused = self._prepared[query.device]
-        keys, values = (tensor[:live, :, :longest] for tensor in self._stored[self.layer])
-        keys[slots, :, lengths], values[slots, :, lengths] = key.transpose(0, 1), value.transpose(0, 1)
+    def _view(self, reach: Reach, device: torch.device) -> _View:
+        prefix, positions = self._prefix_length, self._prefix_length + self._lengths
+        first = reach.first(positions)
+        earliest, end = int(first.min()), int(positions.max()) + 1
+        own, shared = slice(max(earliest - prefix, 0), end - prefix), slice(min(earliest, prefix), prefix)
+        seen = torch.arange(earliest, end, device=device)
+        lengths, lowest, highest = upload(np.stack([self._lengths, first, positions]), device)
+        hidden = (seen < lowest[:, None]) | (seen > highest[:, None])
+        return _View(torch.arange(len(positions), device=device), lengths, own, shared, hidden[:, None, None])
 
-        grouped = (query * scale).transpose(0, 1).unflatten(1, (len(key), -1))  # [live, key heads, group, size]
-        scores = (grouped @ keys.transpose(2, 3)).masked_fill_(unused, -torch.inf)
-        if not self._prefix:
-            return (scores.softmax(3, dtype=torch.float32).to(values.dtype) @ values).flatten(1, 2)
-        # All rows meet the shared prefix in one product, so it is read once a step and not once a row.
-        prefix_keys, prefix_values = self._prefix[self.layer]
-        scores = torch.cat([scores, torch.einsum("bhgd,hpd->bhgp", grouped, prefix_keys)], 3)
-        weights = scores.softmax(3, dtype=torch.float32).to(values.dtype)
-        shared = torch.einsum("bhgp,hpd->bhgd", weights[..., longest:], prefix_values)
-        return (weights[..., :longest] @ values + shared).flatten(1, 2)
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
+        reach = call.layer.reach
+        if (query.device, reach) not in self._views:
+            self._views[query.device, reach] = self._view(reach, query.device)
+        view = self._views[query.device, reach]
+        keys, values = self._stored[call.number]
+        keys[view.slots, :, view.lengths] = key.transpose(0, 1).float()
+        values[view.slots, :, view.lengths] = value.transpose(0, 1)
+        keys, values = keys[: len(view.slots), :, view.own], values[: len(view.slots), :, view.own]
+
+        grouped = (query.float() * call.scale).transpose(0, 1).unflatten(1, (len(key), -1))  # [rows, key heads, group]
+        scores = grouped @ keys.transpose(2, 3)
+        shared = view.shared.stop - view.shared.start
+        if shared:
+            # All rows meet the shared prefix in one product, so it is read once a step and not once a row.
+            prefix_keys, prefix_values = (tensor[:, view.shared] for tensor in self._prefix[call.number])
+            scores = torch.cat([torch.einsum("bhgd,hpd->bhgp", grouped, prefix_keys), scores], 3)
+        scores = call.capped(scores).masked_fill_(view.hidden, -torch.inf)
+        weights = call.softmax(scores.unsqueeze(3)).squeeze(3).to(values.dtype)
+        output = weights[..., shared:] @ values
+        if shared:
+            output += torch.einsum("bhgp,hpd->bhgd", weights[..., :shared], prefix_values)
+        return output.flatten(1, 2)

@@ -4,31 +4,39 @@ import dataclasses
 import os
 import tempfile
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from tokenkiln import hub
 from tokenkiln.config.plans import LOGITS_VERSION, TeacherPlan
 from tokenkiln.config.schema import Runtime
+from tokenkiln.engines.base import Setup
+from tokenkiln.engines.local import LocalEngine
 from tokenkiln.errors import KilnError
 from tokenkiln.logits.compute import Sink, Teacher
 from tokenkiln.logits.work import Work
-from tokenkiln.models import load_model
 from tokenkiln.site import Site
 from tokenkiln.terminal import warn
 
 _PIECE_BYTES = 2**26
 _ATTEMPTS = 4  # for each shard, so that one that kills every worker ends the run
 _QUEUED = 2  # for each worker, so that it never waits for the driver
+_VERSION = (LOGITS_VERSION, 2)  # the second number changes with what a worker is sent or answers
 
 
 class Worker:
+    """Takes two shards at once, in two threads: one is computed while the other's results are encoded."""
+
     def __init__(self, plan: TeacherPlan, runtime: Runtime, vocab_size: int, files: dict[str, list[Any]]) -> None:
         self._settings = plan, runtime, vocab_size, files
-        self._teacher: Teacher | None = None
+        self._loaded: tuple[Teacher, Setup] | None = None
+        # One thread drives the model, since torch keeps its thread count and current card for each thread.
+        self._model_thread = ThreadPoolExecutor(1)
 
-    def _load(self) -> Teacher:
+    def _load(self) -> tuple[Teacher, Setup]:
         import ray
 
         plan, runtime, vocab_size, files = self._settings
@@ -40,17 +48,23 @@ class Worker:
             folder = (
                 hub.snapshot(origin.key, origin.repo, origin.commit, hub.MODEL_FILES) if origin.repo else Path(copy)
             )
-            model = load_model(plan.model, folder, runtime)
-        return Teacher(origin.key, model, plan.storing, vocab_size, runtime.batch_tokens)
+            engine = LocalEngine(plan.model, lambda _: folder, runtime)
+            setup = engine.start()
+        return Teacher(engine, plan.storing, vocab_size), setup
 
-    def compute(self, work: Work, version: int) -> bytes:
-        if version != LOGITS_VERSION:
+    def _submit(self, work: Work) -> tuple[Callable[[], bytes], Setup]:
+        self._loaded = self._loaded or self._load()
+        teacher, setup = self._loaded
+        return teacher.submit(work), setup
+
+    def compute(self, work: Work, version: tuple[int, int]) -> tuple[bytes, Setup]:
+        if version != _VERSION:
             raise KilnError("runtime.engine: a Ray node has another release of tokenkiln. Install the same one on all.")
-        self._teacher = self._teacher or self._load()
-        return self._teacher.submit(work)()
+        encode, setup = self._model_thread.submit(self._submit, work).result()
+        return encode(), setup
 
 
-def run_on_ray(works: Iterable[Work], sink: Sink, plan: TeacherPlan, site: Site, vocab_size: int) -> None:
+def run_on_ray(label: str, works: Iterable[Work], sink: Sink, plan: TeacherPlan, site: Site, vocab_size: int) -> None:
     try:
         import ray
     except ImportError:
@@ -62,7 +76,7 @@ def run_on_ray(works: Iterable[Work], sink: Sink, plan: TeacherPlan, site: Site,
     except ConnectionError:
         raise KilnError(f"runtime.ray_address: no Ray cluster answers at {address}.") from None
     try:
-        _drive(ray, _start_workers(ray, plan, site, vocab_size), works, sink)
+        _drive(label, ray, _start_workers(ray, plan, site, vocab_size), works, sink)
     finally:
         ray.shutdown()
 
@@ -84,24 +98,27 @@ def _start_workers(ray: Any, plan: TeacherPlan, site: Site, vocab_size: int) -> 
         raise KilnError(f"runtime.threads: no Ray node has {each} cores.")
     files = {}
     folder = site.locate(origin) if origin.files else Path()
-    for name in origin.files:
+    for name in plan.model.files:
+        if fnmatch(name, hub.SECOND_COPY):
+            continue
         with (folder / name).open("rb") as file:
             files[name] = [ray.put(piece) for piece in iter(lambda: file.read(_PIECE_BYTES), b"")]
     runtime = dataclasses.replace(runtime, device="cuda" if gpus else "cpu")
-    worker = ray.remote(Worker).options(max_restarts=-1, scheduling_strategy="SPREAD", **needs)
+    worker = ray.remote(Worker).options(max_restarts=-1, max_concurrency=_QUEUED, scheduling_strategy="SPREAD", **needs)
     return [worker.remote(plan, runtime, vocab_size, files) for _ in range(min(count, runtime.workers or count))]
 
 
-def _drive(ray: Any, workers: list[Any], works: Iterable[Work], sink: Sink) -> None:
+def _drive(label: str, ray: Any, workers: list[Any], works: Iterable[Work], sink: Sink) -> None:
     """A worker gets shards only once it has answered, so one whose node never returns holds none back."""
     waiting = deque((work, 1) for work in works)
     starting = {worker.__ray_ready__.remote(): worker for worker in workers}
     running: dict[Any, tuple[Any, Work, int]] = {}
     free: deque[Any] = deque()
+    reported: list[Setup] = []
     while waiting or running:
         while waiting and free:
             worker, (work, attempt) = free.popleft(), waiting.popleft()
-            running[worker.compute.remote(work, LOGITS_VERSION)] = worker, work, attempt
+            running[worker.compute.remote(work, _VERSION)] = worker, work, attempt
         (done,), _ = ray.wait([*running, *starting])
         if done in starting:
             worker = starting.pop(done)
@@ -111,7 +128,11 @@ def _drive(ray: Any, workers: list[Any], works: Iterable[Work], sink: Sink) -> N
                 raise KilnError("runtime.engine: no Ray worker could start. Is tokenkiln installed on every node?")
             continue
         worker, work, attempt = running.pop(done)
-        if (content := _result(ray, done)) is not None:
+        if (result := _result(ray, done)) is not None:
+            content, setup = result
+            if setup not in reported:  # nodes may differ
+                reported.append(setup)
+                setup.report(f"{label} on Ray")
             sink(work, content)
             free.append(worker)
             continue

@@ -1,8 +1,10 @@
 """From one shard's examples to its file's bytes."""
 
 import ctypes
+import dataclasses
 import json
 import platform
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
@@ -12,23 +14,22 @@ import safetensors.torch
 import torch
 
 from tokenkiln.config.schema import Storing
+from tokenkiln.engines.base import Engine
 from tokenkiln.errors import KilnError
-from tokenkiln.inference.model import LanguageModel
-from tokenkiln.inference.scoring import Request, Scorer, Scores
+from tokenkiln.inference.requests import Request, Scores
 from tokenkiln.logits.work import Work
-from tokenkiln.models import require_known_ids
 
 Sink = Callable[[Work, bytes], None]
 COVERAGE_AT = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
 class Teacher:
-    def __init__(self, key: str, model: LanguageModel, storing: Storing, vocab_size: int, budget: int | None) -> None:
-        self._key, self._storing, self._vocab_size = key, storing, vocab_size
-        self.scorer = Scorer(model, budget, vocab_size)
+    def __init__(self, engine: Engine, storing: Storing, vocab_size: int) -> None:
+        """The engine has been started."""
+        self._engine, self._key, self._storing, self._vocab_size = engine, engine.key, storing, vocab_size
 
     def submit(self, work: Work) -> Callable[[], bytes]:
-        require_known_ids(self._key, int(work.tokens.max()), self.scorer.model)
+        self._engine.require_known_ids(int(work.tokens.max()))
         everywhere = self._storing.positions == "all"
         requests = [
             Request(
@@ -37,57 +38,66 @@ class Teacher:
             )
             for start, end in pairwise(work.offsets.tolist())
         ]
-        wait = self.scorer.submit(requests, self._storing.top_k, self._storing.temperature)
+        wait = self._engine.score(requests, self._storing.top_k, self._storing.temperature, self._vocab_size)
         return lambda: self._encode(work, requests, wait())
 
     def run(self, works: Iterable[Work], sink: Sink) -> None:
-        """A second thread waits for each shard's results and writes them, while the next shard is being computed."""
+        """A second thread waits for each shard's results and writes them, while later shards are being computed."""
 
         def finish(work: Work, encode: Callable[[], bytes]) -> None:
             sink(work, encode())
             _release_freed_memory()
 
-        with ThreadPoolExecutor(1) as writer:
-            pending: Future[None] | None = None
+        writer = ThreadPoolExecutor(1)
+        pending: deque[tuple[Future[None], int]] = deque()
+        try:
             for work in works:
-                encode = self.submit(work)
-                if pending:
-                    pending.result()
-                pending = writer.submit(finish, work, encode)
-            if pending:
-                pending.result()
+                pending.append((writer.submit(finish, work, self.submit(work)), len(work.tokens)))
+                while sum(tokens for _, tokens in pending) - pending[0][1] > self._engine.tokens_ahead:
+                    pending.popleft()[0].result()
+            while pending:
+                pending.popleft()[0].result()
+        except BaseException:
+            self._engine.close()  # or the writer would go on waiting for a server
+            raise
+        finally:
+            writer.shutdown()
 
     def _encode(self, work: Work, requests: list[Request], scores: Scores) -> bytes:
         row_offsets = np.cumsum([0, *(len(request.at) for request in requests)])
-        logprobs, logsumexp = scores.logprobs.numpy(), scores.logsumexp.numpy()
-        if len(bad := np.flatnonzero(~np.isfinite(logsumexp))):
+        logprobs, setup = scores.logprobs, self._engine.setup
+        if len(bad := np.flatnonzero(~np.isfinite(logprobs[:, 0]) | np.isnan(scores.actual))):
             row = work.rows[np.searchsorted(row_offsets, bad[0], side="right") - 1]
-            raise KilnError(
-                f"{self._key}: its logits for row {row} are NaN or infinite. Try {self._key}.dtype: float32."
-            )
+            advice = "Start vLLM with another --dtype" if setup.probe else f"Try {self._key}.dtype: float32"
+            raise KilnError(f"{self._key}: its logits for row {row} are NaN or infinite. {advice}.")
         probs = np.exp(logprobs)
-        kept = probs >= self._storing.min_prob
+        kept = (probs >= self._storing.min_prob) & (scores.ids >= 0)
         kept[:, 0] = True
         counts = kept.sum(1)
         is_target = (
             np.concatenate([work.mask[start + r.at] for start, r in zip(work.offsets, requests, strict=False)]) == 1
         )
-        losses = np.add.reduceat(np.where(is_target, -scores.actual.numpy().astype(np.float64), 0), row_offsets[:-1])
+        losses = np.add.reduceat(np.where(is_target, -scores.actual.astype(np.float64), 0), row_offsets[:-1])
         mass = np.cumsum(np.where(kept, probs, 0)[is_target].sum(0, dtype=np.float64))
         facts = {
-            "dtype": str(self.scorer.model.model.dtype).removeprefix("torch."),
+            "dtype": setup.dtype,
+            "route": setup.route,
             "targets": int(is_target.sum()),
             "loss": min(float(losses.sum()), 1e30),
             "mass": {k: round(float(mass[k - 1]), 3) for k in _ranks(len(mass))},
         }
+        if setup.probe:
+            facts["probe"] = dataclasses.asdict(setup.probe)
         arrays = {
-            "ids": scores.ids.numpy()[kept].astype(np.min_scalar_type(self._vocab_size - 1)),
+            "ids": scores.ids[kept].astype(np.min_scalar_type(self._vocab_size - 1)),
             "counts": counts.astype(np.min_scalar_type(kept.shape[1])),
-            "logsumexp": logsumexp,
+            "actual": scores.actual,
             "losses": (losses / np.add.reduceat(is_target.astype(np.int64), row_offsets[:-1])).astype(np.float32),
             "row_offsets": row_offsets.astype(np.uint32),
             "entry_offsets": np.append(0, np.cumsum(counts))[row_offsets].astype(np.int64),
         }
+        if scores.logsumexp is not None:
+            arrays["logsumexp"] = scores.logsumexp
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         tensors["logprobs"] = torch.from_numpy(logprobs[kept]).to(getattr(torch, self._storing.store_dtype))
         return safetensors.torch.save(tensors, {"tokenkiln": json.dumps(facts, separators=(",", ":"))})

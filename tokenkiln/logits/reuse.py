@@ -4,26 +4,31 @@ import json
 import logging
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from tokenkiln.artifacts.folder import MANIFEST, checksum
 from tokenkiln.terminal import progress, warn
 
 
-def fetch_earlier_shards(root: Path, output: str, wanted: Iterable[str], folder: Path) -> None:
-    """Copy what `output` held of `wanted` into `folder`, from DVC's cache or else from its remote."""
+def fetch_earlier_shards(root: Path, output: str, wanted: Iterable[str], folder: Path) -> dict[str, Any]:
+    """Copy what `output` held of `wanted` into `folder`, from DVC's cache or else from its remote.
+
+    Returns its manifest, which is empty if there is none.
+    """
     lock = root / "dvc.lock"
     if not lock.exists() or f"path: {output}\n" not in lock.read_text(encoding="utf-8"):
-        return
+        return {}
     from dvc.api import DVCFileSystem
 
     logging.getLogger("dvc").setLevel(logging.CRITICAL)
     missed = 0
     files = DVCFileSystem(str(root))
     try:
-        earlier = json.loads(files.read_bytes(f"/{output}/{MANIFEST}"))["files"]
+        manifest = json.loads(files.read_bytes(f"/{output}/{MANIFEST}"))
+        earlier = manifest["files"]
     except Exception as error:  # each kind of remote fails in its own way, and none of them should stop the run
         warn(f"the earlier {output} is not in DVC's cache or remote ({type(error).__name__}), so it is not reused.")
-        return
+        return {}
     names = [name for name in wanted if name in earlier]
     with progress(f"reuse {output}", len(names), "shards") as advance:
         for name in names:
@@ -39,3 +44,4 @@ def fetch_earlier_shards(root: Path, output: str, wanted: Iterable[str], folder:
             advance(1)
     if missed:
         warn(f"{missed} earlier shards of {output} are missing or damaged, and are computed again.")
+    return manifest

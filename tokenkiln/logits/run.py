@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 
 from tokenkiln.artifacts.examples import Examples
-from tokenkiln.artifacts.folder import writing
+from tokenkiln.artifacts.folder import MANIFEST, Artifact, writing
 from tokenkiln.artifacts.teacher import Shard
 from tokenkiln.config.plans import LogitsPlan, TeacherPlan
+from tokenkiln.engines.probe import Probe
 from tokenkiln.errors import KilnError
-from tokenkiln.files import file_sha256, write_atomic
+from tokenkiln.files import digest, file_sha256, write_atomic
 from tokenkiln.logits.reuse import fetch_earlier_shards
 from tokenkiln.logits.sharding import shards
 from tokenkiln.logits.work import Work
 from tokenkiln.site import Site
-from tokenkiln.terminal import progress, say, size, warn
+from tokenkiln.terminal import progress, say, size
 from tokenkiln.tokenization.resolve import require_same_tokenizer
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
@@ -53,9 +54,10 @@ def store_logits(plan: LogitsPlan, site: Site) -> None:
         done = finished_shards(side)
         return list({work.file: work for work in works if work.file not in done}.values())
 
-    fetch_earlier_shards(site.root, "/".join(("data", *parts)), [work.file for work in missing()], side)
+    earlier = fetch_earlier_shards(site.root, "/".join(("data", *parts)), [work.file for work in missing()], side)
     if computed := missing():
-        _compute(label, computed, plan.scoring, site, tokenizer, side)
+        probes = _stored_probes(site, plan.teacher, earlier, side) if plan.scoring.model.serving else []
+        _compute(label, computed, plan.scoring, site, tokenizer, side, probes)
 
     with writing(site, *parts) as draft:
         done = finished_shards(side)
@@ -64,6 +66,7 @@ def store_logits(plan: LogitsPlan, site: Site) -> None:
             draft.checksums[name] = {"bytes": done[name].stat().st_size, "sha256": done[name].name.partition("-")[0]}
         draft.manifest.update(
             tokens_hash=examples.tokens_hash,
+            engine=plan.scoring.model.serving.engine if plan.scoring.model.serving else "transformers",
             **dataclasses.asdict(plan.scoring.storing)
             | {"top_k": min(plan.scoring.storing.top_k, tokenizer.vocab_size)},
             **_summary(draft.path, works),
@@ -86,38 +89,48 @@ def _link(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def _compute(label: str, works: list[Work], plan: TeacherPlan, site: Site, tokenizer: Tokenizer, side: Path) -> None:
+def _stored_probes(site: Site, teacher: str, earlier: dict[str, Any], side: Path) -> list[Probe]:
+    """From this source's shards, finished or not, and from those of the teacher's other sources that are here."""
+    holders = [Shard(path).facts for _, path in sorted(finished_shards(side).items())] + [earlier]
+    for manifest in sorted(site.data.glob(f"logits/{teacher}/*/{MANIFEST}")):
+        holders.append(Artifact(manifest.parent).manifest)
+    distinct = {digest(holder["probe"]): holder["probe"] for holder in holders if "probe" in holder}
+    return [Probe(**probe) for probe in distinct.values()]
+
+
+def _compute(
+    label: str, works: list[Work], plan: TeacherPlan, site: Site, tokenizer: Tokenizer, side: Path, probes: list[Probe]
+) -> None:
+    from tokenkiln.engines.devices import pick_device
+    from tokenkiln.engines.opening import open_engine
     from tokenkiln.logits.cluster import run_on_ray
     from tokenkiln.logits.compute import Teacher
-    from tokenkiln.models import load_model, model_context, pick_device
 
-    origin, runtime = plan.model.origin, site.runtime
-    if runtime.engine == "local":
+    key, runtime = plan.model.origin.key, site.runtime
+    if runtime.engine == "local" and not plan.model.serving:
         pick_device(runtime.device)
-    require_same_tokenizer(tokenizer, plan.tokenizer, site, origin.key)
-    context = model_context(plan.model, site.locate(origin, ("*.json", "*.py")))
-    for work in works:
-        if (lengths := np.diff(work.offsets)).max() > context:
-            raise KilnError(
-                f"{origin.key}: row {work.rows[lengths.argmax()]} has {lengths.max():,} tokens, and the teacher's "
-                f"context is {context:,}. Set format.max_tokens to {context} or less."
-            )
+    require_same_tokenizer(tokenizer, plan.tokenizer, site, key)
 
-    with progress(label, sum(len(work.tokens) for work in works), "tokens") as advance:
+    def sink(work: Work, content: bytes) -> None:
+        write_atomic(side / f"{hashlib.sha256(content).hexdigest()}-{work.file}", content)
+        advance(len(work.tokens))
 
-        def sink(work: Work, content: bytes) -> None:
-            write_atomic(side / f"{hashlib.sha256(content).hexdigest()}-{work.file}", content)
-            advance(len(work.tokens))
-
-        if runtime.engine == "ray":
-            run_on_ray(works, sink, plan, site, tokenizer.vocab_size)
-            return
-        model = load_model(plan.model, site.locate(origin), runtime)
-        if model.route != "forest":
-            warn(
-                f"{origin.key}: shared prefixes do not apply to this architecture, so it takes the {model.route} route."
-            )
-        Teacher(origin.key, model, plan.storing, tokenizer.vocab_size, runtime.batch_tokens).run(works, sink)
+    with open_engine(plan.model, site, tokenizer) as engine:
+        for work in works:
+            if (lengths := np.diff(work.offsets)).max() > engine.context:
+                raise KilnError(
+                    f"{key}: row {work.rows[lengths.argmax()]} has {lengths.max():,} tokens, and the teacher's context "
+                    f"is {engine.context:,}. Set format.max_tokens to {engine.context} or less{engine.longer_context}."
+                )
+        on_ray = runtime.engine == "ray" and not plan.model.serving
+        if not on_ray:
+            engine.start(min(plan.storing.top_k, tokenizer.vocab_size), probes).report(label)
+            engine.require_known_ids(max(int(work.tokens.max()) for work in works))
+        with progress(label, sum(len(work.tokens) for work in works), "tokens") as advance:
+            if on_ray:
+                run_on_ray(label, works, sink, plan, site, tokenizer.vocab_size)
+            else:
+                Teacher(engine, plan.storing, tokenizer.vocab_size).run(works, sink)
 
 
 def _summary(folder: Path, works: list[Work]) -> dict[str, Any]:
@@ -126,7 +139,11 @@ def _summary(folder: Path, works: list[Work]) -> dict[str, Any]:
     for fact in facts:
         mass.update(fact["mass"])
     coverage = {k: round(total / targets, 6) for k, total in mass.items()}
+    routes = sorted({fact["route"] for fact in facts if "route" in fact})  # older shards do not say
+    probe = next(({"probe": fact["probe"]} for fact in facts if "probe" in fact), {})
     return {
+        "route": ", ".join(routes) or None,
+        **probe,
         "examples": sum(len(work.rows) for work in works),
         "targets": targets,
         "loss": round(sum(fact["loss"] for fact in facts) / max(targets, 1), 6),

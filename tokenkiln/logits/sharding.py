@@ -1,6 +1,5 @@
 """Cuts a source into shards at boundaries that its content decides, so that an edit disturbs only nearby shards."""
 
-import dataclasses
 import hashlib
 from collections.abc import Iterator
 from itertools import pairwise
@@ -40,10 +39,24 @@ def covered(examples: Examples, plan: TeacherPlan) -> int:
     return int(np.searchsorted(examples.rows, plan.limit, side="right")) if plan.limit else len(examples)
 
 
+def _salt(plan: TeacherPlan, vocab_size: int) -> bytes:
+    """Every stored shard's name depends on this. A new setting may join it only where it is not at its default."""
+    model, storing = plan.model, plan.storing
+    stored = {
+        "top_k": storing.top_k,
+        "min_prob": storing.min_prob,
+        "temperature": storing.temperature,
+        "positions": storing.positions,
+        "store_dtype": storing.store_dtype,
+    }
+    settings = [LOGITS_VERSION, model.origin.commit, model.files, model.loading.dtype, stored, vocab_size]
+    if model.serving:  # a server's rows lack the log-sum-exp, and nothing proves that it holds the pinned weights
+        settings.append(model.serving.engine)
+    return digest(settings).encode()
+
+
 def shards(examples: Examples, plan: TeacherPlan, vocab_size: int) -> Iterator[Work]:
-    origin = plan.model.origin
-    settings = [LOGITS_VERSION, origin.commit, origin.files, plan.model.loading.dtype, dataclasses.asdict(plan.storing)]
-    salt = digest([*settings, vocab_size]).encode()
+    salt = _salt(plan, vocab_size)
     offsets, most = examples.offsets, min(_MAX_TOKENS, _MAX_ENTRIES // min(plan.storing.top_k, vocab_size))
     for first, last in pairwise(boundaries(examples.groups[: covered(examples, plan)], plan.shard_rows)):
         while first < last:

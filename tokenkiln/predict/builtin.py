@@ -1,4 +1,4 @@
-"""Predictions from a transformers model."""
+"""Predictions from an engine."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,12 +6,10 @@ from typing import Any
 import numpy as np
 
 from tokenkiln.artifacts.prompts import Prompt
-from tokenkiln.config.schema import Runtime
+from tokenkiln.engines.base import Engine
 from tokenkiln.errors import KilnError
 from tokenkiln.inference.forest import lexical_order
-from tokenkiln.inference.generation import Generator
-from tokenkiln.inference.model import LanguageModel
-from tokenkiln.inference.scoring import Request, Scorer
+from tokenkiln.inference.requests import NOT_FINITE, Request
 from tokenkiln.predict.endings import Endings
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
@@ -19,23 +17,12 @@ Predictions = Iterator[tuple[int, dict[str, Any]]]
 _ITEMS_AT_ONCE = 256  # the most that a killed run loses
 
 
-def generations(
-    model: LanguageModel,
-    prompts: Sequence[Prompt],
-    endings: Endings,
-    max_new_tokens: int,
-    vocab_size: int,
-    runtime: Runtime,
-) -> Predictions:
-    generate = Generator(
-        model, max_new_tokens, endings.finished, runtime.batch_tokens, runtime.cache_tokens, vocab_size
-    )
-    for index, tokens in generate([prompt.input_ids for prompt in prompts]):
+def generations(engine: Engine, prompts: Sequence[Prompt], endings: Endings, vocab_size: int) -> Predictions:
+    for index, tokens in engine.generate([prompt.input_ids for prompt in prompts], endings.stopping, vocab_size):
         yield index, endings.read(tokens)
 
 
-def likelihoods(model: LanguageModel, prompts: Sequence[Prompt], tokenizer: Tokenizer, runtime: Runtime) -> Predictions:
-    scorer = Scorer(model, runtime.batch_tokens)
+def likelihoods(engine: Engine, prompts: Sequence[Prompt], tokenizer: Tokenizer) -> Predictions:
     order = lexical_order([prompt.input_ids for prompt in prompts])
     for start in range(0, len(order), _ITEMS_AT_ONCE):
         batch = order[start : start + _ITEMS_AT_ONCE]
@@ -47,14 +34,14 @@ def likelihoods(model: LanguageModel, prompts: Sequence[Prompt], tokenizer: Toke
         ]
         if len(requests) != sum(len(prompts[i].continuations) for i in batch):
             raise KilnError("an answer or a choice has no tokens, so its likelihood has no meaning.")
-        scores = scorer.submit(requests, k=1)()
-        best, actual, row = scores.ids[:, 0].numpy(), scores.actual.numpy().astype(np.float64), 0
+        scores = engine.score(requests, k=1)()
+        best, actual, row = scores.ids[:, 0], scores.actual.astype(np.float64), 0
         for i in batch:
             prediction: dict[str, Any] = {"logprobs": [], "greedy": [], "texts": []}
             for ending in prompts[i].continuations:
                 rows = slice(row, row := row + len(ending))
                 if not np.isfinite(actual[rows]).all():
-                    raise KilnError("the model gave logits that are not finite. Try dtype: float32.")
+                    raise KilnError(NOT_FINITE)
                 prediction["logprobs"].append(float(actual[rows].sum()))
                 prediction["greedy"].append(bool((best[rows] == ending).all()))
                 prediction["texts"].append(tokenizer.decode(best[rows][best[rows] < tokenizer.vocab_size]).strip())

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenkiln.config.schema import Decoding
+from tokenkiln.engines.base import Stopping
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
 
@@ -15,6 +16,7 @@ class Endings:
         self.ids = frozenset([*model_ends, *(tokenizer.controls[t].id for t in terminators if t in tokenizer.controls)])
         self._stops = [*decoding.stop, *(text for text in terminators if text not in tokenizer.controls)]
         self._window = max((len(stop.encode()) for stop in self._stops), default=0) + 1  # a token has at least a byte
+        self.stopping = Stopping(self._limit, self.finished, self.ids, self._stops)
 
     def finished(self, tokens: list[int]) -> bool:
         if tokens[-1] in self.ids:

@@ -13,24 +13,30 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import TrainingArguments
 
 from tokenkiln.artifacts.folder import Artifact, writing
 from tokenkiln.artifacts.packed import SPLITS, Packed
 from tokenkiln.config.plans import TrainPlan
+from tokenkiln.engines.devices import pick_device, pick_dtype
+from tokenkiln.engines.loading import load_weights
 from tokenkiln.errors import KilnError
 from tokenkiln.files import digest, to_json
 from tokenkiln.inference.model import context_length
 from tokenkiln.loading.dataset import PackedDataset
 from tokenkiln.loading.loss import target_losses
-from tokenkiln.models import load_weights, pick_device, pick_dtype
 from tokenkiln.site import Site
 from tokenkiln.tables import to_csv
 from tokenkiln.terminal import progress, say
 from tokenkiln.tokenization.resolve import require_same_tokenizer
 from tokenkiln.tokenization.saving import save_for_transformers
 from tokenkiln.tokenization.tokenizer import Tokenizer
-from tokenkiln.train.trainer import DistillingTrainer, isolates_packed_examples, last_checkpoint, student_logits
+from tokenkiln.train.trainer import (
+    DistillingTrainer,
+    arguments_on,
+    isolates_packed_examples,
+    last_checkpoint,
+    student_logits,
+)
 
 _DEFAULT_ARGS = {
     "per_device_train_batch_size": 1,
@@ -106,7 +112,7 @@ def _load(plan: TrainPlan, site: Site, tokenizer: Tokenizer, packed: Packed) -> 
     if site.runtime.threads:
         torch.set_num_threads(site.runtime.threads)
     # Weights stay float32, or small updates would be rounded away. `dtype` sets the precision of the arithmetic.
-    model = load_weights(plan.model, site.locate(plan.model.origin), torch.float32, None)
+    model = load_weights(plan.model, site.locate_model(plan.model.origin), torch.float32, None)
     if (size := model.get_input_embeddings().weight.shape[0]) < tokenizer.vocab_size:
         raise KilnError(f"{key}: it has {size:,} tokens, and the data's tokenizer has {tokenizer.vocab_size:,}.")
     longest = min(packed.manifest["seq_len"], max(packed.index(split)["length"].max(initial=0) for split in SPLITS))
@@ -126,7 +132,7 @@ def _arguments(plan: TrainPlan, side: Path, device: torch.device) -> Any:
     }
     usual = {"dataloader_pin_memory": device.type == "cuda", "prediction_loss_only": True}
     try:
-        arguments = TrainingArguments(**_DEFAULT_ARGS | precision | usual | plan.training.args | fixed)
+        arguments = arguments_on(device, **_DEFAULT_ARGS | precision | usual | plan.training.args | fixed)
     except (TypeError, ValueError) as error:
         raise KilnError(f"students.{plan.student}.args: {error}") from None
     if arguments.n_gpu > 1:

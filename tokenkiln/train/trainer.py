@@ -1,5 +1,6 @@
 """transformers' Trainer with the distillation loss, and checkpoints that are safe to resume from."""
 
+import os
 import shutil
 import time
 from collections.abc import Mapping
@@ -8,12 +9,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from tokenkiln.loading.loss import distillation_loss
 
 _COMPLETE = "complete"
 _SAVE_EVERY_S = 600
+
+
+class _PlacedArguments(TrainingArguments):
+    """Left alone, Trainer takes the first card whichever one the model is on."""
+
+    @property
+    def device(self) -> torch.device:
+        super().device  # noqa: B018 - it sets accelerate up, and makes the first card the current one
+        device = torch.device(os.environ["ACCELERATE_TORCH_DEVICE"])
+        torch.cuda.set_device(device)
+        return device
+
+
+def arguments_on(device: torch.device, **options: Any) -> Any:
+    if device.type != "cuda" or not device.index:
+        return TrainingArguments(**options)
+    os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)  # where accelerate puts the model and the batches
+    return _PlacedArguments(**options)
 
 
 def student_logits(model: Any, batch: Mapping[str, Tensor]) -> Tensor:

@@ -1,0 +1,92 @@
+"""transformers in this process, on the fastest route that gives the model's own numbers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tokenkiln.config.plans import ModelPlan
+from tokenkiln.config.schema import Runtime
+from tokenkiln.engines.base import Engine, Setup, Stopping
+from tokenkiln.engines.devices import dtype_name, pick_device, pick_dtype
+from tokenkiln.engines.loading import UNPACKED, load_config, load_weights, quantisation
+from tokenkiln.engines.probe import Probe
+from tokenkiln.errors import KilnError
+from tokenkiln.inference.budget import Budget
+from tokenkiln.inference.devices import is_out_of_memory
+from tokenkiln.inference.generation import Generator
+from tokenkiln.inference.model import LanguageModel, context_length
+from tokenkiln.inference.requests import Request, Scores
+from tokenkiln.inference.routes import fastest
+from tokenkiln.inference.scoring import Scorer
+from tokenkiln.terminal import warn
+
+Locate = Callable[[bool], Path]  # whether the weights are needed → a folder with the model's files
+
+_ROUTES = {
+    "forest": "shared prefixes, no padding",
+    "padded": "batches with at most 10% padding",
+    "plain": "one example at a time",
+}
+
+
+class LocalEngine(Engine):
+    def __init__(self, plan: ModelPlan, locate: Locate, runtime: Runtime) -> None:
+        self.key, self._plan, self._locate, self._runtime = plan.origin.key, plan, locate, runtime
+        self._config = load_config(plan, locate(False))
+        self.context = context_length(self._config)
+
+    def start(self, k: int = 1, earlier: Sequence[Probe] = ()) -> Setup:
+        runtime = self._runtime
+        device = pick_device(runtime.device)
+        if device.type == "cuda" and device.index is not None:
+            torch.cuda.set_device(device)  # pinned memory and custom kernels would otherwise use the first card
+        if runtime.threads:
+            torch.set_num_threads(runtime.threads)
+        dtype = pick_dtype(self._plan.loading.dtype, device)
+        try:
+            self.model = self._prepare(
+                load_weights(self._plan, self._locate(True), dtype, runtime.device_map or device)
+            )
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            advice = "Free some" if runtime.device_map else "Set runtime.device_map: auto to use several cards"
+            raise KilnError(
+                f"{self.key}: {device} runs out of memory while loading it. {advice}, or serve it with engine: vllm."
+            ) from None
+        self.vocab_size = self.model.vocab_size
+        self.budget = Budget(
+            self.model, runtime.batch_tokens, runtime.cache_tokens, lambda text: warn(f"{self.key}: {text}")
+        )
+        self.setup = self._describe()
+        return self.setup
+
+    def _prepare(self, weights: Any) -> LanguageModel:
+        return fastest(weights)
+
+    def _describe(self) -> Setup:
+        model, dtype = self.model, dtype_name(self.model.model.dtype)
+        places = getattr(model.model, "hf_device_map", None) or {"": model.device}
+        description = (
+            f"transformers in {dtype} on {', '.join(sorted({str(place) for place in places.values()}))}, "
+            f"{model.route} route ({_ROUTES[model.route]}); kernels: {', '.join(model.kernels) or 'its own'}"
+        )
+        fallbacks = list(model.fallbacks)
+        if (method := quantisation(self._config).get("quant_method")) in UNPACKED:
+            fallbacks.append(f"its {method} weights are unpacked to {dtype}, since their kernels are code from the Hub")
+        if model.route == "forest" and model.forest_limit < model.context:
+            fallbacks.append(f"sequences past {model.forest_limit:,} tokens are padded, since its attention changes")
+        return Setup("transformers", model.route, dtype, description, fallbacks)
+
+    def score(
+        self, requests: Sequence[Request], k: int, temperature: float = 1.0, vocab_size: int | None = None
+    ) -> Callable[[], Scores]:
+        return Scorer(self.model, self.budget, vocab_size).submit(requests, k, temperature)
+
+    def generate(
+        self, prompts: Sequence[np.ndarray], stopping: Stopping, vocab_size: int | None = None
+    ) -> Iterator[tuple[int, list[int]]]:
+        return Generator(self.model, stopping.max_new_tokens, stopping.finished, self.budget, vocab_size)(prompts)

@@ -1,0 +1,150 @@
+"""Spreads requests over servers that hold one model, within a bound for each, and rides out their failures.
+
+A server that fails gets no work until it has passed the check of its model again. Nor does an answer count before its
+server has passed that check after giving it, since a proxy can swap the model behind an open connection.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from tokenkiln.engines.http import Passing
+from tokenkiln.errors import KilnError
+from tokenkiln.terminal import warn
+
+T = TypeVar("T")
+
+WAITS_S = (0.25, 0.5, 1, 2, 4, 8, 16, 30)  # between the attempts to reach a server that has failed
+_MOST_FAILURES = 10  # of one request on servers that are otherwise well
+_MOST_REFUSALS = 50  # for HTTP 429, which says nothing about the request
+
+
+@dataclass(eq=False)
+class Server:
+    url: str
+    model: str  # the name under which it serves the model
+    max_model_len: int
+    busy: int = 0
+    limit: float = 0  # of requests at once. It halves on HTTP 429, and slowly grows back
+    lost: Passing | None = None  # why it was given up
+    recovery: asyncio.Task[None] | None = None
+    checking: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+async def patiently(attempt: Callable[[], Awaitable[T]], waits: Sequence[float], first_wait: float = 0) -> T:
+    """Tries again after each wait, for as long as the failure may pass."""
+    await asyncio.sleep(first_wait)
+    for wait in waits:
+        try:
+            return await attempt()
+        except Passing as failure:
+            await asyncio.sleep(max(wait, failure.retry_after))
+    return await attempt()
+
+
+async def all_of(works: Sequence[Awaitable[T]]) -> list[T]:
+    """Like `gather`, but the first failure ends the others."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+class Pool:
+    def __init__(self, key: str, servers: list[Server], limit: int, check: Callable[[Server], Awaitable[None]]) -> None:
+        """`check` raises a KilnError if a server holds another model than it should."""
+        self._key, self._servers, self._limit, self._check = key, servers, limit, check
+        self._changed = asyncio.Condition()
+        self._fatal: KilnError | None = None
+        for server in servers:
+            server.limit = limit
+
+    async def run(self, jobs: Sequence[Callable[[Server], Awaitable[T]]]) -> list[T]:
+        """Each job's result, from servers that held the right model both before and after."""
+        results: dict[int, T] = {}
+        while waiting := [number for number in range(len(jobs)) if number not in results]:
+            answers = await all_of([self._answer(jobs[number]) for number in waiting])
+            used = list({server for server, _ in answers})
+            passed = dict(zip(used, await all_of([self._confirm(server) for server in used]), strict=True))
+            for number, (server, result) in zip(waiting, answers, strict=True):
+                if passed[server]:
+                    results[number] = result
+        return [results[number] for number in range(len(jobs))]
+
+    async def _answer(self, job: Callable[[Server], Awaitable[T]]) -> tuple[Server, T]:
+        failures = refusals = 0
+        while True:
+            server = await self._take()
+            try:
+                result = await job(server)
+                server.limit = min(self._limit, server.limit + 1 / server.limit)
+                return server, result
+            except Passing as failure:
+                if failure.status == 429:
+                    refusals += 1
+                else:
+                    failures += 1
+                if failures == _MOST_FAILURES or refusals == _MOST_REFUSALS:
+                    raise self._giving_up(f"a request keeps failing, last on {server.url} with {failure}") from None
+                self._rest(server, failure)
+            finally:
+                server.busy -= 1
+                await self._wake()
+
+    async def _take(self) -> Server:
+        async with self._changed:
+            while not self._fatal:
+                well = (server for server in self._servers if not (server.lost or server.recovery))
+                if free := [server for server in well if server.busy < int(server.limit)]:
+                    server = min(free, key=lambda server: server.busy)
+                    server.busy += 1
+                    return server
+                await self._changed.wait()
+            raise self._fatal
+
+    async def _wake(self) -> None:
+        async with self._changed:
+            self._changed.notify_all()
+
+    async def _confirm(self, server: Server) -> bool:
+        if not (server.lost or server.recovery):
+            try:
+                async with server.checking:
+                    await self._check(server)
+            except Passing as failure:
+                self._rest(server, failure)
+        if server.recovery:
+            await asyncio.shield(server.recovery)
+        if self._fatal:
+            raise self._fatal
+        return not server.lost
+
+    def _rest(self, server: Server, failure: Passing) -> None:
+        if server.lost or server.recovery:
+            return
+        if failure.status == 429:
+            server.limit = max(1, min(server.limit, server.busy) / 2)
+        else:
+            warn(f"{self._key}: {server.url}: {failure}. Trying again.")
+        server.recovery = asyncio.create_task(self._recover(server, failure))
+
+    async def _recover(self, server: Server, cause: Passing) -> None:
+        try:
+            await patiently(lambda: self._check(server), WAITS_S[1:], max(WAITS_S[0], cause.retry_after))
+        except Passing as failure:
+            server.lost = failure
+            if all(other.lost for other in self._servers):
+                self._fatal = self._giving_up(f"no server is left. {server.url} keeps failing with {failure}")
+            else:
+                warn(f"{self._key}: {server.url} keeps failing with {failure}, so the other servers take its work.")
+        except KilnError as error:
+            self._fatal = error
+        finally:
+            server.recovery = None
+            await self._wake()
+
+    def _giving_up(self, why: str) -> KilnError:
+        return KilnError(f"{self._key}: {why}. Finished work is kept: run again once the server is well.")

@@ -1,0 +1,36 @@
+"""A fixed text's log-probabilities: how a server's model is recognised, since it tells neither commit nor precision."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenkiln.config.plans import ModelPlan
+from tokenkiln.files import digest
+
+TEXT = (
+    "The ferry left the harbour at 7:45, although fog still hid the lighthouse. Its captain asked: how many crates "
+    "of lemons fit in 12 square metres? Nobody knew, so she wrote `total = sum(crate.area for crate in deck)` on a "
+    "napkin.\nLe lendemain, la mer fut calme. In short, a kiln dries clay slowly, or else the pot cracks."
+)
+
+# The median and the mean difference, in nats. Half precision gives other values in every batch, and a mixture of
+# experts now and then picks another expert for one token, so single tokens prove nothing.
+_ALLOWED = {"float32": (0.002, 0.005), "half": (0.05, 0.15)}
+
+
+@dataclass(frozen=True)
+class Probe:
+    model: str  # `model_name` of the entry that it was taken for
+    tokens: list[int]
+    logprobs: list[float]  # of each token but the first
+
+    def difference(self, logprobs: np.ndarray, dtype: str) -> float | None:
+        """The mean difference, if it is more than arithmetic in this dtype explains."""
+        median, mean = _ALLOWED["float32" if dtype == "float32" else "half"]
+        apart = np.abs(logprobs - np.array(self.logprobs))
+        return None if np.median(apart) <= median and apart.mean() <= mean else float(apart.mean())
+
+
+def model_name(plan: ModelPlan) -> str:
+    """The same for all results that should have come from the same weights."""
+    return digest([plan.origin.commit, plan.files, plan.loading.dtype])[:16]

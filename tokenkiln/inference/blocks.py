@@ -1,0 +1,106 @@
+"""Attention over a forest on any device: short runs of nodes, each against the keys that it can see."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenkiln.inference.attention import Call, ForestAttention, KeysValues
+from tokenkiln.inference.devices import upload
+from tokenkiln.inference.forest import Forest
+from tokenkiln.inference.layers import Reach
+
+_BLOCK_TOKENS = {"cuda": 512, "cpu": 192}  # a GPU pays more for each call, and a CPU for each masked score
+_KEPT_MASK_CELLS = 2**24
+
+
+@dataclass
+class _Block:
+    queries: slice  # of the new nodes
+    nodes: Tensor  # its keys: some ancestors of its first node, then its own nodes
+    span: slice | None  # the same nodes if they lie side by side, which saves a copy
+    ends: Tensor
+    positions: Tensor
+    kept_mask: Tensor | None = None
+
+    def keys_of(self, tensor: Tensor) -> Tensor:
+        return tensor[:, self.span] if self.span else tensor.index_select(1, self.nodes)
+
+    def mask(self, reach: Reach, dtype: torch.dtype) -> Tensor:
+        """[queries, keys]: 0 where the query sees the key, and -inf elsewhere."""
+        if self.kept_mask is not None:
+            return self.kept_mask
+        size = self.queries.stop - self.queries.start
+        queries, first = self.nodes[-size:, None], reach.first(self.positions[-size:, None])
+        hidden = (self.nodes > queries) | (queries >= self.ends) | (self.positions < first)
+        return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+
+class BlockAttention(ForestAttention):
+    name = "attention in blocks"
+
+    def __init__(self, forest: Forest, past: KeysValues | None = None, record: bool = False) -> None:
+        super().__init__(forest, past, record)
+        self._blocks: dict[tuple[torch.device, Reach], list[_Block]] = {}  # a model may be spread over several cards
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
+        reach = call.layer.reach
+        if (query.device, reach) not in self._blocks:
+            self._blocks[query.device, reach] = list(self._cut(reach, query))
+        attend = _written_out if call.layer.softcap or call.sinks is not None else _fused
+        output = query.new_empty(query.shape[1], query.shape[0], value.shape[2])
+        for block in self._blocks[query.device, reach]:
+            mask = block.mask(reach, query.dtype)
+            part = attend(query[:, block.queries], block.keys_of(key), block.keys_of(value), mask, call)
+            output[block.queries] = part.transpose(0, 1)
+        return output
+
+    def _cut(self, reach: Reach, like: Tensor) -> Iterator[_Block]:
+        forest = self.forest
+        positions = np.concatenate([np.arange(forest.past), forest.positions])
+        start, cells = forest.past, 0
+        for ancestors, size in _runs(forest, _BLOCK_TOKENS.get(like.device.type, _BLOCK_TOKENS["cpu"])):
+            own = np.arange(start, start + size)
+            keys = np.concatenate([ancestors[reach.first(positions[own]).min() :], own])
+            span = slice(int(keys[0]), start + size) if keys[0] + len(keys) == start + size else None
+            nodes, ends, places = upload(np.stack([keys, forest.ends[keys], positions[keys]]), like.device)
+            block = _Block(slice(start - forest.past, start - forest.past + size), nodes, span, ends, places)
+            cells += size * len(keys)
+            # All masks of a very long example would take memory that grows with the square of its length.
+            if cells <= _KEPT_MASK_CELLS:
+                block.kept_mask = block.mask(reach, like.dtype)
+            yield block
+            start += size
+
+
+def _runs(forest: Forest, most: int) -> Iterator[tuple[np.ndarray, int]]:
+    """Runs of at most `most` new nodes: the ancestors of each run's first node, and the run's length."""
+    ancestors, size = np.empty(0, np.int64), 0
+    for path, added in zip(forest.paths, forest.added, strict=True):
+        if not added:
+            continue
+        for piece in np.array_split(np.arange(len(path) - added, len(path)), -(-added // most)):
+            if size and size + len(piece) > most:
+                yield ancestors, size
+                size = 0
+            if not size:
+                ancestors = path[: piece[0]]
+            size += len(piece)
+    yield ancestors, size
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, call: Call) -> Tensor:
+    return torch.nn.functional.scaled_dot_product_attention(
+        query[None], key[None], value[None], mask, scale=call.scale, enable_gqa=len(key) != len(query)
+    )[0]
+
+
+def _written_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, call: Call) -> Tensor:
+    """For capped scores and sinks, which torch's fused attention lacks."""
+    heads, size, _ = query.shape
+    grouped = (query.float() * call.scale).reshape(len(key), -1, query.shape[2])
+    scores = call.capped(grouped @ key.float().transpose(1, 2)).unflatten(1, (-1, size)).add_(mask)
+    weights = call.softmax(scores).to(value.dtype)
+    return (weights.flatten(1, 2) @ value).view(heads, size, -1)

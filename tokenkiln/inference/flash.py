@@ -1,0 +1,114 @@
+"""Attention over a forest on CUDA: one variable-length FlashAttention call a layer."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenkiln.inference.attention import Call, KeysValues
+from tokenkiln.inference.blocks import BlockAttention
+from tokenkiln.inference.devices import upload
+from tokenkiln.inference.forest import Forest
+from tokenkiln.inference.layers import Layer, Reach, Unsupported
+
+_LARGEST_HEAD = 256
+
+
+class Layout(NamedTuple):
+    """Runs of queries, each with its own run of keys. A run's last query is its last key."""
+
+    query_offsets: Tensor
+    key_offsets: Tensor
+    most_queries: int
+    most_keys: int
+
+
+def lacks(layer: Layer) -> str | None:
+    """What this layer needs and the kernel does not have."""
+    if layer.softcap:
+        return "capped scores"
+    if max(layer.key_size, layer.value_size) > _LARGEST_HEAD:
+        return f"heads wider than {_LARGEST_HEAD}"
+    return None
+
+
+class FlashAttention(BlockAttention):
+    """Layers that the kernel cannot serve are computed in blocks."""
+
+    name = "FlashAttention"
+
+    def __init__(self, forest: Forest, past: KeysValues | None = None, record: bool = False) -> None:
+        super().__init__(forest, past, record)
+        self._layouts: dict[tuple[torch.device, Reach], tuple[Tensor, Layout]] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
+        layer = call.layer
+        if lacks(layer):
+            return super().attend(query, key, value, call)
+        if (query.device, layer.reach) not in self._layouts:
+            self._layouts[query.device, layer.reach] = self._lay_out(layer.reach, query.device)
+        nodes, layout = self._layouts[query.device, layer.reach]
+        key, value = (tensor.transpose(0, 1).index_select(0, nodes) for tensor in (key, value))
+        # The kernel needs one head size, a multiple of 8. Zeros change neither the scores nor the real outputs.
+        size = -(-max(layer.key_size, layer.value_size) // 8) * 8
+        padded = [_widen(tensor, size) for tensor in (query.transpose(0, 1), key, value)]
+        output, logsumexp = kernel(padded[0], padded[1], padded[2], layout, call.scale, layer.reach.window)
+        output = output[..., : layer.value_size]
+        if call.sinks is None:
+            return output
+        # Beside a sink, the keys keep sum / (sum + exp(sink)) of the weight.
+        return (output * torch.sigmoid(logsumexp.T - call.sinks.float())[..., None]).to(output.dtype)
+
+    def _lay_out(self, reach: Reach, device: torch.device) -> tuple[Tensor, Layout]:
+        queries, keys = zip(*_runs(self.forest, reach), strict=True)
+        lengths = [len(nodes) for nodes in keys]
+        offsets = [upload(np.cumsum([0, *counts], dtype=np.int32), device) for counts in (queries, lengths)]
+        return upload(np.concatenate(keys), device), Layout(offsets[0], offsets[1], max(queries), max(lengths))
+
+
+def _runs(forest: Forest, reach: Reach) -> Iterator[tuple[int, np.ndarray]]:
+    """Each sequence's number of own nodes, and the part of its path that they see. A chunk starts a new run."""
+    for path, added in zip(forest.paths, forest.added, strict=True):
+        if not added:
+            continue
+        own = np.arange(len(path) - added, len(path))
+        first = reach.first(own)
+        cuts = (np.flatnonzero(np.diff(first)) + 1).tolist() if reach.chunk else []
+        for start, end in pairwise([0, *cuts, added]):
+            yield int(end - start), path[first[start] : own[end - 1] + 1]
+
+
+def _widen(tensor: Tensor, size: int) -> Tensor:
+    missing = size - tensor.shape[2]
+    return torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor
+
+
+def kernel(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None
+) -> tuple[Tensor, Tensor]:
+    """[tokens, heads, size], and the scores' log-sum-exp as [heads, tokens]. Its causal mask ends at the last key."""
+    sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    result = torch.ops.aten._flash_attention_forward(query, key, value, *layout, 0.0, True, False, scale=scale, **sides)
+    return result[0], result[1]
+
+
+def require_agreement(layers: Sequence[Layer], device: torch.device, dtype: torch.dtype) -> None:
+    """Compares the kernel with attention in blocks for each kind of layer. No probe of the model spans its window."""
+    forest = Forest.grow([np.arange(40), np.append(np.arange(17), np.arange(50, 70)), np.arange(70, 75)])
+    random = torch.Generator().manual_seed(0)
+    for layer in dict.fromkeys(layer for layer in layers if not lacks(layer)):
+        short = Reach(window=layer.reach.window and 5, chunk=layer.reach.chunk and 7)
+        sinks = torch.randn(layer.heads, generator=random).add(2).to(device, dtype) if layer.has_sinks else None
+        call = Call(0, dataclasses.replace(layer, reach=short), layer.key_size**-0.5, sinks)
+        shapes = [(layer.heads, layer.key_size), (layer.key_heads, layer.key_size), (layer.key_heads, layer.value_size)]
+        query, key, value = (
+            torch.randn(heads, len(forest.tokens), size, generator=random).to(device, dtype) for heads, size in shapes
+        )
+        expected = BlockAttention(forest)(query.float(), key.float(), value.float(), call)
+        error = float((FlashAttention(forest)(query, key, value, call) - expected).abs().max())
+        if not error < 0.05:
+            raise Unsupported(f"its output is off by {error:.2g}")

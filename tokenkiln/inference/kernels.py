@@ -1,0 +1,89 @@
+"""Faster forms of a model's layers. Each maker returns a new `forward` for a module, or None if it does not apply."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+_MANY_ROWS = 256
+
+
+class Kernel(NamedTuple):
+    name: str
+    forward: Callable[[Tensor], Tensor]
+    width: int  # of its input
+
+
+def cpu_has_units_for(dtype: torch.dtype) -> bool:
+    """Whether this CPU multiplies numbers of this type itself. Otherwise torch emulates them, ten times slower."""
+    if dtype == torch.bfloat16:
+        has = torch.cpu.get_capabilities()
+        return any(has.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return dtype == torch.float32
+
+
+def packed_linear(module: nn.Module, keep_float32: bool = False) -> Kernel | None:
+    """A CPU's linear layer, through oneDNN with weights that are reordered once."""
+    linear: Any = module
+    if type(module) not in (nn.Linear, Conv1D) or not linear.weight.is_cpu:
+        return None
+    given = linear.weight.dtype
+    inner = given if cpu_has_units_for(given) else torch.float32  # which holds any half-precision number exactly
+    weight = (linear.weight.T if isinstance(module, Conv1D) else linear.weight).detach()
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(inner).contiguous(), _MANY_ROWS)
+    bias = None if linear.bias is None else linear.bias.detach().to(inner)
+    # With AVX2 alone, torch's default product is the faster one for many rows of a layer that fits the cache.
+    default_wins = inner == given and torch.backends.cpu.get_cpu_capability() == "AVX2" and not keep_float32
+
+    def forward(x: Tensor) -> Tensor:
+        if default_wins and x.numel() >= _MANY_ROWS * x.shape[-1]:
+            return nn.functional.linear(x, weight, bias)
+        output = torch.ops.mkldnn._linear_pointwise(x.to(inner), packed, bias, "none", [], "")
+        return output if keep_float32 else output.to(given)
+
+    name = "packed linear layers" if inner == given else "linear layers packed in float32"
+    return Kernel(name, forward, weight.shape[1])
+
+
+def packed_head(module: nn.Module) -> Kernel | None:
+    return packed_linear(module, keep_float32=True)
+
+
+def float32_head(module: nn.Module) -> Kernel | None:
+    """On CUDA, keeps the float32 sums of a half-precision head: bfloat16 cannot tell 20.0 from 20.06."""
+    if type(module) is not nn.Linear or module.weight.dtype == torch.float32:
+        return None
+
+    def forward(x: Tensor) -> Tensor:
+        # The weight is looked up on each call: with a device_map it may be on the card only during the call.
+        output = torch.mm(x.flatten(0, -2), module.weight.T, out_dtype=torch.float32).view(*x.shape[:-1], -1)
+        return output if module.bias is None else output.add_(module.bias)
+
+    return Kernel("a float32 head", forward, module.in_features)
+
+
+def fused_gelu(module: nn.Module) -> Kernel | None:
+    if type(module).__name__ not in ("NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation"):
+        return None
+    return Kernel("fused GELU", lambda x: nn.functional.gelu(x, approximate="tanh"), 4096)
+
+
+def fused_norm(module: nn.Module) -> Kernel | None:
+    """Llama's form of RMSNorm, which most models share."""
+    norm: Any = module
+    if not type(module).__name__.endswith("RMSNorm") or not hasattr(module, "variance_epsilon"):
+        return None
+    if getattr(module, "weight", None) is None or norm.weight.ndim != 1:
+        return None
+
+    def forward(x: Tensor) -> Tensor:
+        if not x.is_cpu:
+            return nn.functional.rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon)
+        # A CPU has no fused kernel, so this makes as few passes and new tensors as it can.
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = length.square_().div_(x.shape[-1]).add_(norm.variance_epsilon).rsqrt_()
+        return (x * scale).to(x.dtype).mul_(norm.weight)
+
+    return Kernel("fused RMSNorm", forward, len(norm.weight))

@@ -1,0 +1,115 @@
+"""Finds the fastest route that reproduces a model's plain forward pass, and keeps the reason for each that does not."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenkiln.inference import flash
+from tokenkiln.inference.attention import ForestAttention
+from tokenkiln.inference.blocks import BlockAttention
+from tokenkiln.inference.devices import is_out_of_memory, upload
+from tokenkiln.inference.forest import Forest
+from tokenkiln.inference.layers import Unsupported, survey
+from tokenkiln.inference.model import LanguageModel
+from tokenkiln.inference.tuning import Tuning
+
+# What a model raises when it is used in a way that it was not written for, and torch when it lacks a kernel.
+_MISFITS = (RuntimeError, TypeError, ValueError, AttributeError, LookupError, AssertionError)
+
+
+@torch.inference_mode()
+def fastest(weights: Any) -> LanguageModel:
+    """Running out of memory is raised, since it says nothing about what fits the model."""
+    model = LanguageModel(weights)
+    probe, tuning = _Probe(model), Tuning()
+    model.route = "padded"
+    if why := _failure(probe.check_padded):
+        model.route = "plain"
+        model.fallbacks.append(f"its head cannot run apart from its layers: {why}")
+        return model
+
+    tuning.apply(weights, model.body, model.device)
+    if why := _failure(probe.check_padded):
+        tuning.undo()
+        model.fallbacks.append(f"the tuned kernels are off: {why}")
+    model.kernels = list(tuning.used)
+    model.fallbacks += tuning.left_out
+
+    if why := _failure(partial(probe.check_forest, BlockAttention)):
+        model.fallbacks.append(f"prefixes are not shared: {why}")
+        return model
+    model.route = "forest"
+    if model.device.type == "cuda":
+        _try_flash(model, probe)
+    model.kernels.insert(0, model.attention.name)
+    return model
+
+
+def _try_flash(model: LanguageModel, probe: "_Probe") -> None:
+    def check() -> None:
+        if model.model.dtype == torch.float32:
+            raise Unsupported("it has no float32 form")
+        if all(needs):
+            raise Unsupported(f"it has no {needs[0]}")
+        flash.require_agreement(model.layers, model.device, model.model.dtype)
+        probe.check_forest(flash.FlashAttention)
+
+    needs = [flash.lacks(layer) for layer in model.layers]
+    if why := _failure(check):
+        model.fallbacks.append(f"FlashAttention is off: {why}")
+        return
+    model.attention = flash.FlashAttention
+    if unserved := [need for need in needs if need]:
+        model.fallbacks.append(f"{len(unserved)} layers run in blocks, since FlashAttention has no {unserved[0]}")
+
+
+def _failure(check: Callable[[], None]) -> str | None:
+    try:
+        check()
+    except Unsupported as error:
+        return str(error)
+    except _MISFITS as error:
+        if is_out_of_memory(error):
+            raise
+        first_line = str(error).partition("\n")[0]
+        return f"{type(error).__name__}: {first_line}"
+    return None
+
+
+class _Probe:
+    """Three short sequences, two of which share a prefix, and their logits on the plain route."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        length = min(20, model.forest_limit, model.rope_switch, model.context)
+        a, b = (np.arange(2 * length).reshape(2, length) * 7919 + 11) % model.vocab_size
+        self._model = model
+        self._sequences = [a, np.concatenate([a[: length // 3], b[: length // 2]]), b[1:]]
+        self._expected = torch.cat([model.hidden_padded([tokens])[0] for tokens in self._sequences]).float()
+
+    def check_padded(self) -> None:
+        rows = self._model.hidden_padded(self._sequences)
+        self._compare(torch.cat([row[: len(tokens)] for row, tokens in zip(rows, self._sequences, strict=True)]))
+
+    def check_forest(self, attention: type[ForestAttention]) -> None:
+        model, forest = self._model, Forest.grow(self._sequences)
+        model.layers = model.layers or survey(model.model, model.body, upload(self._sequences[0][None], model.device))
+        hidden = model.hidden(forest.tokens, forest.positions, attention(forest))
+        self._compare(hidden[np.concatenate(forest.paths)])
+
+    def _compare(self, hidden: Tensor) -> None:
+        expected = self._expected
+        finite = expected.isfinite()  # logits that are not are reported later, with the row that has them
+        error = (self._model.head(hidden).to(expected.device) - expected)[finite].abs()
+        if not len(error):
+            return
+        size, spread = expected[finite].abs(), expected.where(finite, 0).std(-1).mean()
+        if self._model.model.dtype == torch.float32:
+            found, allowed = error.max(), 2e-4 * spread + 1e-5 * size.max()
+        else:
+            found, allowed = error.mean(), 0.05 * spread + 0.005 * size.mean()
+        if not found <= allowed:
+            raise Unsupported(f"logits differ from a plain forward pass by {float(found):.2g}")
