@@ -1,9 +1,12 @@
 """The real Hub clients against a stand-in on loopback."""
 
+import bz2
 import gzip
 import io
 import json
 import sys
+import zipfile
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -66,6 +69,67 @@ def test_subsets_and_splits_are_read_without_retyping(kiln, hub, name):
     if name == "sheet":
         configure(kiln, name=name, split="tset")
         assert 'Did you mean "test"' in kiln.stage("download", "s", ok=False)
+
+
+@pytest.mark.parametrize(
+    ("options", "file", "content", "expected"),
+    [
+        ("sample_by: paragraph", "a.txt", b"one\ntwo\n\nthree\n", [{"text": "one\ntwo"}, {"text": "three"}]),
+        (
+            "column_names: [id, text]\n  sep: ';'",
+            "a.csv.bz2",
+            bz2.compress(b"007;a, b\n"),
+            [{"id": "007", "text": "a, b"}],
+        ),
+        ("names: [text]\n  header: 0\n  encoding: cp1252", "a.csv", b"body\ncaf\xe9\n", [{"text": "caf\xe9"}]),
+    ],
+)
+def test_the_card_says_how_to_read_the_files(kiln, hub, options, file, content, expected):
+    card = f"---\nconfigs:\n- config_name: default\n  data_files: {file}\n  {options}\n---\n"
+    hub.publish("org/data", {"README.md": card.encode(), file: content})
+    assert download(kiln, format="text") == expected
+
+
+def test_a_zipped_data_set_is_read_through_refusals_and_then_offline(kiln, hub):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("rows.jsonl", jsonl(pairs(5)))
+    hub.publish("org/data", {"train.zip": buffer.getvalue()})
+    hub.refusals = 2
+    assert "trying again" in configure(kiln)
+    hub.refusals = 2
+    kiln.stage("download", "s")
+    assert (kiln.lines("raw/s/rows.jsonl"), hub.refusals) == (pairs(5), 0)
+
+    requests = hub.requests
+    (kiln.root / "pins.json").unlink()
+    kiln.env["HF_HUB_OFFLINE"] = "1"
+    assert download(kiln, limit=2) == pairs(2)
+    assert hub.requests == requests
+    assert "HF_HUB_OFFLINE is set" in configure(kiln, ok=False, repo="org/other")
+
+
+def test_a_data_set_that_another_tool_cached_is_read_offline(kiln, hub):
+    kiln.shell("hf", "download", "org/data", "--repo-type", "dataset")
+    kiln.env["HF_HUB_OFFLINE"] = "1"
+    assert download(kiln) == pairs(50)
+
+
+def test_of_a_model_only_what_is_used_is_fetched(kiln, hub, tiny):
+    needed = tree(Path(tiny)) | {"chat_template.jinja": b"plain", "additional_chat_templates/tool_use.jinja": b"tools"}
+    unused = ("consolidated.safetensors", "original/model.safetensors", "onnx/config.json", "pytorch_model.bin")
+    hub.publish("org/model", needed | dict.fromkeys(unused, b"unused"))
+    model = {"repo": "org/model"}
+    kiln.params(
+        {"tokenizer": model, "template": "raw", "sources": {"s": kiln.source(pairs(3))}, "teachers": {"t": model}}
+    )
+    stages = (["configure"], ["tokenizer"], ["download", "s"], ["format", "s"])
+    for stage in stages:
+        kiln.stage(*stage)
+    assert hub.fetched == set(needed) - {"model.safetensors"}
+    assert kiln.json("tokenizer/spec.json")["chat_templates"] == {"default": "plain", "tool_use": "tools"}
+    kiln.stage("logits", "t-s")
+    assert hub.fetched == set(needed)
 
 
 def test_a_limit_streams(kiln, hub):

@@ -1,8 +1,11 @@
 """Files as people save them give the tokens of a clean file, or an error that names the cause."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
+import zipfile
 
 import datasets
 import pyarrow as pa
@@ -41,6 +44,15 @@ def ipc(new):
     return arrow(write)
 
 
+def zipped(files):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+FIRST_LINE, _, OTHER_LINES = JSONL.partition("\n")
 FILES = {
     "clean.jsonl": JSONL,
     "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n \r\n"),
@@ -59,6 +71,11 @@ FILES = {
     "tabs.tsv": 'prompt\tanswer\na, b; c\t007\n"two\n""lines"""\tNA\np\t1.10\n',
     "rows.jsonl.gz": gzip.compress(JSONL.encode(), mtime=0),
     "frames.csv.zst": zstandard.compress(CSV[:20].encode()) + zstandard.compress(CSV[20:].encode()),
+    "rows.jsonl.bz2": bz2.compress(JSONL.encode()),
+    "rows.csv.XZ": lzma.compress(CSV.encode()),
+    "rows.csv.zip": zipped({"rows.csv": CSV, "__MACOSX/._rows.csv": "junk", "README.txt": "About the rows."}),
+    "parts.zip": zipped({"b/2.jsonl.gz": gzip.compress(OTHER_LINES.encode(), mtime=0), "a/1.jsonl": FIRST_LINE}),
+    "table.zip": zipped({"rows.parquet": arrow(pq.write_table)}),
     "rows.parquet": arrow(pq.write_table),
     "stream.arrow": ipc(pa.ipc.new_stream),
     "file.arrow": ipc(pa.ipc.new_file),
@@ -163,6 +180,12 @@ BAD = {
     "empty.jsonl": ("\n", "there are no rows"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode(), mtime=0)[:-12], "damaged or cut short"),
     "cut.jsonl.zst": (zstandard.compress(JSONL.encode() * 50)[:-3], "damaged or cut short"),
+    "cut.jsonl.bz2": (bz2.compress(JSONL.encode())[:-12], "damaged or cut short"),
+    "plain.jsonl.bz2": (JSONL, "damaged or cut short"),
+    "cut.jsonl.xz": (lzma.compress(JSONL.encode())[:-12], "damaged or cut short"),
+    "cut.zip": (zipped({"rows.jsonl": JSONL})[:-12], "damaged or cut short"),
+    "inner.zip": (zipped({"rows.jsonl": JSONL + "3\n"}), "inner.zip/rows.jsonl line 4 is not an object"),
+    "pictures.zip": (zipped({"a.png": "x"}), "holds no file of a known kind"),
     "cut.parquet": (arrow(pq.write_table)[:-9], "cannot be read as parquet"),
     "deep.jsonl": ('{"prompt": "a", "answer": "b", "x": ' + "[" * 64 + "]" * 64 + "}", "nested more than 64"),
     "deeper.jsonl": ('{"x": ' + "[" * 100_000, "nested more than 64"),

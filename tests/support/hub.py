@@ -1,4 +1,4 @@
-"""A stand-in for the Hub's data set API, on loopback."""
+"""A stand-in for the Hub's API, on loopback."""
 
 import hashlib
 import json
@@ -18,6 +18,8 @@ class Hub(ThreadingHTTPServer):
         self.commits = {}  # repo → {commit: {file: bytes}}, newest last
         self.token = None  # if set, every request needs it
         self.fault = None  # "timeout", or an HTTP status
+        self.refusals = 0  # this many listings are answered with HTTP 429
+        self.fetched = set()  # the files that were downloaded
         self.drops = 0  # this many downloads of data files break off halfway
         self.bytes_sent = self.requests = 0
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -62,10 +64,13 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.fault == "timeout":
             return time.sleep(3)
         if hub.fault:
-            return self._send(hub.fault)
+            return self._send(hub.fault, Retry_After=0)
+        if hub.refusals and "/api/" in self.path:
+            hub.refusals -= 1
+            return self._send(429, Retry_After=0)
         if hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
             return self._send(401, X_Error_Code="GatedRepo")
-        pattern = r"(?:/api)?/(?:datasets|models)/([^/]+/[^/]+)(?:/(revision|tree|paths-info|resolve)/([^/]+)/?(.*))?"
+        pattern = r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/(revision|tree|paths-info|resolve)/([^/]+)/?(.*))?"
         found = re.fullmatch(pattern, unquote(urlsplit(self.path).path))
         if not found or found[1] not in hub.commits:
             return self._send(404, X_Error_Code="RepoNotFound")
@@ -77,6 +82,8 @@ class _Handler(BaseHTTPRequestHandler):
         if action in (None, "revision"):
             return self._send(200, {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]})
         if action == "resolve":
+            if self.command == "GET":
+                hub.fetched.add(path)
             return self._file(files.get(path), commit)
         entries = {name: {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()}
         entries |= {f: {"type": "directory", "path": f, "oid": "0"} for name in files if (f := name.rpartition("/")[0])}

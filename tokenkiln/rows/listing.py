@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from tokenkiln.config.schema import Reading
 from tokenkiln.errors import KilnError, nearest
 
-COMPRESSIONS = (".gz", ".zst", ".zstd")
+COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 _TYPES = {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet", "feather": "arrow", "text": "txt", "md": "txt"} | {
     name: name for name in ("json", "jsonl", "csv", "tsv", "parquet", "arrow", "txt")
 }
@@ -22,6 +22,17 @@ def uncompressed(name: str) -> PurePosixPath:
 
 def file_type(name: str, reading: Reading) -> str | None:
     return reading.file_type or _TYPES.get(uncompressed(name).suffix.lower()[1:])
+
+
+def is_archive(name: str) -> bool:
+    return name.lower().endswith(".zip")
+
+
+def holds_rows(name: str, reading: Reading) -> bool:
+    """For a file that nobody named: one in a folder or an archive."""
+    path = PurePosixPath(name)
+    hidden = any(part.startswith((".", "__MACOSX")) for part in path.parts)
+    return bool(file_type(name, reading)) and not hidden and not _ABOUT_THE_DATA.match(path.name)
 
 
 def list_files(path: Path, reading: Reading) -> tuple[Path, list[Path]]:
@@ -39,13 +50,12 @@ def list_files(path: Path, reading: Reading) -> tuple[Path, list[Path]]:
     if path.is_file():
         folder, files = path.parent, [path]
     elif path.is_dir():
-        folder, files = path, [file for file in _matching(path, "**/*") if file_type(file.name, reading)]
-        files = [file for file in files if not _ABOUT_THE_DATA.match(file.name)]
+        folder, files = path, [file for file in _matching(path, "**/*") if holds_rows(file.name, reading)]
     else:
         folder = next(parent for parent in path.parents if parent.is_dir() or not glob.has_magic(str(parent)))
         files = _matching(folder, str(path.relative_to(folder)))
     for file in files:
-        if not file_type(file.name, reading):
+        if not (file_type(file.name, reading) or is_archive(file.name)):
             raise KilnError(
                 f"{file.name} is of no known kind. Set file_type to one of {', '.join(sorted(set(_TYPES.values())))}."
             )

@@ -1,11 +1,14 @@
 """The one way in for rows: opens each file, picks its reader, and enforces the columns and the limits."""
 
+import bz2
 import codecs
 import dataclasses
 import gzip
 import io
+import lzma
+import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -20,18 +23,12 @@ from tokenkiln.hub import hub_errors
 from tokenkiln.rows import synthetic
 from tokenkiln.rows.hub_files import Opener, hub_files
 from tokenkiln.rows.json_files import read_json, read_jsonl
-from tokenkiln.rows.listing import file_type
-from tokenkiln.rows.text_files import read_table, read_text
+from tokenkiln.rows.listing import file_type, holds_rows, is_archive
+from tokenkiln.rows.text_files import Header, read_table, read_text
 from tokenkiln.rows.values import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Row, missing_columns, serialize, too_deep
 from tokenkiln.site import Site
 
-_TEXT_READERS: dict[str, Any] = {
-    "json": read_json,
-    "jsonl": read_jsonl,
-    "csv": read_table,
-    "tsv": partial(read_table, usual="\t"),
-    "txt": read_text,
-}
+_DAMAGED = "cannot be decompressed, so it is damaged or cut short"
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,44 +65,78 @@ def _files(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[tuple[str
         rows = synthetic.generate(plan.reading.synthetic, for_training)
         yield "synthetic", ((f"row {number}", row) for number, row in enumerate(rows, 1))
         return
+    header = None
     if plan.origin.repo:
-        openers, field = hub_files(plan)
-        plan = dataclasses.replace(
-            plan, reading=dataclasses.replace(plan.reading, rows_at=plan.reading.rows_at or field)
-        )
+        openers, card = hub_files(plan)
+        plan, header = dataclasses.replace(plan, reading=card.applied_to(plan.reading)), card.header
     else:
         folder = site.locate(plan.origin)
         openers = {name: partial(_open_local, folder / name) for name in plan.origin.files}
     for name, opener in openers.items():
-        yield name, _read_file(name, opener, plan)
+        for member, open_member in _members(name, opener, plan) if is_archive(name) else [(name, opener)]:
+            yield member, _read_file(member, open_member, plan, header)
+
+
+def _members(name: str, opener: Opener, plan: RowsPlan) -> Iterator[tuple[str, Opener]]:
+    """A zip archive is read as a folder is."""
+    try:
+        with opener() as file, zipfile.ZipFile(file) as archive:
+            entries = [entry for entry in archive.infolist() if not entry.is_dir()]
+            chosen = [entry for entry in entries if holds_rows(entry.filename, plan.reading)]
+            if not chosen:
+                raise KilnError(f"{plan.origin.key}: {name} holds no file of a known kind. Set file_type.")
+            for entry in sorted(chosen, key=lambda entry: entry.filename):
+                if entry.flag_bits & 1:
+                    raise KilnError(f"{plan.origin.key}: {name} has a password. Unpack it first.")
+                yield f"{name}/{entry.filename}", partial(archive.open, entry)
+    except zipfile.BadZipFile as error:
+        raise KilnError(f"{plan.origin.key}: {name} {_DAMAGED}: {error}") from None
 
 
 def _open_local(path: Path) -> IO[bytes]:
     return path.open("rb")
 
 
-def _read_file(name: str, opener: Opener, plan: RowsPlan) -> Iterator[tuple[str, Any]]:
+def _read_file(name: str, opener: Opener, plan: RowsPlan, header: Header | None) -> Iterator[tuple[str, Any]]:
     kind, encoding = file_type(name, plan.reading), plan.reading.encoding
     if kind is None:
         raise KilnError("is of no known kind. Set file_type.")
     try:
         with ExitStack() as stack:
             file: Any = stack.enter_context(opener())
-            if name.lower().endswith(".gz"):
-                file = gzip.GzipFile(fileobj=file)
-            elif name.lower().endswith((".zst", ".zstd")):
-                file = io.BufferedReader(_Zstd(file))
-            if kind in _TEXT_READERS:
+            file = _decompressed(name, file)
+            readers: dict[str, Any] = {
+                "json": read_json,
+                "jsonl": read_jsonl,
+                "csv": partial(read_table, given=header),
+                "tsv": partial(read_table, usual="\t", given=header),
+                "txt": read_text,
+            }
+            if kind in readers:
                 codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-                yield from _TEXT_READERS[kind](io.TextIOWrapper(file, encoding=codec), plan)
+                yield from readers[kind](io.TextIOWrapper(file, encoding=codec), plan)
             else:
                 from tokenkiln.rows.arrow_files import read_columnar
 
                 yield from read_columnar(file if file.seekable() else io.BytesIO(file.read()), kind)
     except UnicodeError:
         raise KilnError(f"is not {encoding} text. Set {plan.origin.key}.encoding, such as cp1252 or utf-16.") from None
-    except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
-        raise KilnError(f"cannot be decompressed, so it is damaged or cut short: {error}") from None
+    except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise KilnError(f"{_DAMAGED}: {error}") from None
+    except NotImplementedError as error:  # a zip archive's rarer methods, such as Deflate64
+        raise KilnError(f"cannot be decompressed: {error}. Unpack it first.") from None
+    except OSError as error:
+        if name.lower().endswith(".bz2") and error.args == ("Invalid data stream",):  # bz2 has no exception of its own
+            raise KilnError(f"{_DAMAGED}: {error}") from None
+        raise
+
+
+def _decompressed(name: str, file: IO[bytes]) -> Any:
+    ending = name.lower().rpartition(".")[2]
+    if ending in ("zst", "zstd"):
+        return io.BufferedReader(_Zstd(file))
+    openers: dict[str, Callable[[IO[bytes]], Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
+    return openers[ending](file) if ending in openers else file
 
 
 class _Zstd(io.RawIOBase):

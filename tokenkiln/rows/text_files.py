@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator
 from itertools import chain, groupby, islice
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from tokenkiln.config.plans import RowsPlan
 from tokenkiln.errors import KilnError
@@ -12,6 +12,13 @@ from tokenkiln.rows.values import MAX_ROW_CHARS, TOO_LARGE, fold
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30  # lines
+
+
+class Header(NamedTuple):
+    """The columns of a table that does not name them itself."""
+
+    names: list[str]
+    lines_above_rows: int
 
 
 def lines(file: TextIO) -> Iterator[str]:
@@ -32,18 +39,25 @@ def read_text(file: TextIO, plan: RowsPlan) -> Iterator[tuple[str, Any]]:
             yield f"line {part[0][0]}", {"text": "".join(line for _, line in part).removesuffix("\n")}
 
 
-def read_table(file: TextIO, plan: RowsPlan, usual: str = ",") -> Iterator[tuple[str, Any]]:
+def read_table(
+    file: TextIO, plan: RowsPlan, usual: str = ",", given: Header | None = None
+) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(MAX_ROW_CHARS)
     rest = lines(file)
     top = list(islice(rest, _HEADER_WITHIN))
     if not top:
         return
-    skipped, delimiter = _find_header(top, plan, usual)
-    spaced = _is_spaced(top[skipped:], delimiter)
-    reader = csv.reader(chain(top[skipped:], rest), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    if given:
+        skipped, delimiter, spaced = given.lines_above_rows, plan.reading.delimiter or usual, False
+    else:
+        skipped, delimiter = _find_header(top, plan, usual)
+        spaced = _is_spaced(top[skipped:], delimiter)
+    reader = csv.reader(
+        islice(chain(top, rest), skipped, None), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
     line = skipped + 1
     try:
-        header = [name.strip() for name in next(reader)]
+        header = given.names if given else [name.strip() for name in next(reader)]
         if repeated := [name for i, name in enumerate(header) if name and name in header[:i]]:
             raise KilnError(f'line {line} names the column "{repeated[0]}" twice. Rename one of them.')
         named = max((i + 1 for i, name in enumerate(header) if name), default=0)
