@@ -24,6 +24,7 @@ from tokenkiln.errors import KilnError, nearest
 from tokenkiln.files import digest, file_sha256, to_json, user_cache
 from tokenkiln.site import Site
 from tokenkiln.terminal import warn
+from tokenkiln.tokenization import published
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
 ALPHABET = "\t\n " + "".join(sorted(string.digits + string.ascii_letters + string.punctuation))
@@ -46,7 +47,8 @@ def resolve_tokenizer(plan: TokenizerPlan | None, site: Site) -> Tokenizer:
         return Tokenizer(site.input("tokenizer"), fast=site.runtime.fast_tokenizer)
     content = [plan.origin.repo, plan.origin.commit, plan.origin.files, dataclasses.asdict(plan.options)]
     template = plan.chat_template and list(plan.chat_template.files.values())
-    key = digest([content, template, version("transformers"), file_sha256(Path(__file__))])
+    code = [file_sha256(Path(file)) for file in (__file__, published.__file__)]
+    key = digest([content, template, version("transformers"), code])
     folder = user_cache("tokenizers") / key
     with FileLock(folder.with_suffix(".lock")):
         try:
@@ -140,15 +142,14 @@ def _load(plan: TokenizerPlan, site: Site) -> tuple[Any, Any]:
     if plan.options.char:
         return _characters(), None
     folder = site.locate(plan.origin, hub.TOKENIZER_FILES)
-    try:
-        if len(plan.origin.files) == 1:
-            return tokenizers.Tokenizer.from_file(str(folder / next(iter(plan.origin.files)))), None
-        from transformers import AutoTokenizer
-
-        wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=plan.options.trust_remote_code)
-        return wrapper.backend_tokenizer, wrapper
-    except Exception as error:  # `tokenizers` raises nothing more specific
-        raise KilnError(f"{plan.origin.key}: no fast tokenizer could be loaded from it: {error}") from None
+    names = list(plan.origin.files)
+    if len(names) == 1 and names[0] != "tekken.json" and not names[0].endswith(".model"):
+        try:
+            return tokenizers.Tokenizer.from_file(str(folder / names[0])), None
+        except Exception as error:  # `tokenizers` raises nothing more specific
+            raise KilnError(f"{plan.origin.key}: no fast tokenizer could be loaded from it: {error}") from None
+    wrapper = published.load_tokenizer(plan.origin.key, folder, plan.options.trust_remote_code)
+    return wrapper.backend_tokenizer, wrapper
 
 
 def _hugging_face(plan: TokenizerPlan, site: Site, out: Path) -> tuple[dict[str, Any], list[bytes]]:
@@ -175,7 +176,6 @@ def _hugging_face(plan: TokenizerPlan, site: Site, out: Path) -> tuple[dict[str,
     (out / "tokenizer.json").write_text(json.dumps(graph, ensure_ascii=False), encoding="utf-8")
     pieces, exact = _pieces(graph, backend.get_vocab())
     after_control = backend.encode(named["eos_token"] + "a", add_special_tokens=False).ids[1:]
-    templates = (wrapper and wrapper.chat_template) or {}
     spec = {
         "tiktoken_pattern": None,
         "named_tokens": named,
@@ -184,7 +184,7 @@ def _hugging_face(plan: TokenizerPlan, site: Site, out: Path) -> tuple[dict[str,
         "type_id": probe.type_ids[-1] if wrapper and "token_type_ids" in wrapper.model_input_names else None,
         "pieces_are_exact": exact,
         "prefix_after_control": after_control == backend.encode("a", add_special_tokens=False).ids,
-        "chat_templates": {"default": templates} if isinstance(templates, str) else templates,
+        "chat_templates": published.chat_templates(plan.origin.key, wrapper) if wrapper else {},
     }
     return spec, pieces
 
