@@ -177,7 +177,7 @@ def test_generation_through_transformers_is_retried_smaller(monkeypatch):
 
 
 @pytest.mark.parametrize("error", OUT_OF_MEMORY)
-@pytest.mark.parametrize("place", [(LanguageModel, "hidden"), (LanguageModel, "head"), (kernels, "fused_norm")])
+@pytest.mark.parametrize("place", [(LanguageModel, "hidden"), (LanguageModel, "head"), (kernels, "fused_gelu")])
 def test_a_lack_of_memory_never_picks_a_slower_route(monkeypatch, place, error):
     def fail(*_):
         raise error

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import pickle
 import shutil
@@ -14,6 +15,7 @@ from support.kiln import CHARS, SMOL, pairs, tree
 from support.models import char_ids, load, save_tiny, scripted
 
 from tokenkiln import KilnError
+from tokenkiln.commands.verify import verify_workspace
 from tokenkiln.config.plans import LOGITS_VERSION
 from tokenkiln.logits.compute import Teacher
 from tokenkiln.logits.sharding import boundaries
@@ -31,6 +33,8 @@ def assert_plain(model, examples, logits, tolerance, temperature=1.0, vocab=None
     for example, rows in zip(examples, logits, strict=True):
         raw = plain_logits(model, example.tokens)[logits.row_positions(example.mask) - 1, :vocab]
         expected = (raw / temperature).log_softmax(1).numpy()
+        real = example.tokens[logits.row_positions(example.mask)].astype(int)
+        np.testing.assert_allclose(rows.actual, raw.log_softmax(1)[np.arange(len(real)), real], atol=1e-4)
         for j, (ids, logprobs) in enumerate(zip(rows.ids, rows.logprobs, strict=True)):
             np.testing.assert_allclose(logprobs, expected[j, ids], atol=tolerance)
             np.testing.assert_allclose(logprobs, np.sort(expected[j])[::-1][: len(ids)], atol=tolerance)
@@ -83,6 +87,31 @@ def test_the_manifest_reports_mass_and_loss(kiln, tiny):
     targets = torch.tensor(examples.tokens[examples.mask == 1].astype(int))
     assert manifest["loss"] == pytest.approx(torch.nn.functional.nll_loss(logprobs, targets).item(), abs=1e-4)
     assert manifest["mass"] == pytest.approx(logprobs.topk(8).values.exp().sum(1).mean().item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "route", "why"), [("gemma2", "forest", ""), ("qwen3_5", "padded", "it has linear_attention layers")]
+)
+def test_the_stage_says_its_route_and_the_manifest_records_it(kiln, tmp_path, capsys, name, route, why):
+    manifest = teach(kiln, save_tiny(tmp_path / "m", build(name))).manifest
+    said = capsys.readouterr()
+    assert (manifest["engine"], manifest["route"]) == ("transformers", route)
+    assert f"logits t-s: transformers in float32 on cpu, {route} route" in said.out
+    assert "packed linear layers" in said.out
+    assert (f"warning: logits t-s: prefixes are not shared: {why}" in said.err) == bool(why)
+
+
+def test_shards_without_actual_are_reused_beside_new_ones(kiln, tiny):
+    whole = teach(kiln, tiny, pairs(30), shard_rows=8)
+    first = whole.manifest["shards"][0]
+    tensors, facts = safetensors.torch.load_file(whole.path / first["file"]), dict(whole.shard(0).facts)
+    del tensors["actual"], facts["route"]
+    old = safetensors.torch.save(tensors, {"tokenkiln": json.dumps(facts)})
+    kiln.write(f"data/.work/resume/logits-t-s/{hashlib.sha256(old).hexdigest()}-{first['file']}", old)
+    mixed = teach(kiln, tiny, pairs(30), shard_rows=8)
+    assert (mixed.path / first["file"]).read_bytes() == old
+    assert [rows.actual is None for rows in mixed] == [i < first["examples"] for i in range(30)]
+    assert verify_workspace(kiln.root, 30)
 
 
 def test_golden_output(kiln, tmp_path):

@@ -43,3 +43,8 @@ def names_and_plan(kiln, teacher):
 )
 def test_shards_and_plans_keep_the_names_of_the_first_release(kiln, teacher, names, plan):
     assert names_and_plan(kiln, teacher) == (names, plan)
+
+
+def test_chat_templates_in_a_teachers_folder_do_not_rename_its_shards(kiln):
+    kiln.write("m/additional_chat_templates/tool_use.jinja", "tools")
+    assert names_and_plan(kiln, LOCAL)[0][0] == "ab3857c0260d0f69ebff078b6fd5b9bb"

@@ -57,11 +57,11 @@ class FlashAttention(BlockAttention):
         size = -(-max(layer.key_size, layer.value_size) // 8) * 8
         padded = [_widen(tensor, size) for tensor in (query.transpose(0, 1), key, value)]
         output, logsumexp = kernel(padded[0], padded[1], padded[2], layout, call.scale, layer.reach.window)
-        output = output[..., : layer.value_size]
+        output = output.narrow(2, 0, layer.value_size)
         if call.sinks is None:
             return output
         # Beside a sink, the keys keep sum / (sum + exp(sink)) of the weight.
-        return (output * torch.sigmoid(logsumexp.T - call.sinks.float())[..., None]).to(output.dtype)
+        return (output * torch.sigmoid(logsumexp.T - call.sinks.float()).unsqueeze(2)).to(output.dtype)
 
     def _lay_out(self, reach: Reach, device: torch.device) -> tuple[Tensor, Layout]:
         queries, keys = zip(*_runs(self.forest, reach), strict=True)

@@ -71,7 +71,7 @@ def fused_gelu(module: nn.Module) -> Kernel | None:
 
 
 def fused_norm(module: nn.Module) -> Kernel | None:
-    """Llama's form of RMSNorm, which most models share."""
+    """On CUDA, Llama's form of RMSNorm, which most models share."""
     norm: Any = module
     if not type(module).__name__.endswith("RMSNorm") or not hasattr(module, "variance_epsilon"):
         return None
@@ -79,11 +79,6 @@ def fused_norm(module: nn.Module) -> Kernel | None:
         return None
 
     def forward(x: Tensor) -> Tensor:
-        if not x.is_cpu:
-            return nn.functional.rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon)
-        # A CPU has no fused kernel, so this makes as few passes and new tensors as it can.
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = length.square_().div_(x.shape[-1]).add_(norm.variance_epsilon).rsqrt_()
-        return (x * scale).to(x.dtype).mul_(norm.weight)
+        return nn.functional.rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon)
 
     return Kernel("fused RMSNorm", forward, len(norm.weight))

@@ -88,7 +88,18 @@ class _Probe:
         a, b = (np.arange(2 * length).reshape(2, length) * 7919 + 11) % model.vocab_size
         self._model = model
         self._sequences = [a, np.concatenate([a[: length // 3], b[: length // 2]]), b[1:]]
-        self._expected = torch.cat([model.hidden_padded([tokens])[0] for tokens in self._sequences]).float()
+        expected = self._plain_logits()
+        self._finite = expected.isfinite()  # logits that are not are reported later, with the row that has them
+        self._expected = expected.where(self._finite, 0)
+        spread, size = self._expected.std(-1).mean(), self._expected.abs()
+        exact = model.model.dtype == torch.float32
+        usual = 2e-4 * spread + 1e-5 * size.max() if exact else 0.05 * spread + 0.005 * size.mean()
+        # Some models, mixtures of experts above all, magnify rounding. Changing their inputs' last bit shows how much.
+        with model.model.get_input_embeddings().register_forward_hook(_change_last_bit):
+            self._allowed = max(float(usual), 2 * self._distance(self._plain_logits()))
+
+    def _plain_logits(self) -> Tensor:
+        return torch.cat([self._model.hidden_padded([tokens])[0] for tokens in self._sequences]).float()
 
     def check_padded(self) -> None:
         rows = self._model.hidden_padded(self._sequences)
@@ -101,15 +112,19 @@ class _Probe:
         self._compare(hidden[np.concatenate(forest.paths)])
 
     def _compare(self, hidden: Tensor) -> None:
-        expected = self._expected
-        finite = expected.isfinite()  # logits that are not are reported later, with the row that has them
-        error = (self._model.head(hidden).to(expected.device) - expected)[finite].abs()
-        if not len(error):
-            return
-        size, spread = expected[finite].abs(), expected.where(finite, 0).std(-1).mean()
+        distance = self._distance(self._model.head(hidden))
+        if not distance <= self._allowed:
+            raise Unsupported(f"logits differ from a plain forward pass by {distance:.2g}")
+
+    def _distance(self, logits: Tensor) -> float:
+        error = (logits.to(self._expected.device).where(self._finite, 0) - self._expected).abs()
         if self._model.model.dtype == torch.float32:
-            found, allowed = error.max(), 2e-4 * spread + 1e-5 * size.max()
-        else:
-            found, allowed = error.mean(), 0.05 * spread + 0.005 * size.mean()
-        if not found <= allowed:
-            raise Unsupported(f"logits differ from a plain forward pass by {float(found):.2g}")
+            return float(error.max())
+        # Rounding can send a token to another expert, so it is each sequence's typical position that counts.
+        by_sequence = error.mean(1).split([len(tokens) for tokens in self._sequences])
+        return float(torch.stack([errors.median() for errors in by_sequence]).max())
+
+
+def _change_last_bit(module: Any, inputs: Any, embeddings: Tensor) -> Tensor:
+    signs = torch.randint(-1, 2, embeddings.shape, generator=torch.Generator().manual_seed(0)).to(embeddings)
+    return embeddings + embeddings * signs * torch.finfo(embeddings.dtype).eps

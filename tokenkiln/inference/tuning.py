@@ -25,12 +25,13 @@ class Tuning:
         # oneDNN keeps kernels for a thousand shapes, and every batch has a new one: memory would grow with the data.
         for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(name, "32")
-        makers: list[Maker] = [kernels.fused_gelu, kernels.fused_norm]
+        makers: list[Maker] = [kernels.fused_gelu]
         head = model.get_output_embeddings()
         if device.type == "cpu" and self._can_pack(model):
             makers.append(kernels.packed_linear)
             self._try(kernels.packed_head, head, device)
         if device.type == "cuda":
+            makers.append(kernels.fused_norm)
             self._try(kernels.float32_head, head, device)
         for module in body.modules():
             for make in makers:
@@ -85,4 +86,4 @@ class Tuning:
 def _sample(module: nn.Module, width: int, device: torch.device) -> torch.Tensor:
     weight = next(module.parameters(), torch.empty(0))  # an activation is compared in float32, on any model
     place = device if weight.is_meta else weight.device
-    return torch.linspace(-4, 4, width, device=place).to(weight.dtype)[None, None]
+    return torch.randn(1, 1, width, generator=torch.Generator().manual_seed(0)).mul(2).to(place, weight.dtype)
