@@ -1,0 +1,88 @@
+"""Starts the real vLLM, on loopback, from the environment whose Python TOKENKILN_TEST_VLLM names."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+PYTHON = os.environ.get("TOKENKILN_TEST_VLLM")
+_ENVIRONMENT = {  # no usage reports, and no probe for the host's address
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+_OFFLINE = """
+import json, sys, time
+from vllm import LLM, SamplingParams
+
+llm = LLM(sys.argv[1], dtype=sys.argv[2], max_logprobs=128, max_model_len=2048, enforce_eager=True)
+settings = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=100, detokenize=False, flat_logprobs=True)
+for line in sys.stdin:
+    prompts = [{"prompt_token_ids": ids} for ids in json.loads(line)]
+    start = time.perf_counter()
+    llm.generate(prompts, settings, use_tqdm=False)
+    print("\\nseconds", time.perf_counter() - start, flush=True)
+"""
+
+
+@contextmanager
+def _process(*arguments: str, **options: Any) -> Iterator[subprocess.Popen[str]]:
+    if not PYTHON:
+        sys.exit("Set TOKENKILN_TEST_VLLM to the Python of an environment that has vLLM.")
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"} | _ENVIRONMENT
+    with subprocess.Popen([PYTHON, *arguments], env=environment, text=True, start_new_session=True, **options) as child:
+        try:
+            yield child
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+
+
+@contextmanager
+def server(folder: Path, dtype: str, log: Path) -> Iterator[str]:
+    """Its address, once it answers. That takes a minute or more."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = f"--host 127.0.0.1 --port {port} --dtype {dtype} --max-logprobs 128 --max-model-len 2048 --enforce-eager"
+    command = ["-m", "vllm.entrypoints.openai.api_server", "--model", str(folder), *flags.split()]
+    with log.open("w") as output, _process(*command, stdout=output, stderr=output) as child:
+        url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 600
+        while child.poll() is None and time.monotonic() < deadline:
+            try:
+                urllib.request.urlopen(f"{url}/v1/models", timeout=5).close()
+                break
+            except OSError:
+                time.sleep(1)
+        else:
+            raise RuntimeError(f"vLLM did not start:\n{log.read_text()[-3000:]}")
+        yield url
+
+
+@contextmanager
+def offline(folder: Path, dtype: str) -> Iterator[Callable[[list[list[int]]], float]]:
+    """A function that times vLLM's fastest way to the top 100 of these sequences. Between calls vLLM is frozen."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with _process("-c", _OFFLINE, str(folder), dtype, **pipes) as child:
+
+        def run(sequences: list[list[int]]) -> float:
+            assert child.stdin and child.stdout
+            os.killpg(child.pid, signal.SIGCONT)
+            print(json.dumps(sequences), file=child.stdin, flush=True)
+            answer = next(line for line in child.stdout if line.startswith("seconds "))
+            os.killpg(child.pid, signal.SIGSTOP)  # its idle processes poll, and would slow the other side
+            return float(answer.split()[1])
+
+        yield run

@@ -1,0 +1,65 @@
+"""A real vLLM server beside the local engine, under the real DVC."""
+
+import numpy as np
+import pytest
+from support.kiln import SMOL
+
+from benchmarks import vllm_peer
+from tokenkiln import hub
+
+pytestmark = [
+    pytest.mark.peers,
+    pytest.mark.skipif(not vllm_peer.PYTHON, reason="TOKENKILN_TEST_VLLM does not name a Python that has vLLM"),
+]
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    folder = hub.snapshot("teacher", SMOL["repo"], None, hub.MODEL_FILES)
+    with vllm_peer.server(folder, "float32", tmp_path_factory.mktemp("vllm") / "log") as address:
+        yield address
+
+
+def test_rows_and_predictions_agree_with_the_local_ones(kiln, shared, url):
+    sources = {
+        "xquad": {"path": shared / "context_qa/xquad.en.json", "format": "context_qa", "limit": 20},
+        "alpaca": {"path": shared / "alpaca/alpaca_en_demo.json", "format": "alpaca", "limit": 12},
+    }
+    engines = {"local": SMOL | {"dtype": "float32"}, "served": SMOL | {"dtype": "float32", "engine": "vllm"}}
+    quiz = {"path": "data/sample/quiz.jsonl", "limit": 8}
+    kiln.params(
+        {
+            "sources": sources,
+            "teachers": {name: entry | {"store_dtype": "float32"} for name, entry in engines.items()},
+            "models": engines,
+            "tasks": {"say": quiz | {"max_new_tokens": 12, "stop": [" is"]}, "rate": quiz | {"score": "likelihood"}},
+            "runtime": {"servers": [url]},
+        }
+    )
+    kiln.repro()
+    assert "warning: teachers.served" not in kiln.output
+    largest = 0
+    for source in sources:
+        local, served = (kiln.ws.teacher(name, source) for name in engines)
+        assert (local.manifest["route"], served.manifest["route"]) == ("forest", "server")
+        for ours, theirs in zip(local, served, strict=True):
+            largest = max(
+                largest, np.abs(ours.logprobs - theirs.logprobs).max(), np.abs(ours.actual - theirs.actual).max()
+            )
+            assert (ours.ids == theirs.ids).mean() > 0.98  # neighbours closer than the rounding may change places
+            assert ours.ids[:, 0].tolist() == theirs.ids[:, 0].tolist()
+    print(f"largest difference: {largest:.2g}")
+    assert largest < 1e-3
+    for task in ("say", "rate"):
+        local, served = (kiln.lines(f"predictions/{name}/{task}/predictions.jsonl") for name in engines)
+        for ours, theirs in zip(local, served, strict=True):
+            np.testing.assert_allclose(ours.pop("logprobs", []), theirs.pop("logprobs", []), atol=1e-3)
+            assert ours == theirs
+    kiln.cli("verify", "--recompute", "2")
+
+
+def test_too_many_entries_are_refused_with_the_flag(kiln, url):
+    source = {"path": "data/sample/instructions.jsonl", "format": "alpaca"}
+    teacher = SMOL | {"engine": "vllm", "top_k": 200}
+    kiln.params({"sources": {"s": source}, "teachers": {"t": teacher}, "runtime": {"servers": [url]}})
+    assert "--max-logprobs 200" in kiln.shell("dvc", "repro", "logits", ok=False)
