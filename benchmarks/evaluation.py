@@ -11,7 +11,9 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.common import SMALL, data, run_stages, timed, workspace, write_rows
-from tokenkiln import Workspace, models
+from tokenkiln import Workspace
+from tokenkiln.engines import opening
+from tokenkiln.tokenization.resolve import resolve_tokenizer
 
 GPT2 = "openai-community/gpt2"
 
@@ -20,9 +22,12 @@ def _ours(root: Path, repo: str, task: dict[str, Any]) -> tuple[float, list[dict
     """Tokenizing with the cache off, predicting and scoring."""
     params = {"tasks": {"k": task}, "models": {"m": {"repo": repo}}, "runtime": {"prompt_cache": "off"}}
     resolved = run_stages(root, params, "task", "pretokenize")
-    plan = resolved.plans["predict", "m-k"].weights
-    loaded = models.load_model(plan, resolved.site.locate(plan.origin), resolved.site.runtime)
-    with mock.patch.object(models, "load_model", return_value=loaded):
+    plan = resolved.plans["predict", "m-k"]
+    engine = opening.open_engine(plan.weights, resolved.site, resolve_tokenizer(plan.tokenizer, resolved.site))
+    with (
+        mock.patch.object(engine, "start", return_value=engine.start()),
+        mock.patch.object(opening, "open_engine", return_value=engine),
+    ):
         seconds, _ = timed(lambda: run_stages(root, params, "pretokenize", "predict", "evaluate"))
     return seconds, [json.loads(line) for line in (root / "data/eval/m/k/records.jsonl").open(encoding="utf-8")]
 

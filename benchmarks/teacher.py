@@ -1,6 +1,6 @@
 """The teacher stage on a CPU.
 
-python -m benchmarks.teacher [xquad] [alpaca] [storage] [memory] [edit]
+python -m benchmarks.teacher [xquad] [alpaca] [windows] [storage] [memory] [edit]
 """
 
 import json
@@ -11,16 +11,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from tokenkiln.models import load_model
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
+from benchmarks.architectures import build
 from benchmarks.common import LARGE, SMALL, data, instructions, process, run_stages, timed, workspace, write_rows
 from benchmarks.teacher_loop import matmul_rate, one_at_a_time, useful_flops
 from tokenkiln import Workspace
+from tokenkiln.engines.opening import open_engine
 from tokenkiln.inference.forest import Forest, lexical_order
+from tokenkiln.inference.requests import Request
+from tokenkiln.inference.routes import fastest
+from tokenkiln.inference.scoring import Scorer
 from tokenkiln.loading.loss import sparse_kl
 from tokenkiln.logits.compute import Teacher
 from tokenkiln.logits.sharding import shards
+from tokenkiln.tokenization.tokenizer import Tokenizer
 
 PREPARE = ("download", "tokenizer", "format")
 
@@ -29,46 +34,93 @@ def _plain(repo: str) -> Any:
     return AutoModelForCausalLM.from_pretrained(repo, dtype=torch.float32).eval()
 
 
+class TeacherPass:
+    """The stage's own work on one source, from its examples to its shards' files, with the model loaded."""
+
+    def __init__(self, root: Path, source: dict[str, Any], teacher: dict[str, Any], runtime: Any = None) -> None:
+        params = {"sources": {"s": source}, "teachers": {"t": {"repo": SMALL} | teacher}, "runtime": runtime or {}}
+        resolved = run_stages(root, params, *PREPARE)
+        self.plan, self.site = resolved.plans["logits", "t-s"].scoring, resolved.site
+        self.examples, self._tokenizer = Workspace(root).examples("s"), Tokenizer(root / "data/tokenizer")
+        self.engine: Any = open_engine(self.plan.model, self.site, self._tokenizer)
+        self.engine.start(self.plan.storing.top_k).report("teacher")
+        inputs = [example.tokens[: np.flatnonzero(example.mask)[-1]] for example in self.examples]
+        self._distinct = len(Forest.grow([inputs[i] for i in lexical_order(inputs)]).tokens)
+
+    def run(self) -> None:
+        vocab_size = self._tokenizer.vocab_size
+        Teacher(self.engine, self.plan.storing, vocab_size).run(
+            shards(self.examples, self.plan, vocab_size),
+            lambda work, content: (self.site.root / work.file).write_bytes(content),
+        )
+
+    def describe(self) -> str:
+        return f"{len(self.examples)} examples, {len(self.examples.tokens):,} tokens, {self._distinct:,} distinct"
+
+    def share(self, seconds: float) -> str:
+        model = self.engine.model.model
+        achieved = useful_flops(model, self._distinct, self.examples.manifest["targets"]) / seconds
+        rate = matmul_rate(torch.device("cpu"), model.dtype)
+        return f"{achieved / 1e9:.0f} of {rate / 1e9:.0f} GFLOP/s, {achieved / rate:.0%}"
+
+
+def xquad_questions(root: Path) -> dict[str, Any]:
+    """Every tenth passage, with all of its questions."""
+    articles = json.loads(data("context_qa/xquad.en.json").read_bytes())["data"]
+    passages = [passage for article in articles for passage in article["paragraphs"]]
+    (root / "xquad.json").write_text(json.dumps({"data": [{"paragraphs": passages[5::10]}]}))
+    return {"path": "xquad.json", "format": "context_qa"}
+
+
+def alpaca_rows(count: int) -> dict[str, Any]:
+    return {"path": str(data("alpaca/alpaca_en_demo.json")), "format": "alpaca", "limit": count}
+
+
 def _speed(root: Path, source: dict[str, Any]) -> None:
     """Loading the model is left out on both sides, and the loop is given its ids for free."""
-    resolved = run_stages(root, {"sources": {"s": source}, "teachers": {"t": {"repo": SMALL}}}, *PREPARE)
-    plan, examples = resolved.plans["logits", "t-s"].scoring, Workspace(root).examples("s")
-    plain, ids = _plain(SMALL), [example.tokens.tolist() for example in examples]
-    model = load_model(plan.model, resolved.site.locate(plan.model.origin), resolved.site.runtime)
-    teacher = Teacher("t", model, plan.storing, model.vocab_size, None)
+    ours = TeacherPass(root, source, {})
+    plain, ids = _plain(SMALL), [example.tokens.tolist() for example in ours.examples]
     one_at_a_time(plain, ids[:2], 100)
     loop, _ = timed(lambda: one_at_a_time(plain, ids, 100))
-    works = shards(examples, plan, model.vocab_size)
-    ours, _ = timed(lambda: teacher.run(works, lambda work, content: (root / work.file).write_bytes(content)))
-    inputs = [example.tokens[: np.flatnonzero(example.mask)[-1]] for example in examples]
-    distinct = len(Forest.grow([inputs[i] for i in lexical_order(inputs)]).tokens)
-    achieved = useful_flops(plain, distinct, examples.manifest["targets"]) / ours
-    rate = matmul_rate(torch.device("cpu"), torch.float32)
-    print(
-        f"{len(examples)} examples, {len(examples.tokens):,} tokens, {distinct:,} distinct: "
-        f"loop {loop:.1f} s, tokenkiln {ours:.1f} s"
-    )
-    print(f"  {loop / ours:.2f}x; {achieved / 1e9:.0f} of {rate / 1e9:.0f} GFLOP/s, {achieved / rate:.0%}")
+    seconds, _ = timed(ours.run)
+    print(f"{ours.describe()}: loop {loop:.1f} s, tokenkiln {seconds:.1f} s")
+    print(f"  {loop / seconds:.2f}x; {ours.share(seconds)}")
 
 
 def xquad(root: Path) -> None:
-    """Every tenth passage, with all of its questions."""
-    passages = [
-        passage
-        for article in json.loads(data("context_qa/xquad.en.json").read_bytes())["data"]
-        for passage in article["paragraphs"]
-    ]
-    (root / "xquad.json").write_text(json.dumps({"data": [{"paragraphs": passages[5::10]}]}))
-    _speed(root, {"path": "xquad.json", "format": "context_qa"})
+    _speed(root, xquad_questions(root))
 
 
 def alpaca(root: Path) -> None:
-    _speed(root, {"path": str(data("alpaca/alpaca_en_demo.json")), "format": "alpaca", "limit": 50})
+    _speed(root, alpaca_rows(50))
+
+
+def windows(root: Path) -> None:
+    """Contexts of four windows with five questions each, as in XQuAD, on the forest route and on the padded one."""
+    rng, requests = np.random.default_rng(0), []
+    for context in rng.integers(2, 4096, (12, 4 * 128)):
+        for question, answer in zip(rng.integers(10, 30, 5), rng.integers(3, 12, 5), strict=True):
+            tokens = np.append(context, rng.integers(2, 4096, question + answer))
+            requests.append(Request(tokens, np.arange(len(tokens) - answer, len(tokens))))
+    shape = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "sliding_window": 128}
+    shape |= {"num_hidden_layers": 4, "max_position_embeddings": 1024, "initializer_range": 0.05}
+    for name in ("gemma3", "gpt_oss"):
+        build(name, **shape, layer_types=["sliding_attention", "full_attention"] * 2).save_pretrained(root / name)
+        model, best, scores = fastest(_plain(str(root / name))), {}, {}
+        for route in ("padded", "forest") * 3:
+            model.route = route
+            seconds, scores[route] = timed(lambda model=model: Scorer(model).submit(requests, 100)())
+            best[route] = min(seconds, best.get(route, seconds))
+        apart = np.abs(scores["padded"].logprobs - scores["forest"].logprobs).max()
+        print(
+            f"{name}: padded {best['padded']:.2f} s, forest {best['forest']:.2f} s: "
+            f"{best['padded'] / best['forest']:.2f}x; largest difference {apart:.1g}"
+        )
 
 
 def storage(root: Path) -> None:
     """The error is the relative L2 error of the gradient on the student's logits, against full distillation."""
-    source = {"path": str(data("alpaca/alpaca_en_demo.json")), "format": "alpaca", "limit": 40}
+    source = alpaca_rows(40)
     run_stages(
         root,
         {"sources": {"s": source}, "teachers": {"t": {"repo": LARGE, "top_k": 128, "min_prob": 0.001}}},
@@ -131,7 +183,7 @@ def edit(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (xquad, alpaca, storage, memory, edit)}
+    parts = {part.__name__: part for part in (xquad, alpaca, windows, storage, memory, edit)}
     for name in sys.argv[1:] or parts:
         with workspace() as folder:
             parts[name](folder)

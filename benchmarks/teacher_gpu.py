@@ -1,69 +1,155 @@
-"""A random 1B model with a 128k vocabulary on a GPU, beside the one-example loop. Needs torch, transformers and numpy.
+"""The GPU check: every route against a plain forward pass, then a random 1B and 8B teacher beside the simple loop.
 
-python -m benchmarks.teacher_gpu [--rows 2000] [--batch-tokens N] [--smoke]
+python -m benchmarks.teacher_gpu [--out gpu_check.json] [--rows 2000] [--batch-tokens N] [--smoke]
+
+Needs only torch, transformers, accelerate and numpy, and 17 GB in the temporary folder. It stops within 8 minutes,
+writes its JSON file after every part, and exits with 1 if a part failed or did not run.
 """
 
 import argparse
+import dataclasses
+import gc
+import json
+import shutil
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+import transformers
 
+from benchmarks.architectures import ROUTES
+from benchmarks.gpu_checks import Result, check_architecture, check_out_of_memory, started
 from benchmarks.teacher_loop import matmul_rate, one_at_a_time, seconds, useful_flops
-from tokenkiln.inference.model import LanguageModel
-from tokenkiln.inference.scoring import Request, Scorer
+from tokenkiln.config.schema import Runtime, Storing
+from tokenkiln.engines.local import LocalEngine
+from tokenkiln.engines.reference import ReferenceEngine
+from tokenkiln.logits.compute import Teacher
+from tokenkiln.logits.work import Work
 
-SHARD_ROWS, TOP_K = 100, 100
+SHARD_ROWS, TOP_K, LIMIT_S = 100, 100, 450
+SHAPES = {  # Llama 3's
+    "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
+    "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+    "smoke": {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 1000},
+}
+SMOKE_NAMES = ("llama", "gemma2", "gpt_oss", "qwen3_5", "mistral3_vision")
+
+
+class OutOfTime(BaseException):
+    pass
+
+
+def _shards(rows: int, vocab: int) -> Iterator[Work]:
+    """Lengths like Alpaca's under a chat template. No prefix is shared, so every token is computed."""
+    rng = np.random.default_rng(0)
+    for first in range(0, rows, SHARD_ROWS):
+        count = min(SHARD_ROWS, rows - first)
+        prompts, answers = rng.integers(40, 90, count), rng.lognormal(4.5, 0.9, count).astype(int).clip(2, 900)
+        mask = np.concatenate([np.repeat([0, 1], lengths) for lengths in zip(prompts, answers, strict=True)])
+        offsets = np.cumsum([0, *(prompts + answers)])
+        yield Work(f"{first}.safetensors", rng.integers(0, vocab, len(mask)), mask, offsets, first + np.arange(count))
+
+
+def measure(size: str, rows: int, scratch: Path, runtime: Runtime) -> Result:
+    """Both sides load the same folder, and loading is left out. Ours also encodes and writes its shards."""
+    folder, device = scratch / size, torch.device(runtime.device)
+    shape = {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8} | SHAPES[size]
+    with device:
+        config = transformers.LlamaConfig(**shape)
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    works = list(_shards(rows, config.vocab_size))
+    examples = [part.tolist() for work in works for part in np.split(work.tokens, work.offsets[1:-1])]
+
+    plain = started(ReferenceEngine, folder, "auto", runtime).model.model
+    one_at_a_time(plain, examples[:20], TOP_K)
+    loop = seconds(partial(one_at_a_time, plain, examples, TOP_K), device)
+    del plain
+    gc.collect()
+
+    engine = started(LocalEngine, folder, "auto", runtime)
+    teacher = Teacher(engine, Storing(top_k=TOP_K), config.vocab_size)
+
+    def run(chosen: list[Work]) -> None:
+        teacher.run(chosen, lambda work, content: (folder / work.file).write_bytes(content))
+
+    run(works[:1])
+    ours, rate = seconds(partial(run, works), device), matmul_rate(device, engine.model.model.dtype)
+    tokens, targets = sum(map(len, examples)) - len(examples), sum(int(work.mask.sum()) for work in works)
+    shutil.rmtree(folder)
+    return {
+        "ok": engine.setup.route == "forest",
+        "setup": engine.setup.description,
+        "fallbacks": engine.setup.fallbacks,
+        "rows": rows,
+        "loop_seconds": loop,
+        "seconds": ours,
+        "times_the_loop": loop / ours,
+        "tokens_per_second": tokens / ours,
+        "matrix_tflops": rate / 1e12,
+        "share_of_matrix_rate": useful_flops(engine.model.model, tokens, targets) / ours / rate,
+    }
+
+
+def _parts(options: argparse.Namespace, scratch: Path) -> dict[str, Callable[[], Result]]:
+    runtime = Runtime(device="cpu" if options.smoke else "cuda", batch_tokens=options.batch_tokens)
+    half = "bfloat16" if options.smoke else "auto"
+    parts: dict[str, Callable[[], Result]] = {}
+    for name in SMOKE_NAMES if options.smoke else ROUTES:
+        parts[f"{name}, float32"] = partial(check_architecture, name, scratch, runtime, "float32")
+        parts[f"{name}, half precision"] = partial(check_architecture, name, scratch, runtime, half)
+    spread = dataclasses.replace(runtime, device_map="cpu" if options.smoke else "balanced")
+    parts["device_map"] = partial(check_architecture, "gpt_oss", scratch, spread, half)
+    parts["out of memory"] = partial(check_out_of_memory, scratch, dataclasses.replace(runtime, batch_tokens=None))
+    sizes = {"smoke": min(options.rows, 20)} if options.smoke else {"1B": options.rows, "8B": -(-options.rows // 2)}
+    for size, rows in sizes.items():
+        parts[f"speed, {size}"] = partial(measure, size, rows, scratch, runtime)
+    return parts
+
+
+def _out_of_time(*_: object) -> None:
+    raise OutOfTime
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=2000)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, default=Path("gpu_check.json"))
+    parser.add_argument("--rows", type=int, default=2000, help="for the 1B model; the 8B one gets half")
     parser.add_argument("--batch-tokens", type=int)
-    parser.add_argument("--smoke", action="store_true", help="a tiny model on the CPU, to check this script")
+    parser.add_argument("--smoke", action="store_true", help="a few tiny models on the CPU, to check this script")
     options = parser.parse_args()
     if not (options.smoke or torch.cuda.is_available()):
-        parser.error("there is no CUDA device")
-    device, dtype = (torch.device("cpu"), torch.float32) if options.smoke else (torch.device("cuda"), torch.bfloat16)
-    vocab, width, layers = (1000, 64, 2) if options.smoke else (128_256, 2048, 16)
-    shape = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers, "vocab_size": vocab}
-    with device:
-        config = LlamaConfig(**shape, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-
-    # Lengths like Alpaca's under a chat template. No prefix is shared, so every token is computed.
-    rng = np.random.default_rng(0)
-    lengths = zip(
-        rng.integers(40, 90, options.rows), rng.lognormal(4.5, 0.9, options.rows).astype(int).clip(2, 900), strict=True
-    )
-    requests = [
-        Request(rng.integers(0, vocab, prompt + answer), prompt + np.arange(answer)) for prompt, answer in lengths
-    ]
-    examples = [request.tokens.tolist() for request in requests]
-    one_at_a_time(model, examples[:20], TOP_K)
-    loop = seconds(lambda: one_at_a_time(model, examples, TOP_K), device)
-
-    scorer = Scorer(LanguageModel(model), options.batch_tokens)
-
-    def fast() -> None:
-        pending = None
-        for start in range(0, len(requests), SHARD_ROWS):
-            earlier, pending = pending, scorer.submit(requests[start : start + SHARD_ROWS], TOP_K)
-            if earlier:
-                earlier()
-        if pending:
-            pending()
-
-    scorer.submit(requests[:SHARD_ROWS], TOP_K)()
-    ours, rate = seconds(fast, device), matmul_rate(device, dtype)
-    tokens = sum(len(example) - 1 for example in examples)
-    achieved = useful_flops(model, tokens, sum(len(request.at) for request in requests)) / ours
-    print(
-        f"{torch.cuda.get_device_name() if device.type == 'cuda' else 'CPU'}, "
-        f"route {scorer.model.route}, {scorer.model.attention.__name__}"
-    )
-    print(f"loop {loop:.2f} s; tokenkiln {ours:.2f} s, {tokens / ours:,.0f} tokens/s: {loop / ours:.1f}x")
-    print(f"{achieved / 1e12:.1f} of {rate / 1e12:.1f} TFLOP/s: {achieved / rate:.0%}")
+        parser.error("there is no CUDA device. --smoke runs without one")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    signal.signal(signal.SIGALRM, _out_of_time)
+    signal.alarm(LIMIT_S)
+    machine = {
+        "device": "CPU" if options.smoke else torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "transformers": transformers.__version__,
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        parts = _parts(options, Path(scratch))
+        results: dict[str, Result] = {name: {"ok": False, "error": "the time ran out"} for name in parts}
+        try:
+            for name, part in parts.items():
+                try:
+                    results[name] = part()
+                except Exception:  # the other parts still say what works
+                    results[name] = {"ok": False, "error": traceback.format_exc()}
+                print(f"{'ok' if results[name]['ok'] else 'FAILED'} {name}: {json.dumps(results[name])}", flush=True)
+                options.out.write_text(json.dumps(machine | {"parts": results}, indent=1))
+                gc.collect()
+        except OutOfTime:
+            print("the time ran out")
+    signal.alarm(0)
+    sys.exit(0 if all(result["ok"] for result in results.values()) else 1)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
-"""The baseline for teachers, and the matrix-product rate that bounds them. Needs only torch."""
+"""The baseline for teachers, and the matrix-product rate that bounds them."""
 
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+
+from tokenkiln.inference.kernels import cpu_has_units_for
 
 
 @torch.no_grad()
@@ -29,6 +31,8 @@ def seconds(work: Callable[[], Any], device: torch.device) -> float:
 @torch.inference_mode()
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     """The best FLOP/s of large square products. On a CPU, the better of torch's default and oneDNN's packed weights."""
+    if device.type == "cpu" and not cpu_has_units_for(dtype):
+        dtype = torch.float32  # which is then the fastest way to multiply them
     n = 8192 if device.type == "cuda" else 2048
     a = torch.randn(n, n, device=device, dtype=dtype)
     kernels = [lambda: a @ a.T]

@@ -1,5 +1,8 @@
 """The CUDA branch as far as a CPU can take it: stand-in kernels for the numbers, and fake tensors for the calls."""
 
+import json
+import subprocess
+import sys
 from itertools import pairwise
 
 import numpy as np
@@ -158,3 +161,16 @@ def test_trainer_and_accelerate_take_the_card_that_was_asked_for(monkeypatch, tm
         assert arguments.device == PartialState().device == current[-1] == torch.device("cuda:1")
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_the_gpu_check_runs_on_a_cpu_without_the_pipelines_packages(tmp_path):
+    absent = "dvc hydra omegaconf datasets pyarrow orjson msgspec aiohttp fastokens tiktoken xxhash zstandard ruamel"
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent.split()}))\n"
+    code += "from benchmarks.teacher_gpu import main; main()"
+    command = [sys.executable, "-c", code, "--smoke", "--out", tmp_path / "check.json"]
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    parts = json.loads((tmp_path / "check.json").read_text())["parts"]
+    assert {route for part in parts.values() for route in part.get("errors", ())} >= {"forest", "padded", "plain"}
+    assert parts["out of memory"]["generation"]["budget"][1] < 2048
+    assert parts["speed, smoke"]["times_the_loop"] > 0

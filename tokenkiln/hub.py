@@ -122,7 +122,7 @@ def snapshot(key: str, repo: str, commit: str | None, patterns: Sequence[str]) -
     from huggingface_hub import snapshot_download, utils
 
     if not sys.stderr.isatty():
-        utils.disable_progress_bars("huggingface_hub.snapshot_download")
+        utils.disable_progress_bars()
     top_level = [pattern for pattern in patterns if pattern != _TEMPLATES]
     fetch = partial(snapshot_download, repo, revision=commit)
     with hub_errors(key, repo):
