@@ -12,7 +12,7 @@ from tokenkiln.inference.devices import upload
 from tokenkiln.inference.forest import Forest
 from tokenkiln.inference.layers import Reach
 
-_BLOCK_TOKENS = {"cuda": 512, "cpu": 192}  # a GPU pays more for each call, and a CPU for each masked score
+_BLOCK_TOKENS = {"cuda": 512, "cpu": 96}  # a GPU pays more for each call, and a CPU for each masked score
 _KEPT_MASK_CELLS = 2**24
 
 

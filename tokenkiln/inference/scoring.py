@@ -47,8 +47,10 @@ class Scorer:
         logits[:, width:] = -torch.inf
         values, ids = top_k(logits, min(k, width))
         # Normalise before rounding: bfloat16 cannot tell 20.0 from 20.06.
-        plain = logits.log_softmax(1)
-        logprobs = (plain if temperature == 1 else logits.div_(temperature).log_softmax(1)).gather(1, ids)
+        # It is done in place, since a CPU takes longer to get a second matrix's memory than to fill it.
+        tempered = logits if temperature == 1 else (logits / temperature).log_softmax(1)
+        plain = torch.log_softmax(logits, 1, out=logits)
+        logprobs = tempered.gather(1, ids)
         return [
             ids.int(),
             logprobs,

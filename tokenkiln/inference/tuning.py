@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tokenkiln.inference import kernels
-from tokenkiln.inference.devices import is_out_of_memory
+from tokenkiln.inference.devices import is_out_of_memory, keep_freed_memory
 from tokenkiln.inference.kernels import Kernel
 
 Maker = Callable[[nn.Module], Kernel | None]
@@ -27,6 +27,8 @@ class Tuning:
             os.environ.setdefault(name, "32")
         makers: list[Maker] = [kernels.fused_gelu]
         head = model.get_output_embeddings()
+        if device.type == "cpu":
+            keep_freed_memory()
         if device.type == "cpu" and self._can_pack(model):
             makers.append(kernels.packed_linear)
             self._try(kernels.packed_head, head, device)

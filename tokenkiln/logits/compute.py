@@ -1,9 +1,7 @@
 """From one shard's examples to its file's bytes."""
 
-import ctypes
 import dataclasses
 import json
-import platform
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +14,7 @@ import torch
 from tokenkiln.config.schema import Storing
 from tokenkiln.engines.base import Engine
 from tokenkiln.errors import KilnError
+from tokenkiln.inference.devices import return_freed_memory
 from tokenkiln.inference.requests import Request, Scores
 from tokenkiln.logits.work import Work
 
@@ -46,7 +45,7 @@ class Teacher:
 
         def finish(work: Work, encode: Callable[[], bytes]) -> None:
             sink(work, encode())
-            _release_freed_memory()
+            return_freed_memory()
 
         writer = ThreadPoolExecutor(1)
         pending: deque[tuple[Future[None], int]] = deque()
@@ -101,12 +100,6 @@ class Teacher:
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         tensors["logprobs"] = torch.from_numpy(logprobs[kept]).to(getattr(torch, self._storing.store_dtype))
         return safetensors.torch.save(tensors, {"tokenkiln": json.dumps(facts, separators=(",", ":"))})
-
-
-def _release_freed_memory() -> None:
-    """Shards differ in size, so glibc would otherwise hold on to more and more gaps between them."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _ranks(k: int) -> Iterator[int]:
