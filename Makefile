@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run test lint peers install
+.PHONY: run test lint peers oldest install
 
 run: install
 	"$(BIN)/dvc" repro
@@ -19,6 +19,13 @@ lint: install
 peers: install
 	"$(BIN)/pip" install --quiet -c constraints.txt -e ".[peers]"
 	"$(BIN)/pip" install --quiet --no-deps -c constraints.txt axolotl
+
+# The tests on the lowest version that pyproject.toml allows of each dependency. The test tools stay current.
+oldest:
+	$(PYTHON) -m venv .venv-oldest
+	sed -nE '/^dependencies/,/^test/ s/.*"([a-z0-9.-]+)>=([0-9.]+)[,"].*/\1==\2/p' pyproject.toml > .venv-oldest/lowest.txt
+	.venv-oldest/bin/pip install --quiet -c .venv-oldest/lowest.txt -e ".[test,ray,s3]"
+	.venv-oldest/bin/python -m pytest -n 2 --dist worksteal
 
 install: .venv/installed
 
