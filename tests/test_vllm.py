@@ -112,14 +112,15 @@ def test_a_gateway_that_allows_one_request_at_a_time_is_enough(kiln, folder, ser
 
 
 def test_the_others_take_over_from_a_server_that_dies(kiln, folder, serve, capsys):
-    good, dying, absent = serve(), serve(), serve()
+    good, dying, absent, broken = serve(), serve(), serve(), serve()
+    broken.before = lambda _: 500
     expected = copied(teach(kiln, folder, good))
     absent.stop()
     dying.before = lambda _: "drop" if len(dying.work()) > 2 else None
-    assert_same(copied(teach(kiln, folder, dying, good, absent)), expected)
+    assert_same(copied(teach(kiln, folder, broken, dying, good, absent)), expected)
     said = capsys.readouterr().err
     assert f"{absent.url} cannot be used" in said
-    assert "the other servers take its work" in said
+    assert said.count("the other servers take its work") == 2
 
 
 def interrupt(kiln, folder, server, **options):

@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -57,9 +57,14 @@ def patiently(call: Callable[[], T]) -> T:
 
 def note_file(*about: object) -> Path:
     """Where to keep an answer of the Hub for runs without it. It lies beside the Hub's cache, and moves with it."""
-    from huggingface_hub import cached_assets_path
+    from huggingface_hub import constants
 
-    return cached_assets_path("tokenkiln") / digest(about)
+    return Path(constants.HF_ASSETS_CACHE) / "tokenkiln" / digest(about)
+
+
+def keep_note(file: Path, content: bytes) -> None:
+    with suppress(OSError):  # a cluster's shared cache is often read-only
+        write_atomic(file, content)
 
 
 def _spelling(repo: str, known: Iterable[str]) -> str:
@@ -113,7 +118,7 @@ def resolve_commit(key: str, repo: str, revision: str, kind: str, known: Iterabl
             return Path(snapshot_download(repo, repo_type=kind, revision=revision, allow_patterns=[])).name
         timeout = min(_TIMEOUT_S, constants.HF_HUB_ETAG_TIMEOUT)
         commit = str(patiently(lambda: HfApi().repo_info(repo, revision=revision, repo_type=kind, timeout=timeout)).sha)
-        write_atomic(note, commit.encode())
+        keep_note(note, commit.encode())
         return commit
 
 

@@ -144,7 +144,7 @@ def _teacher_cost(plan: LogitsPlan, resolved: Resolved, site: Site, stale: dict[
         len(w.tokens) - len(w.rows) if storing.positions == "all" else int(np.count_nonzero(w.mask)) for w in needed
     )
     entry = token_dtype(vocab_size).itemsize + (4 if storing.store_dtype == "float32" else 2)
-    n_bytes = rows * (min(storing.top_k, vocab_size) * entry + 6) + 1000 * len(needed)
+    n_bytes = rows * (min(storing.top_k, vocab_size) * entry + 10) + 1000 * len(needed)
     return (
         f"teacher pass: {len(needed):,} of {len(works):,} shards, {tokens:,} tokens, "
         f"{'at most' if storing.min_prob else 'about'} {size(n_bytes)} on disk, and as much again in DVC's cache"

@@ -64,7 +64,9 @@ async def _ask(client: Client, url: str) -> list[_Served] | str:
                 raise
             content = await pool.patiently(attempt, pool.WAITS_S[_QUICK_ATTEMPTS:])
         return msgspec.json.decode(content, type=_Listing).data
-    except (Passing, KilnError) as error:
+    except Passing as failure:
+        return str(failure) if failure.status else "nothing answers there"
+    except KilnError as error:
         return str(error).rstrip(".")
     except msgspec.DecodeError:
         return "its /v1/models is no list of models"

@@ -65,7 +65,7 @@ class Client:
         except aiohttp.ClientSSLError as error:
             raise KilnError(f"{url}: no secure connection could be made ({error}).") from None
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise Passing(f"the connection failed ({type(error).__name__})") from None
+            raise Passing(f"a lost connection ({type(error).__name__})") from None
         if status == 200:
             return content
         reason = self._reason(content)

@@ -131,15 +131,19 @@ class Pool:
             warn(f"{self._key}: {server.url}: {failure}. Trying again.")
         server.recovery = asyncio.create_task(self._recover(server, failure))
 
+    def give_up(self, server: Server, failure: Passing) -> None:
+        """Raises a KilnError if it was the last one."""
+        server.lost = failure
+        if all(other.lost for other in self._servers):
+            raise self._giving_up(f"no server is left. {server.url} keeps failing with {failure}") from None
+        warn(f"{self._key}: {server.url} keeps failing with {failure}, so the other servers take its work.")
+
     async def _recover(self, server: Server, cause: Passing) -> None:
         try:
-            await patiently(lambda: self._check(server), WAITS_S[1:], max(WAITS_S[0], cause.retry_after))
-        except Passing as failure:
-            server.lost = failure
-            if all(other.lost for other in self._servers):
-                self._fatal = self._giving_up(f"no server is left. {server.url} keeps failing with {failure}")
-            else:
-                warn(f"{self._key}: {server.url} keeps failing with {failure}, so the other servers take its work.")
+            try:
+                await patiently(lambda: self._check(server), WAITS_S[1:], max(WAITS_S[0], cause.retry_after))
+            except Passing as failure:
+                self.give_up(server, failure)
         except KilnError as error:
             self._fatal = error
         finally:

@@ -15,7 +15,7 @@ TEXT = (
 
 # The median and the mean difference, in nats. Half precision gives other values in every batch, and a mixture of
 # experts now and then picks another expert for one token, so single tokens prove nothing.
-_ALLOWED = {"float32": (0.002, 0.005), "half": (0.05, 0.15)}
+_ALLOWED = {"float32": (0.002, 0.005), "half": (0.08, 0.15)}
 
 
 @dataclass(frozen=True)

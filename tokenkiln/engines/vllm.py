@@ -61,7 +61,7 @@ class VllmEngine(Engine):
         self._expected = [(stored, "the results stored earlier") for stored in earlier if stored.model == name]
         self._client.submit(self._start(min(k, self.vocab_size))).result()
         description = (
-            f"vLLM at {', '.join(server.url for server in self._servers)}, server route. "
+            f"vLLM at {', '.join(server.url for server in self._servers if not server.lost)}, server route. "
             "Its rows have no log-sum-exp, and the server's --dtype sets their precision"
         )
         self.setup = Setup("vllm", "server", "unknown", description, probe=self._expected[0][0])
@@ -71,16 +71,19 @@ class VllmEngine(Engine):
         tokenizer = self._tokenizer
         opening = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
         tokens = (opening + tokenizer.backend.encode_text(probe.TEXT, False))[: min(_PROBE_TOKENS, self.context)]
+        taken = None
         for server in self._servers:
             try:
                 logprobs = await pool.patiently(partial(self._first_contact, server, tokens, k), pool.WAITS_S)
-                if server is self._servers[0]:
+                if not taken:
                     taken = Probe(probe.model_name(self._plan), tokens, [round(x, 5) for x in logprobs.tolist()])
-                    if not self._expected or len(self._servers) > 1:
-                        self._expected.append((taken, server.url if self._servers[1:] else "the start of this run"))
+                    if len(self._servers) > 1:
+                        self._expected.append((taken, server.url))
+                    elif not self._expected:
+                        self._expected.append((taken, "the start of this run"))
                 await pool.patiently(partial(self._check, server), pool.WAITS_S)
             except Passing as failure:
-                raise KilnError(f"{self.key}: {server.url} keeps failing with {failure}.") from None
+                self._pool.give_up(server, failure)
 
     async def _first_contact(self, server: pool.Server, tokens: list[int], k: int) -> np.ndarray:
         """Finds out before any work whether the server gives what is needed."""

@@ -12,7 +12,7 @@ from tokenkiln import hub
 from tokenkiln.config.plans import RowsPlan
 from tokenkiln.config.schema import Reading
 from tokenkiln.errors import KilnError, nearest
-from tokenkiln.files import to_json, write_atomic
+from tokenkiln.files import to_json
 from tokenkiln.rows.text_files import Header
 from tokenkiln.terminal import warn
 
@@ -71,7 +71,7 @@ def _card(plan: RowsPlan) -> Card:
         warn(f"{origin.key}: the Hub cannot be asked which files {origin.repo} has, so those in its cache are read.")
         return _read_card(plan, folder, f"{Path(folder).resolve().as_posix()}/")
     card = _read_card(plan, str(origin.repo), f"@{origin.commit}/")
-    write_atomic(note, to_json(dataclasses.asdict(card)))
+    hub.keep_note(note, to_json(dataclasses.asdict(card)))
     return card
 
 
