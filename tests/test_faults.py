@@ -37,7 +37,8 @@ import os, runpy, sys
 left = int(sys.argv.pop(1))
 def hook(event, args):
     global left
-    if event == "os.rename" and "/data/" in str(args[1]) and not str(args[1]).endswith(("site.json", "hashes.json")):
+    notes = ("site.json", "hashes.json", "-setup")
+    if event == "os.rename" and "/data/" in str(args[1]) and not str(args[1]).endswith(notes):
         left -= 1
         left or os.kill(os.getpid(), 9)
 sys.addaudithook(hook)
