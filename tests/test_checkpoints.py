@@ -18,6 +18,7 @@ from support.models import char_ids, save_tiny, scripted
 
 from tokenkiln import KilnError
 from tokenkiln.engines import local
+from tokenkiln.inference.kernels import cpu_has_units_for
 
 
 def teach(kiln, folder, **more):
@@ -90,7 +91,24 @@ def test_a_bitsandbytes_checkpoint_loads_where_its_library_is(kiln, tmp_path):
     settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "full", quantization_config=settings)
     assert teach(kiln, save_tiny(tmp_path / "m", model)).manifest["route"] == "forest"
-    assert_rows_of(model, kiln)
+    # Where a CPU has bfloat16 units, bitsandbytes rounds to that type, in the plain pass too.
+    assert_rows_of(model, kiln, 2e-2 if cpu_has_units_for(torch.bfloat16) else 3e-4)
+
+
+def test_a_quantisation_library_gets_no_kernel_from_the_hub(kiln, folder, monkeypatch):
+    library, refusals = pytest.importorskip("kernels"), []
+    monkeypatch.setattr(library, "get_kernel", lambda *_, **__: pytest.fail("the Hub was asked"))
+
+    def load_as_bitsandbytes_does(*_, **__):
+        with pytest.raises(ImportError) as refusal:
+            library.get_kernel("kernels-community/quantization-bitsandbytes", version=1)
+        refusals.append(str(refusal.value))
+        return build(), {"missing_keys": []}
+
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", load_as_bitsandbytes_does)
+    edit_config(folder, quantization_config={"load_in_4bit": True})
+    teach(kiln, folder)
+    assert "is code from the Hub" in refusals[0]
 
 
 def test_mxfp4_weights_are_unpacked_without_a_kernel(kiln, tmp_path, capsys):

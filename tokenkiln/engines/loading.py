@@ -1,11 +1,12 @@
 """The one place that loads a model: from a folder as it was published, and with no code from the network."""
 
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import transformers
@@ -74,7 +75,7 @@ def load_weights(plan: ModelPlan, folder: Path, dtype: torch.dtype, device_map: 
     elif config._attn_implementation not in (None, "eager", "sdpa"):
         config._attn_implementation = None  # a config.json can name a kernel too
     method = _prepare_quantisation(key, config)
-    with _explained(key):
+    with _explained(key), _without_hub_kernels() if method else nullcontext():
         try:
             model, loaded = _model_class(config).from_pretrained(
                 folder, config=config, use_safetensors=True, output_loading_info=True, **options
@@ -89,7 +90,29 @@ def load_weights(plan: ModelPlan, folder: Path, dtype: torch.dtype, device_map: 
             ) from None
     if missing := sorted(loaded["missing_keys"]):
         raise KilnError(f"{key}: the checkpoint has no {missing[0]}, which would be random numbers.")
+    if method in UNPACKED:
+        for weight in model.parameters():
+            if weight.dtype == torch.bfloat16:  # some releases unpack to bfloat16, whatever was asked for
+                weight.data = weight.data.to(dtype)
     return model
+
+
+@contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """Quantisation libraries ask the Hub for kernels themselves, and use their own if that fails. No setting stops it."""
+    if not importlib.util.find_spec("kernels"):
+        yield
+        return
+    import kernels
+
+    def refuse(name: str, *_: object, **__: object) -> NoReturn:
+        raise ImportError(f"{name} is code from the Hub, which tokenkiln does not run")
+
+    usual, kernels.get_kernel = kernels.get_kernel, refuse
+    try:
+        yield
+    finally:
+        kernels.get_kernel = usual
 
 
 def _model_class(config: Any) -> Any:
