@@ -37,7 +37,7 @@ def alpaca(root: Path) -> None:
 
 
 def alpaca_bfloat16(root: Path) -> None:
-    _beside_offline(root, alpaca_rows(20), "bfloat16")
+    _beside_offline(root, alpaca_rows(60), "bfloat16")
 
 
 def xquad(root: Path) -> None:

@@ -99,7 +99,7 @@ def load_weights(plan: ModelPlan, folder: Path, dtype: torch.dtype, device_map: 
 
 @contextmanager
 def _without_hub_kernels() -> Iterator[None]:
-    """Quantisation libraries ask the Hub for kernels themselves, and use their own if that fails. No setting stops it."""
+    """Quantisation libraries ask the Hub for kernels whatever is set, and use their own if that fails."""
     if not importlib.util.find_spec("kernels"):
         yield
         return
