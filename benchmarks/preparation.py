@@ -13,8 +13,8 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from benchmarks.common import SMALL, instructions, process, prose, run_stages, timed, workspace, write_rows
-from tokenkiln.files import file_sha256
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.files import file_sha256
 
 
 def _recipe(root: Path, scale: int) -> dict[str, Any]:

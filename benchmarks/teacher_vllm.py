@@ -15,7 +15,7 @@ from typing import Any
 from benchmarks import vllm_peer
 from benchmarks.common import SMALL, timed, workspace
 from benchmarks.teacher import TeacherPass, alpaca_rows, xquad_questions
-from tokenkiln import hub
+from tokenkiln.util import hub
 
 ROUNDS = 3
 

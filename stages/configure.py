@@ -6,7 +6,7 @@ python -m stages.configure
 from pathlib import Path
 
 from tokenkiln.configure.run import configure
-from tokenkiln.errors import reported
+from tokenkiln.util.errors import reported
 
 if __name__ == "__main__":
     with reported():

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from support.architectures import ROUTES, VOCAB, WINDOW, build, plain_greedy
 from support.scoring import DEVICES, assert_scores_match, sequences
 
-from tokenkiln.errors import KilnError
 from tokenkiln.inference import blocks, kernels
 from tokenkiln.inference.attention import Call
 from tokenkiln.inference.budget import Budget
@@ -20,6 +19,7 @@ from tokenkiln.inference.requests import Request
 from tokenkiln.inference.routes import fastest
 from tokenkiln.inference.scoring import Scorer
 from tokenkiln.inference.slots import Slots
+from tokenkiln.util.errors import KilnError
 
 WINDOWED = ["sliding", "gemma2", "gemma3", "gemma4", "gpt_oss", "llama4"]
 OUT_OF_MEMORY = [

@@ -16,9 +16,9 @@ from transformers import AutoTokenizer
 
 from tokenkiln.chat.renderer import Renderer
 from tokenkiln.config.schema import Template
-from tokenkiln.errors import DroppedRow
 from tokenkiln.tokenization.masking import encode_all, encode_exactly
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import DroppedRow
 
 _LINES = re.findall(
     r"^\| `(\w+)` \|(.*)\|$", (REPO / "docs/masks.md").read_text().partition("## Support")[2], re.MULTILINE

@@ -258,7 +258,7 @@ def test_a_wrong_key_is_not_shown(kiln, folder, serve, monkeypatch):
 def test_a_server_is_matched_by_its_folder_or_its_hub_name(kiln, tiny, folder, serve, monkeypatch):
     assert len(teach(kiln, folder, serve(name="other"), serve(name="any", root=folder), served_as=None)) == 30
     asked = []
-    monkeypatch.setattr("tokenkiln.hub.snapshot", lambda *arguments: asked.extend(arguments[3]) or Path(tiny))
+    monkeypatch.setattr("tokenkiln.util.hub.snapshot", lambda *arguments: asked.extend(arguments[3]) or Path(tiny))
     hub = {"repo": "org/model", "revision": "a" * 40, "served_as": None}
     for server in (serve(name="org/model"), serve(root="org/model")):
         assert len(teach(kiln, None, server, **hub)) == 30

@@ -5,7 +5,7 @@ import pytest
 from support.kiln import SMOL
 
 from benchmarks import vllm_peer
-from tokenkiln import hub
+from tokenkiln.util import hub
 
 pytestmark = [
     pytest.mark.peers,

@@ -10,12 +10,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokenkiln import hub
 from tokenkiln.config.plans import Pinned
 from tokenkiln.config.schema import Runtime
 from tokenkiln.config.typed import build
-from tokenkiln.errors import KilnError
-from tokenkiln.files import HashCache, to_json, write_atomic
+from tokenkiln.util import hub
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.files import HashCache, to_json, write_atomic
 
 
 @dataclass(frozen=True)

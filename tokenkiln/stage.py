@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from tokenkiln.config.plans import plan_path
 from tokenkiln.config.typed import build
-from tokenkiln.errors import KilnError, choose, reported
 from tokenkiln.site import Site, with_environment
+from tokenkiln.util.errors import KilnError, choose, reported
 
 Plan = TypeVar("Plan")
 

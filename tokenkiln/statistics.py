@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean, variance
 from typing import Any
 
-from tokenkiln.errors import KilnError
+from tokenkiln.util.errors import KilnError
 
 
 def standard_error(values: Sequence[float]) -> float:

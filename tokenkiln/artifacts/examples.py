@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from tokenkiln.artifacts.folder import Artifact
-from tokenkiln.files import digest
+from tokenkiln.util.files import digest
 
 
 @dataclass(frozen=True)

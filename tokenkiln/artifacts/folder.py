@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tokenkiln.errors import KilnError
-from tokenkiln.files import digest, file_sha256, to_json, user_cache
 from tokenkiln.site import Site
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.files import digest, file_sha256, to_json, user_cache
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenkiln.artifacts.folder import Artifact
-from tokenkiln.errors import choose
+from tokenkiln.util.errors import choose
 
 
 @dataclass(frozen=True)

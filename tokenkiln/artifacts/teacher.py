@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tokenkiln.artifacts.folder import Artifact
-from tokenkiln.errors import KilnError
+from tokenkiln.util.errors import KilnError
 
 _DTYPES = {"U8": "u1", "U16": "<u2", "U32": "<u4", "I64": "<i8", "F16": "<f2", "BF16": "<u2", "F32": "<f4"}
 _OPEN_SHARDS = 128  # each map holds a file descriptor

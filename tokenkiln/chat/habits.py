@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 
 from tokenkiln.chat.template import ChatTemplate, Message
-from tokenkiln.errors import DroppedRow
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import DroppedRow
 
 _Q1, _A1, _Q2, _A2, _NAME = (f"8152937460{i}" for i in range(5))
 

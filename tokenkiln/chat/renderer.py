@@ -11,9 +11,9 @@ from tokenkiln.chat.marks import Marker, Style
 from tokenkiln.chat.template import ChatTemplate, Message, Tools
 from tokenkiln.chat.turns import UNMASKABLE, Render, TurnFinder
 from tokenkiln.config.schema import Template
-from tokenkiln.errors import DroppedRow
 from tokenkiln.tokenization.masking import Marked
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import DroppedRow
 
 _STYLES = (
     Style(),

@@ -11,7 +11,7 @@ from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenkiln.config.schema import Template
-from tokenkiln.errors import DroppedRow, KilnError
+from tokenkiln.util.errors import DroppedRow, KilnError
 
 REFUSED = "the template refuses it"
 NO_CHAT_TEMPLATE = (

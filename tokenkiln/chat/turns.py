@@ -11,7 +11,7 @@ from tokenkiln.chat import marks
 from tokenkiln.chat.habits import Habits
 from tokenkiln.chat.marks import CALL, CLOSE, OPEN, REASONING, Event, Style
 from tokenkiln.chat.template import Message
-from tokenkiln.errors import DroppedRow
+from tokenkiln.util.errors import DroppedRow
 
 UNMASKABLE = "its turns cannot be told apart in the template's output"
 LOST_CALL = "the template leaves out its tool calls or results"

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from tokenkiln.errors import KilnError, choose, nearest, reported
-from tokenkiln.terminal import say, size, warn
+from tokenkiln.util.errors import KilnError, choose, nearest, reported
+from tokenkiln.util.terminal import say, size, warn
 
 app = typer.Typer(
     help="Checked masks, packed tokens, teacher logits and scores. Edit params.yaml, then run `dvc repro`.",
@@ -119,8 +119,8 @@ def clean() -> None:
 def unpin(repos: Annotated[list[str] | None, typer.Argument(help="Hub names. Default: all.")] = None) -> None:
     """Forget pinned Hub commits, so that the next run takes the newest."""
     from tokenkiln.configure.pins import Pins, repo_of
-    from tokenkiln.files import HashCache
     from tokenkiln.site import Site
+    from tokenkiln.util.files import HashCache
 
     pins = Pins(_root(), HashCache(Site(_root()).work / "hashes.json"))
     pinned = sorted(set(map(repo_of, pins.commits)))

@@ -6,9 +6,9 @@ import subprocess
 from itertools import count
 from pathlib import Path
 
-from tokenkiln.errors import KilnError
-from tokenkiln.files import file_sha256, to_json, write_atomic
-from tokenkiln.terminal import say
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.files import file_sha256, to_json, write_atomic
+from tokenkiln.util.terminal import say
 
 _PIPELINE, _STARTER = ("dvc.yaml", "conf", "stages"), ("params.yaml", "data/sample")
 _RECORD = (

@@ -11,10 +11,10 @@ from rich.text import Text
 from tokenkiln.artifacts.examples import Example, Examples
 from tokenkiln.artifacts.folder import MANIFEST
 from tokenkiln.artifacts.packed import Packed
-from tokenkiln.errors import KilnError
 from tokenkiln.loading.workspace import Workspace
-from tokenkiln.terminal import printable, say
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.terminal import printable, say
 
 
 def show_sources(

@@ -19,14 +19,14 @@ from tokenkiln.artifacts.teacher import TeacherLogits
 from tokenkiln.config.plans import LogitsPlan
 from tokenkiln.configure.run import Resolved, resolve
 from tokenkiln.download.run import download
-from tokenkiln.errors import KilnError
 from tokenkiln.format.run import format_source
 from tokenkiln.logits.run import finished_shards, side_folder
 from tokenkiln.logits.sharding import shards
 from tokenkiln.site import Site
-from tokenkiln.terminal import say, size
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.tokenizer.run import save_tokenizer
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.terminal import say, size
 
 
 def show_status(root: Path) -> None:

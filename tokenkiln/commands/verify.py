@@ -11,8 +11,8 @@ from tokenkiln.artifacts.folder import MANIFEST, Artifact
 from tokenkiln.artifacts.packed import SPLITS, Packed
 from tokenkiln.artifacts.prompts import Prompts
 from tokenkiln.artifacts.teacher import TeacherLogits
-from tokenkiln.errors import KilnError
-from tokenkiln.terminal import say
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.terminal import say
 
 Check = Callable[[Any, Path], Iterator[str]]  # an artifact and data/ → its faults
 

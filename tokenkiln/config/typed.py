@@ -7,7 +7,7 @@ import types
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from tokenkiln.errors import KilnError, choose, nearest
+from tokenkiln.util.errors import KilnError, choose, nearest
 
 T = TypeVar("T")
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text (put it in quotes)"}

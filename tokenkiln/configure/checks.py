@@ -11,9 +11,9 @@ from typing import Any
 from tokenkiln.chat.template import NO_CHAT_TEMPLATE, compile_template
 from tokenkiln.config import schema
 from tokenkiln.config.typed import project
-from tokenkiln.errors import KilnError, choose, nearest
 from tokenkiln.formats import FORMATS
 from tokenkiln.scorers import SCORERS
+from tokenkiln.util.errors import KilnError, choose, nearest
 
 _SECRET = re.compile(
     r"(^|_)(password|secret|credentials?|(api|access|secret)_key)$|^((hub|hf|api|auth|access)_)?token$"

@@ -4,7 +4,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from tokenkiln.files import digest
+from tokenkiln.util.files import digest
 
 _PACKAGE = Path(__file__).parent.parent
 _IMPORT = re.compile(r"^\s*from tokenkiln([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)

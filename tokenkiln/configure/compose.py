@@ -16,7 +16,7 @@ from yaml import YAMLError as HydraYAMLError
 
 from tokenkiln.config.schema import Params
 from tokenkiln.config.typed import build, literal
-from tokenkiln.errors import KilnError, choose, nearest
+from tokenkiln.util.errors import KilnError, choose, nearest
 
 GROUPS = ("sources", "teachers", "tasks", "models", "students")
 _ORIGINS = {"path", "repo", "synthetic"}

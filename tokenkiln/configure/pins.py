@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from tokenkiln import hub
 from tokenkiln.config.plans import Pinned
 from tokenkiln.config.schema import DEFAULT_TOKENIZER, Origin
-from tokenkiln.errors import KilnError, nearest
-from tokenkiln.files import HashCache, to_json, write_atomic
+from tokenkiln.util import hub
+from tokenkiln.util.errors import KilnError, nearest
+from tokenkiln.util.files import HashCache, to_json, write_atomic
 
 Lister = Callable[[Path], tuple[Path, list[Path]]]  # a path as given → a folder, and the files in it to pin
 

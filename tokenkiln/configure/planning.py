@@ -7,15 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenkiln import hub
 from tokenkiln.config import plans, schema
 from tokenkiln.config.typed import project
 from tokenkiln.configure.pins import Pins, model_files
-from tokenkiln.errors import choose
 from tokenkiln.formats import FORMATS
 from tokenkiln.rows.listing import list_files
 from tokenkiln.rows.templates import required_columns
 from tokenkiln.scorers import SCORERS
+from tokenkiln.util import hub
+from tokenkiln.util.errors import choose
 
 Entry = tuple[tuple[str, str], Any]  # (stage, name), plan
 

@@ -14,9 +14,9 @@ from tokenkiln.configure.code import code_hash
 from tokenkiln.configure.compose import GROUPS, load_params
 from tokenkiln.configure.pins import Pins
 from tokenkiln.configure.planning import Planner
-from tokenkiln.files import HashCache, to_json, write_atomic
 from tokenkiln.site import Site, with_environment
-from tokenkiln.terminal import say, warn
+from tokenkiln.util.files import HashCache, to_json, write_atomic
+from tokenkiln.util.terminal import say, warn
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from tokenkiln.artifacts.folder import writing
 from tokenkiln.config.plans import DownloadPlan
 from tokenkiln.rows.reader import read_rows
 from tokenkiln.site import Site
-from tokenkiln.terminal import progress, say
+from tokenkiln.util.terminal import progress, say
 
 
 def download(plan: DownloadPlan, site: Site) -> None:

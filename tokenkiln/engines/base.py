@@ -8,9 +8,9 @@ from typing import Self
 import numpy as np
 
 from tokenkiln.engines.probe import Probe
-from tokenkiln.errors import KilnError
 from tokenkiln.inference.requests import Request, Scores
-from tokenkiln.terminal import say, warn
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.terminal import say, warn
 
 
 @dataclass(frozen=True)

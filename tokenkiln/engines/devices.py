@@ -2,7 +2,7 @@
 
 import torch
 
-from tokenkiln.errors import KilnError
+from tokenkiln.util.errors import KilnError
 
 
 def pick_device(name: str) -> torch.device:

@@ -8,9 +8,9 @@ import msgspec
 from tokenkiln.config.plans import ModelPlan
 from tokenkiln.engines import pool
 from tokenkiln.engines.http import Client, Passing
-from tokenkiln.errors import KilnError
 from tokenkiln.site import Site
-from tokenkiln.terminal import printable, warn
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.terminal import printable, warn
 
 _QUICK_ATTEMPTS = 3  # a server that is down at the start should not hold the run up for a minute
 

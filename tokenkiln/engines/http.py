@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import aiohttp
 
-from tokenkiln.errors import KilnError
-from tokenkiln.terminal import printable
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.terminal import printable
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils import logging
 
 from tokenkiln.config.plans import ModelPlan
-from tokenkiln.errors import KilnError
+from tokenkiln.util.errors import KilnError
 
 # What transformers loads each kind of quantised checkpoint with. Its own errors name one package at a time.
 _PACKAGES = {

@@ -13,7 +13,6 @@ from tokenkiln.engines.base import Engine, Setup, Stopping
 from tokenkiln.engines.devices import dtype_name, pick_device, pick_dtype
 from tokenkiln.engines.loading import UNPACKED, load_config, load_weights, quantisation
 from tokenkiln.engines.probe import Probe
-from tokenkiln.errors import KilnError
 from tokenkiln.inference.budget import Budget
 from tokenkiln.inference.devices import is_out_of_memory
 from tokenkiln.inference.generation import Generator
@@ -21,7 +20,8 @@ from tokenkiln.inference.model import LanguageModel, context_length
 from tokenkiln.inference.requests import Request, Scores
 from tokenkiln.inference.routes import fastest
 from tokenkiln.inference.scoring import Scorer
-from tokenkiln.terminal import warn
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.terminal import warn
 
 Locate = Callable[[bool], Path]  # whether the weights are needed → a folder with the model's files
 

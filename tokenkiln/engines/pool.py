@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from tokenkiln.engines.http import Passing
-from tokenkiln.errors import KilnError
-from tokenkiln.terminal import warn
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.terminal import warn
 
 T = TypeVar("T")
 

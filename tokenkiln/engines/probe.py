@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenkiln.config.plans import ModelPlan
-from tokenkiln.files import digest
+from tokenkiln.util.files import digest
 
 TEXT = (
     "The ferry left the harbour at 7:45, although fog still hid the lighthouse. Its captain asked: how many crates "

@@ -15,12 +15,12 @@ from tokenkiln.engines.base import Engine, Setup, Stopping
 from tokenkiln.engines.discovery import find_servers
 from tokenkiln.engines.http import Client, Passing, Refused
 from tokenkiln.engines.probe import Probe
-from tokenkiln.errors import KilnError
 from tokenkiln.inference.forest import lexical_order
 from tokenkiln.inference.requests import Request, Scores
 from tokenkiln.site import Site
-from tokenkiln.terminal import warn
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.terminal import warn
 
 T = TypeVar("T")
 

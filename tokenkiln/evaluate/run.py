@@ -6,13 +6,13 @@ from typing import Any
 
 from tokenkiln.artifacts.folder import Artifact, json_lines, writing
 from tokenkiln.config.plans import EvaluatePlan
-from tokenkiln.errors import KilnError
-from tokenkiln.files import to_json
 from tokenkiln.scorers import SCORERS
 from tokenkiln.scorers.base import Record
 from tokenkiln.site import Site
 from tokenkiln.statistics import accuracy
-from tokenkiln.terminal import say
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.files import to_json
+from tokenkiln.util.terminal import say
 
 
 def evaluate(plan: EvaluatePlan, site: Site) -> None:

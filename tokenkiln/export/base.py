@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenkiln.errors import KilnError
 from tokenkiln.loading.workspace import Workspace
+from tokenkiln.util.errors import KilnError
 
 NO_PROBABILITY = -1e4  # finite, since these tools multiply it by its own exponential
 

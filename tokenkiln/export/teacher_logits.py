@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenkiln.errors import KilnError
 from tokenkiln.export.base import NO_PROBABILITY, Selection, Table, nested
+from tokenkiln.util.errors import KilnError
 
 _SCHEMA = pa.schema(
     [

@@ -8,8 +8,8 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from tokenkiln.errors import KilnError
 from tokenkiln.export.base import Table
+from tokenkiln.util.errors import KilnError
 
 _BATCH_BYTES = 2**26
 

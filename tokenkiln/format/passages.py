@@ -3,9 +3,9 @@
 import numpy as np
 
 from tokenkiln.config.plans import FormatPlan
-from tokenkiln.errors import DroppedRow
 from tokenkiln.formats.samples import Chat, Passage, Sample, exchange
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import DroppedRow
 
 _CHARS_PER_TOKEN = 32  # far above any real average: text past max_tokens times this is not worth tokenizing
 

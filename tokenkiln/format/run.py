@@ -8,11 +8,11 @@ from tokenkiln.artifacts.folder import Artifact, json_lines, token_dtype, writin
 from tokenkiln.chat.template import REFUSED
 from tokenkiln.chat.turns import LOST_MESSAGE, UNMASKABLE
 from tokenkiln.config.plans import FormatPlan
-from tokenkiln.errors import KilnError
 from tokenkiln.format.workers import format_file
 from tokenkiln.site import Site
-from tokenkiln.terminal import printable, progress, say, tally, warn
 from tokenkiln.tokenization.tokenizer import FastTokenizerDiffers, Tokenizer
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.terminal import printable, progress, say, tally, warn
 
 _NOT_MASKED = (REFUSED, UNMASKABLE, LOST_MESSAGE)
 _SHOWN = 3

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from tokenkiln.config.plans import FormatPlan
-from tokenkiln.errors import KilnError
 from tokenkiln.format.examples import Formatted, Formatter
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import KilnError
 
 CHUNK_BYTES = 2**20
 _CHUNKS_FOR_A_WORKER = 4  # below this, starting a process costs more than it saves

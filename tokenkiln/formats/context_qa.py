@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from tokenkiln.errors import DroppedRow
 from tokenkiln.formats.samples import Chat, Fields, RowFormat, Sample, exchange, text_of, unwrap_json
+from tokenkiln.util.errors import DroppedRow
 
 
 def _listed(value: Any) -> list[Any]:

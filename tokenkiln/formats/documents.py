@@ -1,7 +1,7 @@
 """`text` trains a document as it is. `continuation` asks for the rest of it, given its start."""
 
-from tokenkiln.errors import DroppedRow
 from tokenkiln.formats.samples import Chat, Document, Fields, Passage, RowFormat, exchange
+from tokenkiln.util.errors import DroppedRow
 
 # Part of the recipe that `cut: words` reproduces byte for byte.
 _WORDS_INSTRUCTION = "Continue the following educational text factually and coherently."

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from tokenkiln.errors import DroppedRow
 from tokenkiln.formats.samples import MALFORMED, Chat, Fields, RowFormat, text_of, unwrap_json
+from tokenkiln.util.errors import DroppedRow
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
     "human": "user",

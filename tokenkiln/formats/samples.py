@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenkiln.config.schema import Formatting
-from tokenkiln.errors import DroppedRow
 from tokenkiln.rows.values import EXACT, Row, as_text, cell, too_deep
+from tokenkiln.util.errors import DroppedRow
 
 MALFORMED = "malformed"
 

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import torch
 
-from tokenkiln.errors import KilnError
 from tokenkiln.inference.devices import is_out_of_memory, release_memory
 from tokenkiln.inference.model import LanguageModel
 from tokenkiln.inference.slots import bytes_per_token
+from tokenkiln.util.errors import KilnError
 
 _BATCH_TOKENS = {"cuda": 32768, "cpu": 2048}
 _HEAD_CELLS = {"cuda": 2**27, "cpu": 7 * 2**20}  # on a CPU, small enough for the allocator to reuse its memory

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenkiln.errors import KilnError
 from tokenkiln.inference.attention import KeysValues
 from tokenkiln.inference.budget import Budget
 from tokenkiln.inference.devices import upload
@@ -18,7 +17,8 @@ from tokenkiln.inference.forest import Forest, batches, lexical_order, shared_le
 from tokenkiln.inference.model import LanguageModel
 from tokenkiln.inference.requests import NOT_FINITE
 from tokenkiln.inference.slots import Slots
-from tokenkiln.sampling import equal_lengths
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.sampling import equal_lengths
 
 Finished = Callable[[list[int]], bool]  # given the tokens generated so far
 _OWN_GROUP_ROWS, _OWN_GROUP_TOKENS = 16, 64  # this many prompts that share this much more get their own prefix

@@ -7,10 +7,10 @@ import torch
 
 from tokenkiln.artifacts.examples import Examples
 from tokenkiln.artifacts.folder import Artifact
-from tokenkiln.errors import KilnError, nearest
 from tokenkiln.loading.dataset import IGNORED, Item, shifted
 from tokenkiln.rows.values import as_text, cell, parse
-from tokenkiln.sampling import covering_subset, equal_lengths
+from tokenkiln.util.errors import KilnError, nearest
+from tokenkiln.util.sampling import covering_subset, equal_lengths
 
 
 def select(

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tokenkiln.artifacts.packed import Packed
 from tokenkiln.artifacts.teacher import TeacherLogits
-from tokenkiln.errors import KilnError
+from tokenkiln.util.errors import KilnError
 
 IGNORED = -100
 Item = dict[str, Tensor]

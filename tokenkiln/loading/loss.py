@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from tokenkiln.errors import KilnError
 from tokenkiln.loading.dataset import IGNORED
+from tokenkiln.util.errors import KilnError
 
 
 def sparse_kl(logits: Tensor, ids: Tensor, logprobs: Tensor) -> Tensor:

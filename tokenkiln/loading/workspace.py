@@ -12,9 +12,9 @@ from tokenkiln.artifacts.folder import MANIFEST, Artifact
 from tokenkiln.artifacts.packed import SPLITS, Packed
 from tokenkiln.artifacts.prompts import Prompts
 from tokenkiln.artifacts.teacher import TeacherLogits
-from tokenkiln.errors import KilnError, choose, nearest
 from tokenkiln.statistics import paired_difference
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import KilnError, choose, nearest
 
 if TYPE_CHECKING:
     from tokenkiln.loading.batches import Batches

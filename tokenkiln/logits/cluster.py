@@ -10,16 +10,16 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from tokenkiln import hub
 from tokenkiln.config.plans import LOGITS_VERSION, TeacherPlan
 from tokenkiln.config.schema import Runtime
 from tokenkiln.engines.base import Setup
 from tokenkiln.engines.local import LocalEngine
-from tokenkiln.errors import KilnError
 from tokenkiln.logits.compute import Sink, Teacher
 from tokenkiln.logits.work import Work
 from tokenkiln.site import Site
-from tokenkiln.terminal import warn
+from tokenkiln.util import hub
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.terminal import warn
 
 _PIECE_BYTES = 2**26
 _ATTEMPTS = 4  # for each shard, so that one that kills every worker ends the run

@@ -13,10 +13,10 @@ import torch
 
 from tokenkiln.config.schema import Storing
 from tokenkiln.engines.base import Engine
-from tokenkiln.errors import KilnError
 from tokenkiln.inference.devices import return_freed_memory
 from tokenkiln.inference.requests import Request, Scores
 from tokenkiln.logits.work import Work
+from tokenkiln.util.errors import KilnError
 
 Sink = Callable[[Work, bytes], None]
 COVERAGE_AT = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenkiln.artifacts.folder import MANIFEST, checksum
-from tokenkiln.terminal import progress, warn
+from tokenkiln.util.terminal import progress, warn
 
 
 def fetch_earlier_shards(root: Path, output: str, wanted: Iterable[str], folder: Path) -> dict[str, Any]:

@@ -15,15 +15,15 @@ from tokenkiln.artifacts.folder import MANIFEST, Artifact, writing
 from tokenkiln.artifacts.teacher import Shard
 from tokenkiln.config.plans import LogitsPlan, TeacherPlan
 from tokenkiln.engines.probe import Probe
-from tokenkiln.errors import KilnError
-from tokenkiln.files import digest, file_sha256, write_atomic
 from tokenkiln.logits.reuse import fetch_earlier_shards
 from tokenkiln.logits.sharding import shards
 from tokenkiln.logits.work import Work
 from tokenkiln.site import Site
-from tokenkiln.terminal import progress, say, size
 from tokenkiln.tokenization.resolve import require_same_tokenizer
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.files import digest, file_sha256, write_atomic
+from tokenkiln.util.terminal import progress, say, size
 
 
 def side_folder(site: Site, plan: LogitsPlan) -> Path:

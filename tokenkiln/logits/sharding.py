@@ -8,8 +8,8 @@ import numpy as np
 
 from tokenkiln.artifacts.examples import Examples
 from tokenkiln.config.plans import LOGITS_VERSION, TeacherPlan
-from tokenkiln.files import digest
 from tokenkiln.logits.work import Work
+from tokenkiln.util.files import digest
 
 # A shard's results are held in memory until it is written.
 _MAX_TOKENS, _MAX_ENTRIES = 2**18, 2**25

@@ -7,9 +7,9 @@ import numpy as np
 
 from tokenkiln.artifacts.examples import Examples
 from tokenkiln.config.schema import Pack
-from tokenkiln.errors import KilnError
 from tokenkiln.overlap import Matcher
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import KilnError
 
 _SCAN_TOKENS = 2**16
 

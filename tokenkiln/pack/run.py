@@ -11,13 +11,13 @@ from tokenkiln.artifacts.folder import Artifact, json_lines, token_dtype, writin
 from tokenkiln.artifacts.packed import INDEX
 from tokenkiln.config.plans import PackPlan
 from tokenkiln.config.schema import Pack
-from tokenkiln.errors import KilnError
 from tokenkiln.pack.corpus import Corpus
 from tokenkiln.pack.fitting import best_fit
 from tokenkiln.pack.mixing import in_validation, mix, seeded_order
 from tokenkiln.site import Site
-from tokenkiln.terminal import progress, say, tally, warn
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.terminal import progress, say, tally, warn
 
 _WRITE_TOKENS = 2**21
 

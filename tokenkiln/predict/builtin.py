@@ -7,11 +7,11 @@ import numpy as np
 
 from tokenkiln.artifacts.prompts import Prompt
 from tokenkiln.engines.base import Engine
-from tokenkiln.errors import KilnError
 from tokenkiln.inference.forest import lexical_order
 from tokenkiln.inference.requests import NOT_FINITE, Request
 from tokenkiln.predict.endings import Endings
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import KilnError
 
 Predictions = Iterator[tuple[int, dict[str, Any]]]
 _ITEMS_AT_ONCE = 256  # the most that a killed run loses

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from tokenkiln.config.typed import literal
-from tokenkiln.errors import KilnError
 from tokenkiln.predict.endings import Endings
-from tokenkiln.sampling import equal_lengths
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.sampling import equal_lengths
 
 _BATCH = 64
 

@@ -12,14 +12,14 @@ from tokenkiln.artifacts.prompts import Prompt, Prompts
 from tokenkiln.config.plans import PredictPlan
 from tokenkiln.engines.base import Engine
 from tokenkiln.engines.probe import Probe
-from tokenkiln.errors import KilnError
-from tokenkiln.files import digest, to_json, user_cache, write_atomic
 from tokenkiln.predict import builtin
 from tokenkiln.predict.custom import generate_with
 from tokenkiln.predict.endings import Endings
 from tokenkiln.site import Site
-from tokenkiln.terminal import progress, say, tally, warn
 from tokenkiln.tokenization.resolve import resolve_tokenizer
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.files import digest, to_json, user_cache, write_atomic
+from tokenkiln.util.terminal import progress, say, tally, warn
 
 Prediction = dict[str, Any]
 

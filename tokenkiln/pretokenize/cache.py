@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from tokenkiln.config.schema import Runtime
-from tokenkiln.files import digest, private_folder, user_cache, write_atomic
 from tokenkiln.pretokenize.encoding import Tokenized
 from tokenkiln.tokenization.masking import Marked
+from tokenkiln.util.files import digest, private_folder, user_cache, write_atomic
 
 _VERSION = 1  # raise it when the same text and tokenizer would give other ids
 

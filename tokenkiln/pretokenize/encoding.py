@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tokenkiln.errors import DroppedRow
 from tokenkiln.tokenization.masking import Marked, encode_all, encode_exactly, plain, with_bos
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import DroppedRow
 
 _BATCH = 512
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from tokenkiln.chat.renderer import Renderer
 from tokenkiln.config.plans import PretokenizePlan
-from tokenkiln.errors import DroppedRow, KilnError
 from tokenkiln.tokenization.masking import Marked, plain
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import DroppedRow, KilnError
 
 _PLAIN_SUFFIX = "\n\nAnswer:\n"
 

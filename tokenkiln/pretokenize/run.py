@@ -8,15 +8,15 @@ import numpy as np
 from tokenkiln.artifacts.folder import Artifact, writing
 from tokenkiln.artifacts.prompts import write_prompts
 from tokenkiln.config.plans import PretokenizePlan
-from tokenkiln.errors import KilnError
 from tokenkiln.pretokenize.cache import cache_key, cached
 from tokenkiln.pretokenize.encoding import Tokenized, tokenize
 from tokenkiln.pretokenize.rendering import PromptRenderer
 from tokenkiln.site import Site
-from tokenkiln.terminal import say, warn
 from tokenkiln.tokenization.masking import Marked
 from tokenkiln.tokenization.resolve import resolve_tokenizer
 from tokenkiln.tokenization.tokenizer import FastTokenizerDiffers, Tokenizer
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.terminal import say, warn
 
 
 def pretokenize(plan: PretokenizePlan, site: Site) -> None:

@@ -8,14 +8,14 @@ import jinja2
 from tokenkiln import overlap
 from tokenkiln.artifacts.folder import Artifact, writing
 from tokenkiln.config.plans import ReportPlan
-from tokenkiln.files import to_json
 from tokenkiln.report import charts
 from tokenkiln.report.facts import Facts
 from tokenkiln.report.samples import Samples
 from tokenkiln.site import Site
-from tokenkiln.tables import to_csv
-from tokenkiln.terminal import say
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.files import to_json
+from tokenkiln.util.tables import to_csv
+from tokenkiln.util.terminal import say
 
 _HITS_SHOWN = 50
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from tokenkiln.overlap import Matcher
 from tokenkiln.report.facts import Facts
-from tokenkiln.terminal import printable
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.terminal import printable
 
 _EACH_SOURCE, _LEAST_LIKELY, _ALTERNATIVES = 2, 5, 5
 _TOKENS_SHOWN, _PROMPT_SHOWN = 400, 150

@@ -6,8 +6,8 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenkiln.errors import KilnError
 from tokenkiln.rows.values import EXACT, Number
+from tokenkiln.util.errors import KilnError
 
 
 def read_columnar(file: IO[bytes], kind: str) -> Iterator[tuple[str, Any]]:

@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from tokenkiln import hub
 from tokenkiln.config.plans import RowsPlan
 from tokenkiln.config.schema import Reading
-from tokenkiln.errors import KilnError, nearest
-from tokenkiln.files import to_json
 from tokenkiln.rows.text_files import Header
-from tokenkiln.terminal import warn
+from tokenkiln.util import hub
+from tokenkiln.util.errors import KilnError, nearest
+from tokenkiln.util.files import to_json
+from tokenkiln.util.terminal import warn
 
 Opener = Callable[[], IO[bytes]]
 _BLOCK_BYTES = 4 * 2**20

@@ -6,9 +6,9 @@ from itertools import chain
 from typing import Any, TextIO
 
 from tokenkiln.config.plans import RowsPlan
-from tokenkiln.errors import KilnError, nearest
 from tokenkiln.rows.text_files import lines
 from tokenkiln.rows.values import EXACT, TOO_DEEP, missing_columns, parse
+from tokenkiln.util.errors import KilnError, nearest
 
 Located = tuple[str, Any]  # where in the file, and the row
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path, PurePosixPath
 
 from tokenkiln.config.schema import Reading
-from tokenkiln.errors import KilnError, nearest
+from tokenkiln.util.errors import KilnError, nearest
 
 COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 _TYPES = {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet", "feather": "arrow", "text": "txt", "md": "txt"} | {

@@ -18,8 +18,6 @@ from typing import IO, Any
 import zstandard
 
 from tokenkiln.config.plans import RowsPlan
-from tokenkiln.errors import KilnError
-from tokenkiln.hub import hub_errors
 from tokenkiln.rows import synthetic
 from tokenkiln.rows.hub_files import Opener, hub_files
 from tokenkiln.rows.json_files import read_json, read_jsonl
@@ -27,6 +25,8 @@ from tokenkiln.rows.listing import file_type, holds_rows, is_archive
 from tokenkiln.rows.text_files import Header, read_table, read_text
 from tokenkiln.rows.values import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Row, missing_columns, serialize, too_deep
 from tokenkiln.site import Site
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.hub import hub_errors
 
 _DAMAGED = "cannot be decompressed, so it is damaged or cut short"
 

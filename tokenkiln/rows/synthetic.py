@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from itertools import cycle, product
 
 from tokenkiln.config.schema import Synthetic
-from tokenkiln.errors import KilnError
 from tokenkiln.rows.values import Row
+from tokenkiln.util.errors import KilnError
 
 _ATTEMPTS = 2000
 

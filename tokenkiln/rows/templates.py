@@ -7,8 +7,8 @@ from jinja2 import StrictUndefined, TemplateError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenkiln.config.schema import Items
-from tokenkiln.errors import KilnError
 from tokenkiln.rows.values import Row, as_text, cell
+from tokenkiln.util.errors import KilnError
 
 _EXPRESSION = re.compile(r"\{\{((?:(?!\{\{|\}\}).)*)\}\}", re.DOTALL)
 

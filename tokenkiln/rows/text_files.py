@@ -7,8 +7,8 @@ from itertools import chain, groupby, islice
 from typing import Any, NamedTuple, TextIO
 
 from tokenkiln.config.plans import RowsPlan
-from tokenkiln.errors import KilnError
 from tokenkiln.rows.values import MAX_ROW_CHARS, TOO_LARGE, fold
+from tokenkiln.util.errors import KilnError
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30  # lines

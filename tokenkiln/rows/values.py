@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from tokenkiln.errors import KilnError
+from tokenkiln.util.errors import KilnError
 
 MAX_ROW_CHARS = 16 * 2**20
 MAX_DEPTH = 64

@@ -5,10 +5,10 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from tokenkiln.config.plans import TaskPlan
-from tokenkiln.errors import KilnError
 from tokenkiln.rows.reader import Record
 from tokenkiln.rows.templates import row_templates
 from tokenkiln.rows.values import EXACT, as_text, cell
+from tokenkiln.util.errors import KilnError
 
 Item = dict[str, Any]
 _USUAL_GROUPS = ("template", "depth")

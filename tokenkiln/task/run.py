@@ -4,13 +4,13 @@ import random
 
 from tokenkiln.artifacts.folder import json_lines, writing
 from tokenkiln.config.plans import TaskPlan
-from tokenkiln.errors import KilnError
 from tokenkiln.overlap import build_index
 from tokenkiln.rows.reader import read_rows
-from tokenkiln.sampling import covering_subset
 from tokenkiln.site import Site
 from tokenkiln.task.items import Item, ItemMaker
-from tokenkiln.terminal import say
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.sampling import covering_subset
+from tokenkiln.util.terminal import say
 
 
 def prepare_task(plan: TaskPlan, site: Site) -> None:

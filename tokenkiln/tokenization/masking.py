@@ -8,8 +8,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from tokenkiln.errors import DroppedRow
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import DroppedRow
 
 UNREPRESENTABLE = "text that the tokenizer cannot represent"
 Encoded = tuple[np.ndarray, np.ndarray]  # ids, mask

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tokenkiln.errors import KilnError
+from tokenkiln.util.errors import KilnError
 
 _SAMPLE = "Hello, world! It costs 12.50 euros in Zürich.\nIs that right?"
 

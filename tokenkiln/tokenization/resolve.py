@@ -17,15 +17,15 @@ import numpy as np
 import tokenizers
 from filelock import FileLock
 
-from tokenkiln import hub
 from tokenkiln.artifacts.folder import Draft, drafting
 from tokenkiln.config.plans import TokenizerPlan
-from tokenkiln.errors import KilnError, nearest
-from tokenkiln.files import digest, file_sha256, to_json, user_cache
 from tokenkiln.site import Site
-from tokenkiln.terminal import warn
 from tokenkiln.tokenization import published
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util import hub
+from tokenkiln.util.errors import KilnError, nearest
+from tokenkiln.util.files import digest, file_sha256, to_json, user_cache
+from tokenkiln.util.terminal import warn
 
 ALPHABET = "\t\n " + "".join(sorted(string.digits + string.ascii_letters + string.punctuation))
 _USUAL_NAMES = {

@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
-from tokenkiln.files import to_json
 from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.files import to_json
 
 
 def save_for_transformers(tokenizer: Tokenizer, folder: Path, chat_template: str | None) -> None:

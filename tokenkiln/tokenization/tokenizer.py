@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenkiln.artifacts.folder import Artifact
-from tokenkiln.errors import KilnError
 from tokenkiln.tokenization.backends import HuggingFace, Tiktoken
+from tokenkiln.util.errors import KilnError
 
 _CROSS_CHECKED_CHARS = 1000  # of each of three texts in every batch
 

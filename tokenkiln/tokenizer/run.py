@@ -5,8 +5,8 @@ import shutil
 from tokenkiln.artifacts.folder import writing
 from tokenkiln.config.plans import TokenizerPlan
 from tokenkiln.site import Site
-from tokenkiln.terminal import say
 from tokenkiln.tokenization.resolve import resolve_tokenizer
+from tokenkiln.util.terminal import say
 
 
 def save_tokenizer(plan: TokenizerPlan, site: Site) -> None:

@@ -19,14 +19,10 @@ from tokenkiln.artifacts.packed import SPLITS, Packed
 from tokenkiln.config.plans import TrainPlan
 from tokenkiln.engines.devices import pick_device, pick_dtype
 from tokenkiln.engines.loading import load_weights
-from tokenkiln.errors import KilnError
-from tokenkiln.files import digest, to_json
 from tokenkiln.inference.model import context_length
 from tokenkiln.loading.dataset import PackedDataset
 from tokenkiln.loading.loss import target_losses
 from tokenkiln.site import Site
-from tokenkiln.tables import to_csv
-from tokenkiln.terminal import progress, say
 from tokenkiln.tokenization.resolve import require_same_tokenizer
 from tokenkiln.tokenization.saving import save_for_transformers
 from tokenkiln.tokenization.tokenizer import Tokenizer
@@ -37,6 +33,10 @@ from tokenkiln.train.trainer import (
     last_checkpoint,
     student_logits,
 )
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.files import digest, to_json
+from tokenkiln.util.tables import to_csv
+from tokenkiln.util.terminal import progress, say
 
 _DEFAULT_ARGS = {
     "per_device_train_batch_size": 1,

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tokenkiln.errors import KilnError
-from tokenkiln.files import digest, write_atomic
-from tokenkiln.terminal import warn
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.files import digest, write_atomic
+from tokenkiln.util.terminal import warn
 
 T = TypeVar("T")
 
