@@ -13,10 +13,10 @@ from transformers import AutoTokenizer
 
 from tokenkiln import KilnError
 from tokenkiln.config.schema import Decoding, Scoring, Synthetic
+from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.predict import builtin
 from tokenkiln.predict.endings import Endings
 from tokenkiln.rows.synthetic import generate
-from tokenkiln.scorers import SCORERS
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
 GPT2 = {"repo": "openai-community/gpt2"}

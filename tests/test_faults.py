@@ -13,8 +13,8 @@ from support.models import save_tiny
 
 from tokenkiln import KilnError
 from tokenkiln.artifacts.folder import drafting
+from tokenkiln.artifacts.site import Site
 from tokenkiln.commands.verify import verify_workspace
-from tokenkiln.site import Site
 
 EVERYTHING = "tokenizer download format task pack logits train pretokenize predict evaluate report"
 OUTPUTS = {

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenkiln import KilnError
-from tokenkiln.formats.words import single_spaced
+from tokenkiln.rows.formats.words import single_spaced
 from tokenkiln.rows.values import MAX_ROW_CHARS, parse, serialize
 
 ROWS = [

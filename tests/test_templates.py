@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from support.kiln import REPO, SMOL, Kiln, chat, runs
 from transformers import AutoTokenizer
 
-from tokenkiln.chat.renderer import Renderer
 from tokenkiln.config.schema import Template
+from tokenkiln.tokenization.chat.renderer import Renderer
 from tokenkiln.tokenization.masking import encode_all, encode_exactly
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow

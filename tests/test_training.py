@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 from transformers import AutoTokenizer
 
 from tokenkiln import KilnError, distillation_loss
-from tokenkiln.export import EXPORTERS
-from tokenkiln.export.base import Selection
-from tokenkiln.export.writer import write_dataset
+from tokenkiln.loading.export import EXPORTERS
+from tokenkiln.loading.export.base import Selection
+from tokenkiln.loading.export.writer import write_dataset
 from tokenkiln.loading.loss import sparse_kl, target_losses
 from tokenkiln.train.trainer import DistillingTrainer, isolates_packed_examples
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from tokenkiln.artifacts.site import Site, with_environment
 from tokenkiln.config.plans import plan_path
 from tokenkiln.config.typed import build
-from tokenkiln.site import Site, with_environment
 from tokenkiln.util.errors import KilnError, choose, reported
 
 Plan = TypeVar("Plan")

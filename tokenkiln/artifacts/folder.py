@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tokenkiln.site import Site
+from tokenkiln.artifacts.site import Site
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.files import digest, file_sha256, to_json, user_cache
 

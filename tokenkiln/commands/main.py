@@ -94,9 +94,9 @@ def export(
     packed: Annotated[bool, typer.Option("--packed", help="For trl: packed rows, with seq_lengths.")] = False,
 ) -> None:
     """Write a Hugging Face data set for another trainer."""
-    from tokenkiln.export import EXPORTERS
-    from tokenkiln.export.base import Selection
-    from tokenkiln.export.writer import write_dataset
+    from tokenkiln.loading.export import EXPORTERS
+    from tokenkiln.loading.export.base import Selection
+    from tokenkiln.loading.export.writer import write_dataset
     from tokenkiln.loading.workspace import Workspace
 
     table = EXPORTERS[choose("--format", layout, EXPORTERS)](
@@ -110,7 +110,7 @@ def export(
 @app.command()
 def clean() -> None:
     """Delete what unfinished and trial runs left behind. Artifacts and caches stay."""
-    from tokenkiln.site import Site
+    from tokenkiln.artifacts.site import Site
 
     say(f"clean: freed {size(Site(_root()).remove_leftovers())}")
 
@@ -118,8 +118,8 @@ def clean() -> None:
 @app.command()
 def unpin(repos: Annotated[list[str] | None, typer.Argument(help="Hub names. Default: all.")] = None) -> None:
     """Forget pinned Hub commits, so that the next run takes the newest."""
+    from tokenkiln.artifacts.site import Site
     from tokenkiln.configure.pins import Pins, repo_of
-    from tokenkiln.site import Site
     from tokenkiln.util.files import HashCache
 
     pins = Pins(_root(), HashCache(Site(_root()).work / "hashes.json"))

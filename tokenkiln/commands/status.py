@@ -15,6 +15,7 @@ import numpy as np
 
 from tokenkiln.artifacts.examples import Examples
 from tokenkiln.artifacts.folder import MANIFEST, token_dtype
+from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.teacher import TeacherLogits
 from tokenkiln.config.plans import LogitsPlan
 from tokenkiln.configure.run import Resolved, resolve
@@ -22,7 +23,6 @@ from tokenkiln.download.run import download
 from tokenkiln.format.run import format_source
 from tokenkiln.logits.run import finished_shards, side_folder
 from tokenkiln.logits.sharding import shards
-from tokenkiln.site import Site
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.tokenizer.run import save_tokenizer
 from tokenkiln.util.errors import KilnError

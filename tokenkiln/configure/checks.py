@@ -8,11 +8,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tokenkiln.chat.template import NO_CHAT_TEMPLATE, compile_template
 from tokenkiln.config import schema
 from tokenkiln.config.typed import project
-from tokenkiln.formats import FORMATS
-from tokenkiln.scorers import SCORERS
+from tokenkiln.evaluation.scorers import SCORERS
+from tokenkiln.rows.formats import FORMATS
+from tokenkiln.tokenization.chat.template import NO_CHAT_TEMPLATE, compile_template
 from tokenkiln.util.errors import KilnError, choose, nearest
 
 _SECRET = re.compile(

@@ -10,10 +10,10 @@ from typing import Any
 from tokenkiln.config import plans, schema
 from tokenkiln.config.typed import project
 from tokenkiln.configure.pins import Pins, model_files
-from tokenkiln.formats import FORMATS
+from tokenkiln.evaluation.scorers import SCORERS
+from tokenkiln.rows.formats import FORMATS
 from tokenkiln.rows.listing import list_files
 from tokenkiln.rows.templates import required_columns
-from tokenkiln.scorers import SCORERS
 from tokenkiln.util import hub
 from tokenkiln.util.errors import choose
 

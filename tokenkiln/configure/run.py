@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokenkiln.artifacts.site import Site, with_environment
 from tokenkiln.config.plans import LOGITS_VERSION, plan_path, plan_values
 from tokenkiln.config.schema import Params
 from tokenkiln.configure.checks import check
@@ -14,7 +15,6 @@ from tokenkiln.configure.code import code_hash
 from tokenkiln.configure.compose import GROUPS, load_params
 from tokenkiln.configure.pins import Pins
 from tokenkiln.configure.planning import Planner
-from tokenkiln.site import Site, with_environment
 from tokenkiln.util.files import HashCache, to_json, write_atomic
 from tokenkiln.util.terminal import say, warn
 

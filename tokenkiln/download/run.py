@@ -3,9 +3,9 @@
 from collections import Counter
 
 from tokenkiln.artifacts.folder import writing
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import DownloadPlan
 from tokenkiln.rows.reader import read_rows
-from tokenkiln.site import Site
 from tokenkiln.util.terminal import progress, say
 
 

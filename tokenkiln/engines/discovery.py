@@ -5,10 +5,10 @@ from pathlib import Path
 
 import msgspec
 
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import ModelPlan
 from tokenkiln.engines import pool
 from tokenkiln.engines.http import Client, Passing
-from tokenkiln.site import Site
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import printable, warn
 

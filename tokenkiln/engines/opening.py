@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import ModelPlan
 from tokenkiln.engines.base import Engine
 from tokenkiln.engines.loading import load_config
 from tokenkiln.engines.local import LocalEngine
 from tokenkiln.engines.reference import ReferenceEngine
-from tokenkiln.site import Site
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
 

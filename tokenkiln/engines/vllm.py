@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import ModelPlan
 from tokenkiln.engines import pool, probe, replies
 from tokenkiln.engines.base import Engine, Setup, Stopping
@@ -17,7 +18,6 @@ from tokenkiln.engines.http import Client, Passing, Refused
 from tokenkiln.engines.probe import Probe
 from tokenkiln.inference.forest import lexical_order
 from tokenkiln.inference.requests import Request, Scores
-from tokenkiln.site import Site
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import warn

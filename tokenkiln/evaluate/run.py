@@ -5,11 +5,11 @@ from statistics import fmean
 from typing import Any
 
 from tokenkiln.artifacts.folder import Artifact, json_lines, writing
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import EvaluatePlan
-from tokenkiln.scorers import SCORERS
-from tokenkiln.scorers.base import Record
-from tokenkiln.site import Site
-from tokenkiln.statistics import accuracy
+from tokenkiln.evaluation.scorers import SCORERS
+from tokenkiln.evaluation.scorers.base import Record
+from tokenkiln.evaluation.statistics import accuracy
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.files import to_json
 from tokenkiln.util.terminal import say

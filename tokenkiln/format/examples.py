@@ -11,12 +11,12 @@ from xxhash import xxh3_64_intdigest
 
 from tokenkiln.artifacts.examples import Block
 from tokenkiln.artifacts.folder import token_dtype
-from tokenkiln.chat.renderer import Renderer
 from tokenkiln.config.plans import FormatPlan
 from tokenkiln.format.passages import cut_passages
-from tokenkiln.formats import FORMATS
-from tokenkiln.formats.samples import MALFORMED, Chat, Document, Fields, Passage, Sample
+from tokenkiln.rows.formats import FORMATS
+from tokenkiln.rows.formats.samples import MALFORMED, Chat, Document, Fields, Passage, Sample
 from tokenkiln.rows.values import parse
+from tokenkiln.tokenization.chat.renderer import Renderer
 from tokenkiln.tokenization.masking import Encoded, Marked, encode_all, plain
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow, KilnError

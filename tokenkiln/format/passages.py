@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenkiln.config.plans import FormatPlan
-from tokenkiln.formats.samples import Chat, Passage, Sample, exchange
+from tokenkiln.rows.formats.samples import Chat, Passage, Sample, exchange
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow
 

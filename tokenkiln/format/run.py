@@ -5,11 +5,11 @@ from typing import Any
 
 from tokenkiln.artifacts.examples import example_writer
 from tokenkiln.artifacts.folder import Artifact, json_lines, token_dtype, writing
-from tokenkiln.chat.template import REFUSED
-from tokenkiln.chat.turns import LOST_MESSAGE, UNMASKABLE
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import FormatPlan
 from tokenkiln.format.workers import format_file
-from tokenkiln.site import Site
+from tokenkiln.tokenization.chat.template import REFUSED
+from tokenkiln.tokenization.chat.turns import LOST_MESSAGE, UNMASKABLE
 from tokenkiln.tokenization.tokenizer import FastTokenizerDiffers, Tokenizer
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import printable, progress, say, tally, warn

@@ -12,7 +12,7 @@ from tokenkiln.artifacts.folder import MANIFEST, Artifact
 from tokenkiln.artifacts.packed import SPLITS, Packed
 from tokenkiln.artifacts.prompts import Prompts
 from tokenkiln.artifacts.teacher import TeacherLogits
-from tokenkiln.statistics import paired_difference
+from tokenkiln.evaluation.statistics import paired_difference
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError, choose, nearest
 

@@ -10,13 +10,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import LOGITS_VERSION, TeacherPlan
 from tokenkiln.config.schema import Runtime
 from tokenkiln.engines.base import Setup
 from tokenkiln.engines.local import LocalEngine
 from tokenkiln.logits.compute import Sink, Teacher
 from tokenkiln.logits.work import Work
-from tokenkiln.site import Site
 from tokenkiln.util import hub
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import warn

@@ -12,13 +12,13 @@ import numpy as np
 
 from tokenkiln.artifacts.examples import Examples
 from tokenkiln.artifacts.folder import MANIFEST, Artifact, writing
+from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.teacher import Shard
 from tokenkiln.config.plans import LogitsPlan, TeacherPlan
 from tokenkiln.engines.probe import Probe
 from tokenkiln.logits.reuse import fetch_earlier_shards
 from tokenkiln.logits.sharding import shards
 from tokenkiln.logits.work import Work
-from tokenkiln.site import Site
 from tokenkiln.tokenization.resolve import require_same_tokenizer
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenkiln.artifacts.examples import Examples
 from tokenkiln.config.schema import Pack
-from tokenkiln.overlap import Matcher
+from tokenkiln.evaluation.overlap import Matcher
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenkiln.config.schema import Mix
-from tokenkiln.overlap import scramble
+from tokenkiln.evaluation.overlap import scramble
 from tokenkiln.pack.corpus import Corpus
 
 

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from tokenkiln import overlap
 from tokenkiln.artifacts.examples import Examples
 from tokenkiln.artifacts.folder import Artifact, json_lines, token_dtype, writing
 from tokenkiln.artifacts.packed import INDEX
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import PackPlan
 from tokenkiln.config.schema import Pack
+from tokenkiln.evaluation import overlap
 from tokenkiln.pack.corpus import Corpus
 from tokenkiln.pack.fitting import best_fit
 from tokenkiln.pack.mixing import in_validation, mix, seeded_order
-from tokenkiln.site import Site
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import progress, say, tally, warn

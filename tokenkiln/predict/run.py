@@ -9,13 +9,13 @@ from typing import Any
 
 from tokenkiln.artifacts.folder import Artifact, json_lines, writing
 from tokenkiln.artifacts.prompts import Prompt, Prompts
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import PredictPlan
 from tokenkiln.engines.base import Engine
 from tokenkiln.engines.probe import Probe
 from tokenkiln.predict import builtin
 from tokenkiln.predict.custom import generate_with
 from tokenkiln.predict.endings import Endings
-from tokenkiln.site import Site
 from tokenkiln.tokenization.resolve import resolve_tokenizer
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.files import digest, to_json, user_cache, write_atomic

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tokenkiln.chat.renderer import Renderer
 from tokenkiln.config.plans import PretokenizePlan
+from tokenkiln.tokenization.chat.renderer import Renderer
 from tokenkiln.tokenization.masking import Marked, plain
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow, KilnError

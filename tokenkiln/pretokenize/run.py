@@ -7,11 +7,11 @@ import numpy as np
 
 from tokenkiln.artifacts.folder import Artifact, writing
 from tokenkiln.artifacts.prompts import write_prompts
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import PretokenizePlan
 from tokenkiln.pretokenize.cache import cache_key, cached
 from tokenkiln.pretokenize.encoding import Tokenized, tokenize
 from tokenkiln.pretokenize.rendering import PromptRenderer
-from tokenkiln.site import Site
 from tokenkiln.tokenization.masking import Marked
 from tokenkiln.tokenization.resolve import resolve_tokenizer
 from tokenkiln.tokenization.tokenizer import FastTokenizerDiffers, Tokenizer

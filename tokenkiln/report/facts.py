@@ -9,10 +9,10 @@ import numpy as np
 from tokenkiln.artifacts.examples import Examples
 from tokenkiln.artifacts.folder import Artifact
 from tokenkiln.artifacts.packed import Packed
+from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.teacher import TeacherLogits
 from tokenkiln.config.plans import ReportPlan
-from tokenkiln.site import Site
-from tokenkiln.statistics import paired_difference
+from tokenkiln.evaluation.statistics import paired_difference
 
 _BINS = 30
 

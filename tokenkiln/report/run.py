@@ -5,13 +5,13 @@ from typing import Any
 
 import jinja2
 
-from tokenkiln import overlap
 from tokenkiln.artifacts.folder import Artifact, writing
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import ReportPlan
+from tokenkiln.evaluation import overlap
 from tokenkiln.report import charts
 from tokenkiln.report.facts import Facts
 from tokenkiln.report.samples import Samples
-from tokenkiln.site import Site
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.files import to_json
 from tokenkiln.util.tables import to_csv

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenkiln.overlap import Matcher
+from tokenkiln.evaluation.overlap import Matcher
 from tokenkiln.report.facts import Facts
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.terminal import printable

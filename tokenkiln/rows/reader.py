@@ -17,6 +17,7 @@ from typing import IO, Any
 
 import zstandard
 
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import RowsPlan
 from tokenkiln.rows import synthetic
 from tokenkiln.rows.hub_files import Opener, hub_files
@@ -24,7 +25,6 @@ from tokenkiln.rows.json_files import read_json, read_jsonl
 from tokenkiln.rows.listing import file_type, holds_rows, is_archive
 from tokenkiln.rows.text_files import Header, read_table, read_text
 from tokenkiln.rows.values import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Row, missing_columns, serialize, too_deep
-from tokenkiln.site import Site
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.hub import hub_errors
 

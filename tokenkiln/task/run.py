@@ -3,10 +3,10 @@
 import random
 
 from tokenkiln.artifacts.folder import json_lines, writing
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import TaskPlan
-from tokenkiln.overlap import build_index
+from tokenkiln.evaluation.overlap import build_index
 from tokenkiln.rows.reader import read_rows
-from tokenkiln.site import Site
 from tokenkiln.task.items import Item, ItemMaker
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.sampling import covering_subset

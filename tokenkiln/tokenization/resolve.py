@@ -18,8 +18,8 @@ import tokenizers
 from filelock import FileLock
 
 from tokenkiln.artifacts.folder import Draft, drafting
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import TokenizerPlan
-from tokenkiln.site import Site
 from tokenkiln.tokenization import published
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util import hub

@@ -3,8 +3,8 @@
 import shutil
 
 from tokenkiln.artifacts.folder import writing
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import TokenizerPlan
-from tokenkiln.site import Site
 from tokenkiln.tokenization.resolve import resolve_tokenizer
 from tokenkiln.util.terminal import say
 

@@ -16,13 +16,13 @@ from safetensors import SafetensorError
 
 from tokenkiln.artifacts.folder import Artifact, writing
 from tokenkiln.artifacts.packed import SPLITS, Packed
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import TrainPlan
 from tokenkiln.engines.devices import pick_device, pick_dtype
 from tokenkiln.engines.loading import load_weights
 from tokenkiln.inference.model import context_length
 from tokenkiln.loading.dataset import PackedDataset
 from tokenkiln.loading.loss import target_losses
-from tokenkiln.site import Site
 from tokenkiln.tokenization.resolve import require_same_tokenizer
 from tokenkiln.tokenization.saving import save_for_transformers
 from tokenkiln.tokenization.tokenizer import Tokenizer

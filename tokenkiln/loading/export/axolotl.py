@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenkiln.export.base import NO_PROBABILITY, USUAL_COLUMNS, Selection, Table, by_position, nested
+from tokenkiln.loading.export.base import NO_PROBABILITY, USUAL_COLUMNS, Selection, Table, by_position, nested
 
 
 def export(selection: Selection) -> Table:

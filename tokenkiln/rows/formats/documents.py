@@ -1,6 +1,6 @@
 """`text` trains a document as it is. `continuation` asks for the rest of it, given its start."""
 
-from tokenkiln.formats.samples import Chat, Document, Fields, Passage, RowFormat, exchange
+from tokenkiln.rows.formats.samples import Chat, Document, Fields, Passage, RowFormat, exchange
 from tokenkiln.util.errors import DroppedRow
 
 # Part of the recipe that `cut: words` reproduces byte for byte.
@@ -11,7 +11,7 @@ def _continuation(row: Fields) -> list[Chat | Passage]:
     text, options = row.text("text"), row.options
     if options.cut == "tokens":
         return [Passage(text)]
-    from tokenkiln.formats.words import single_spaced  # it needs numpy, which `configure` does without
+    from tokenkiln.rows.formats.words import single_spaced  # it needs numpy, which `configure` does without
 
     text, spaces = single_spaced(text)
     if len(spaces) + 1 < options.min_words:

@@ -4,7 +4,7 @@ import re
 import string
 
 from tokenkiln.config.schema import Scoring
-from tokenkiln.scorers.base import Record, Scorer
+from tokenkiln.evaluation.scorers.base import Record, Scorer
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 

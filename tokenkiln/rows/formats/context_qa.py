@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from tokenkiln.formats.samples import Chat, Fields, RowFormat, Sample, exchange, text_of, unwrap_json
+from tokenkiln.rows.formats.samples import Chat, Fields, RowFormat, Sample, exchange, text_of, unwrap_json
 from tokenkiln.util.errors import DroppedRow
 
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from tokenkiln.formats.samples import MALFORMED, Chat, Fields, RowFormat, text_of, unwrap_json
+from tokenkiln.rows.formats.samples import MALFORMED, Chat, Fields, RowFormat, text_of, unwrap_json
 from tokenkiln.util.errors import DroppedRow
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {

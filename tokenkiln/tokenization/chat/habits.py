@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from tokenkiln.chat.template import ChatTemplate, Message
+from tokenkiln.tokenization.chat.template import ChatTemplate, Message
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow
 

@@ -1,7 +1,7 @@
 """Ways to score a prediction. To add one, write its module and list it here."""
 
-from tokenkiln.scorers import choice, exact_match, likelihood
-from tokenkiln.scorers.base import Scorer
+from tokenkiln.evaluation.scorers import choice, exact_match, likelihood
+from tokenkiln.evaluation.scorers.base import Scorer
 
 SCORERS: dict[str, Scorer] = {
     "exact_match": exact_match.SCORER,

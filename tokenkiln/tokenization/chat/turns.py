@@ -7,10 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tokenkiln.chat import marks
-from tokenkiln.chat.habits import Habits
-from tokenkiln.chat.marks import CALL, CLOSE, OPEN, REASONING, Event, Style
-from tokenkiln.chat.template import Message
+from tokenkiln.tokenization.chat import marks
+from tokenkiln.tokenization.chat.habits import Habits
+from tokenkiln.tokenization.chat.marks import CALL, CLOSE, OPEN, REASONING, Event, Style
+from tokenkiln.tokenization.chat.template import Message
 from tokenkiln.util.errors import DroppedRow
 
 UNMASKABLE = "its turns cannot be told apart in the template's output"

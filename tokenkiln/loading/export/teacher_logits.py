@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenkiln.export.base import NO_PROBABILITY, Selection, Table, nested
+from tokenkiln.loading.export.base import NO_PROBABILITY, Selection, Table, nested
 from tokenkiln.util.errors import KilnError
 
 _SCHEMA = pa.schema(

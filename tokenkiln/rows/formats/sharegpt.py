@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tokenkiln.formats.messages import normalize, objects
-from tokenkiln.formats.samples import Chat, Fields, RowFormat
+from tokenkiln.rows.formats.messages import normalize, objects
+from tokenkiln.rows.formats.samples import Chat, Fields, RowFormat
 
 
 def _message(turn: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Row formats. Each turns one row into samples; to add one, write its module and list it here."""
 
-from tokenkiln.formats import context_qa, documents, messages, pairs, sharegpt
-from tokenkiln.formats.samples import RowFormat
+from tokenkiln.rows.formats import context_qa, documents, messages, pairs, sharegpt
+from tokenkiln.rows.formats.samples import RowFormat
 
 FORMATS: dict[str, RowFormat] = {
     "alpaca": pairs.ALPACA,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tokenkiln.chat.template import Message, Tools
+from tokenkiln.tokenization.chat.template import Message, Tools
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
 _TAG = "90718263545"

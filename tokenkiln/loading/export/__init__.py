@@ -1,7 +1,7 @@
 """Other tools' layouts. To add one, write its module and list it here."""
 
-from tokenkiln.export import axolotl, distillkit, teacher_logits, trl
-from tokenkiln.export.base import Exporter
+from tokenkiln.loading.export import axolotl, distillkit, teacher_logits, trl
+from tokenkiln.loading.export.base import Exporter
 
 EXPORTERS: dict[str, Exporter] = {
     "trl": trl.export,

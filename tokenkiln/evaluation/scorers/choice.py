@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from tokenkiln.config.schema import Scoring
-from tokenkiln.scorers.base import Record, Scorer
+from tokenkiln.evaluation.scorers.base import Record, Scorer
 
 
 def _score(item: Record, prediction: Record, settings: Scoring) -> Record:

@@ -8,7 +8,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from tokenkiln.export.base import Table
+from tokenkiln.loading.export.base import Table
 from tokenkiln.util.errors import KilnError
 
 _BATCH_BYTES = 2**26

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from tokenkiln.export.base import Selection, Table, nested
+from tokenkiln.loading.export.base import Selection, Table, nested
 
 
 def export(selection: Selection) -> Table:

@@ -1,6 +1,6 @@
 """`alpaca` and `prompt_answer`: one request and one answer."""
 
-from tokenkiln.formats.samples import Chat, Fields, RowFormat, exchange
+from tokenkiln.rows.formats.samples import Chat, Fields, RowFormat, exchange
 
 
 def _alpaca(row: Fields) -> list[Chat]:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
-from tokenkiln.chat import marks
-from tokenkiln.chat.habits import learn
-from tokenkiln.chat.marks import Marker, Style
-from tokenkiln.chat.template import ChatTemplate, Message, Tools
-from tokenkiln.chat.turns import UNMASKABLE, Render, TurnFinder
 from tokenkiln.config.schema import Template
+from tokenkiln.tokenization.chat import marks
+from tokenkiln.tokenization.chat.habits import learn
+from tokenkiln.tokenization.chat.marks import Marker, Style
+from tokenkiln.tokenization.chat.template import ChatTemplate, Message, Tools
+from tokenkiln.tokenization.chat.turns import UNMASKABLE, Render, TurnFinder
 from tokenkiln.tokenization.masking import Marked
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow

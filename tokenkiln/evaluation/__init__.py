@@ -1,0 +1,1 @@
+"""Scorers, statistics, and finding a task's text in training data."""
