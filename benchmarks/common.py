@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from tokenkiln.commands.scaffold import create
-from tokenkiln.configure.run import Resolved, configure
+from tokenkiln.stages.configure.run import Resolved, configure
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 _WORK = {"tokenizer": "save_tokenizer", "format": "format_source", "task": "prepare_task", "logits": "store_logits"}
@@ -51,7 +51,7 @@ def run_stages(root: Path, params: dict[str, Any], *stages: str) -> Resolved:
         resolved = configure(root)
         for (stage, _), plan in resolved.plans.items():
             if stage in stages:
-                getattr(import_module(f"tokenkiln.{stage}.run"), _WORK.get(stage, stage))(plan, resolved.site)
+                getattr(import_module(f"tokenkiln.stages.{stage}.run"), _WORK.get(stage, stage))(plan, resolved.site)
     return resolved
 
 

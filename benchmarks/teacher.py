@@ -23,8 +23,8 @@ from tokenkiln.inference.requests import Request
 from tokenkiln.inference.routes import fastest
 from tokenkiln.inference.scoring import Scorer
 from tokenkiln.loading.loss import sparse_kl
-from tokenkiln.logits.compute import Teacher
-from tokenkiln.logits.sharding import shards
+from tokenkiln.stages.logits.compute import Teacher
+from tokenkiln.stages.logits.sharding import shards
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
 PREPARE = ("download", "tokenizer", "format")

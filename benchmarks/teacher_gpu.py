@@ -29,8 +29,8 @@ from benchmarks.teacher_loop import matmul_rate, one_at_a_time, seconds, useful_
 from tokenkiln.config.schema import Runtime, Storing
 from tokenkiln.engines.local import LocalEngine
 from tokenkiln.engines.reference import ReferenceEngine
-from tokenkiln.logits.compute import Teacher
-from tokenkiln.logits.work import Work
+from tokenkiln.stages.logits.compute import Teacher
+from tokenkiln.stages.logits.work import Work
 
 SHARD_ROWS, TOP_K, LIMIT_S = 100, 100, 450
 SHAPES = {  # Llama 3's

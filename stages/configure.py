@@ -5,7 +5,7 @@ python -m stages.configure
 
 from pathlib import Path
 
-from tokenkiln.configure.run import configure
+from tokenkiln.stages.configure.run import configure
 from tokenkiln.util.errors import reported
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ python -m stages.download SOURCE [key=value ...]
 """
 
 from tokenkiln.config.plans import DownloadPlan
-from tokenkiln.download.run import download
-from tokenkiln.stage import run
+from tokenkiln.stages.download.run import download
+from tokenkiln.stages.runner import run
 
 if __name__ == "__main__":
     run("download", DownloadPlan, download)

@@ -4,8 +4,8 @@ python -m stages.evaluate MODEL-TASK [key=value ...]
 """
 
 from tokenkiln.config.plans import EvaluatePlan
-from tokenkiln.evaluate.run import evaluate
-from tokenkiln.stage import run
+from tokenkiln.stages.evaluate.run import evaluate
+from tokenkiln.stages.runner import run
 
 if __name__ == "__main__":
     run("evaluate", EvaluatePlan, evaluate)

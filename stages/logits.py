@@ -4,8 +4,8 @@ python -m stages.logits TEACHER-SOURCE [key=value ...]
 """
 
 from tokenkiln.config.plans import LogitsPlan
-from tokenkiln.logits.run import store_logits
-from tokenkiln.stage import run
+from tokenkiln.stages.logits.run import store_logits
+from tokenkiln.stages.runner import run
 
 if __name__ == "__main__":
     run("logits", LogitsPlan, store_logits)

@@ -4,8 +4,8 @@ python -m stages.pack [key=value ...]
 """
 
 from tokenkiln.config.plans import PackPlan
-from tokenkiln.pack.run import pack
-from tokenkiln.stage import run
+from tokenkiln.stages.pack.run import pack
+from tokenkiln.stages.runner import run
 
 if __name__ == "__main__":
     run("pack", PackPlan, pack)

@@ -4,8 +4,8 @@ python -m stages.predict MODEL-TASK [key=value ...]
 """
 
 from tokenkiln.config.plans import PredictPlan
-from tokenkiln.predict.run import predict
-from tokenkiln.stage import run
+from tokenkiln.stages.predict.run import predict
+from tokenkiln.stages.runner import run
 
 if __name__ == "__main__":
     run("predict", PredictPlan, predict)

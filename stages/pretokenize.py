@@ -4,8 +4,8 @@ python -m stages.pretokenize MODEL-TASK [key=value ...]
 """
 
 from tokenkiln.config.plans import PretokenizePlan
-from tokenkiln.pretokenize.run import pretokenize
-from tokenkiln.stage import run
+from tokenkiln.stages.pretokenize.run import pretokenize
+from tokenkiln.stages.runner import run
 
 if __name__ == "__main__":
     run("pretokenize", PretokenizePlan, pretokenize)

@@ -4,8 +4,8 @@ python -m stages.report [key=value ...]
 """
 
 from tokenkiln.config.plans import ReportPlan
-from tokenkiln.report.run import report
-from tokenkiln.stage import run
+from tokenkiln.stages.report.run import report
+from tokenkiln.stages.runner import run
 
 if __name__ == "__main__":
     run("report", ReportPlan, report)

@@ -4,8 +4,8 @@ python -m stages.task TASK [key=value ...]
 """
 
 from tokenkiln.config.plans import TaskPlan
-from tokenkiln.stage import run
-from tokenkiln.task.run import prepare_task
+from tokenkiln.stages.runner import run
+from tokenkiln.stages.task.run import prepare_task
 
 if __name__ == "__main__":
     run("task", TaskPlan, prepare_task)

@@ -4,8 +4,8 @@ python -m stages.train STUDENT [key=value ...]
 """
 
 from tokenkiln.config.plans import TrainPlan
-from tokenkiln.stage import run
-from tokenkiln.train.run import train
+from tokenkiln.stages.runner import run
+from tokenkiln.stages.train.run import train
 
 if __name__ == "__main__":
     run("train", TrainPlan, train)

@@ -10,7 +10,7 @@ from support.kiln import CHARS, REPO, pairs, tree
 
 from tokenkiln import KilnError
 from tokenkiln.config import schema
-from tokenkiln.configure.run import resolve
+from tokenkiln.stages.configure.run import resolve
 
 BASE = "tokenizer: {char: true}\ntemplate: raw\n"
 SOURCE = BASE + "sources: {mine: {path: data/sample/chats.jsonl, format: messages%s}}"

@@ -22,7 +22,7 @@ from tokenkiln.inference.generation import Generator
 from tokenkiln.inference.layers import Layer, Reach
 from tokenkiln.inference.scoring import Scorer
 from tokenkiln.inference.tuning import Tuning
-from tokenkiln.train import trainer
+from tokenkiln.stages.train import trainer
 
 CUDA = torch.device("cuda")
 

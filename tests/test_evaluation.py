@@ -14,9 +14,9 @@ from transformers import AutoTokenizer
 from tokenkiln import KilnError
 from tokenkiln.config.schema import Decoding, Scoring, Synthetic
 from tokenkiln.evaluation.scorers import SCORERS
-from tokenkiln.predict import builtin
-from tokenkiln.predict.endings import Endings
 from tokenkiln.rows.synthetic import generate
+from tokenkiln.stages.predict import builtin
+from tokenkiln.stages.predict.endings import Endings
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
 GPT2 = {"repo": "openai-community/gpt2"}

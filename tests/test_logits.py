@@ -17,8 +17,8 @@ from support.models import char_ids, load, save_tiny, scripted
 from tokenkiln import KilnError
 from tokenkiln.commands.verify import verify_workspace
 from tokenkiln.config.plans import LOGITS_VERSION
-from tokenkiln.logits.compute import Teacher
-from tokenkiln.logits.sharding import boundaries
+from tokenkiln.stages.logits.compute import Teacher
+from tokenkiln.stages.logits.sharding import boundaries
 
 
 def teach(kiln, path, rows=None, runtime=None, **options):

@@ -9,7 +9,7 @@ from support.kiln import CHARS, SMOL, pairs, tree
 from tokenkiln import KilnError
 from tokenkiln.artifacts.packed import Packed
 from tokenkiln.commands.verify import verify_workspace
-from tokenkiln.pack.fitting import best_fit
+from tokenkiln.stages.pack.fitting import best_fit
 
 
 def pack(kiln, sources, extra=None, **settings):
@@ -38,7 +38,7 @@ def test_best_fit_equals_the_textbook_method(lengths):
 
 @pytest.mark.parametrize("strategy", ["best_fit", "concat"])
 def test_every_example_is_packed_once_in_a_seeded_order(kiln, monkeypatch, strategy):
-    monkeypatch.setattr("tokenkiln.pack.run._WRITE_TOKENS", 100)
+    monkeypatch.setattr("tokenkiln.stages.pack.run._WRITE_TOKENS", 100)
     sources = {"b": kiln.source(pairs(40)), "a": kiln.source(pairs(30, 40), name="a.jsonl")}
     packed = pack(kiln, sources, strategy=strategy)
     first, order = tree(packed.path), texts(kiln, packed)

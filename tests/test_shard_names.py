@@ -8,7 +8,7 @@ import hashlib
 import pytest
 from support.kiln import CHARS, pairs
 
-from tokenkiln.logits.sharding import shards
+from tokenkiln.stages.logits.sharding import shards
 
 HUB = {"repo": "org/model", "revision": "a" * 40}
 LOCAL = {"path": "m"}

@@ -19,7 +19,7 @@ from tokenkiln.loading.export import EXPORTERS
 from tokenkiln.loading.export.base import Selection
 from tokenkiln.loading.export.writer import write_dataset
 from tokenkiln.loading.loss import sparse_kl, target_losses
-from tokenkiln.train.trainer import DistillingTrainer, isolates_packed_examples
+from tokenkiln.stages.train.trainer import DistillingTrainer, isolates_packed_examples
 
 
 def prepare(kiln, tiny, pack=None, teacher=None, **extra):

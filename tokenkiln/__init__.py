@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tokenkiln.loading.loss import distillation_loss
     from tokenkiln.loading.workspace import Workspace
-    from tokenkiln.predict.custom import GenerationRequest
+    from tokenkiln.stages.predict.custom import GenerationRequest
     from tokenkiln.util.errors import KilnError
 
 __all__ = ["GenerationRequest", "KilnError", "Workspace", "distillation_loss"]
 
 _HOMES = {
-    "GenerationRequest": "predict.custom",
+    "GenerationRequest": "stages.predict.custom",
     "KilnError": "util.errors",
     "Workspace": "loading.workspace",
     "distillation_loss": "loading.loss",

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tokenkiln import Workspace
 from tokenkiln.commands.scaffold import create
-from tokenkiln.configure.run import configure
+from tokenkiln.stages.configure.run import configure
 
 REPO = Path(__file__).parents[2]
 SMOL = {"repo": "HuggingFaceTB/SmolLM2-135M-Instruct"}
@@ -75,7 +75,7 @@ class Kiln:
         resolved = configure(self.root)
         for (stage, _), plan in resolved.plans.items():
             if stage in only.split() if only is not None else stage != "report":
-                getattr(import_module(f"tokenkiln.{stage}.run"), _WORK.get(stage, stage))(plan, resolved.site)
+                getattr(import_module(f"tokenkiln.stages.{stage}.run"), _WORK.get(stage, stage))(plan, resolved.site)
         return resolved
 
     def format(self, source, **params):

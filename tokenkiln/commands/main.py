@@ -119,7 +119,7 @@ def clean() -> None:
 def unpin(repos: Annotated[list[str] | None, typer.Argument(help="Hub names. Default: all.")] = None) -> None:
     """Forget pinned Hub commits, so that the next run takes the newest."""
     from tokenkiln.artifacts.site import Site
-    from tokenkiln.configure.pins import Pins, repo_of
+    from tokenkiln.stages.configure.pins import Pins, repo_of
     from tokenkiln.util.files import HashCache
 
     pins = Pins(_root(), HashCache(Site(_root()).work / "hashes.json"))

@@ -9,10 +9,10 @@ import numpy as np
 from tokenkiln.artifacts.examples import Examples
 from tokenkiln.artifacts.site import with_environment
 from tokenkiln.artifacts.teacher import TeacherLogits, TeacherRows
-from tokenkiln.configure.run import resolve
 from tokenkiln.engines.opening import open_engine
 from tokenkiln.engines.probe import Probe
 from tokenkiln.inference.requests import Request, Scores
+from tokenkiln.stages.configure.run import resolve
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
 # In probability: rounding for storage, and the arithmetic of two passes that add in another order.

@@ -18,13 +18,13 @@ from tokenkiln.artifacts.folder import MANIFEST, token_dtype
 from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.teacher import TeacherLogits
 from tokenkiln.config.plans import LogitsPlan
-from tokenkiln.configure.run import Resolved, resolve
-from tokenkiln.download.run import download
-from tokenkiln.format.run import format_source
-from tokenkiln.logits.run import finished_shards, side_folder
-from tokenkiln.logits.sharding import shards
+from tokenkiln.stages.configure.run import Resolved, resolve
+from tokenkiln.stages.download.run import download
+from tokenkiln.stages.format.run import format_source
+from tokenkiln.stages.logits.run import finished_shards, side_folder
+from tokenkiln.stages.logits.sharding import shards
+from tokenkiln.stages.tokenizer.run import save_tokenizer
 from tokenkiln.tokenization.tokenizer import Tokenizer
-from tokenkiln.tokenizer.run import save_tokenizer
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import say, size
 

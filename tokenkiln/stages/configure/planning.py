@@ -1,0 +1,178 @@
+"""Cuts the settings into one plan for each stage."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tokenkiln.config import plans, schema
+from tokenkiln.config.typed import project
+from tokenkiln.evaluation.scorers import SCORERS
+from tokenkiln.rows.formats import FORMATS
+from tokenkiln.rows.listing import list_files
+from tokenkiln.rows.templates import required_columns
+from tokenkiln.stages.configure.pins import Pins, model_files
+from tokenkiln.util import hub
+from tokenkiln.util.errors import choose
+
+Entry = tuple[tuple[str, str], Any]  # (stage, name), plan
+
+# tiktoken's own download host is often unreachable; this repository holds the same two files.
+_GPT2_FILES = schema.Origin(repo="openai-community/gpt2", revision="607a30d783dfa663caf39e06633721c8d4cfcd7e")
+
+
+class Planner:
+    def __init__(self, root: Path, params: schema.Params, pins: Pins) -> None:
+        self.root, self.params, self.pins = root, params, pins
+        self.template = _with_args(params.template, params.template_args)
+        spec = params.tokenizer
+        if not (spec.repo or spec.path or spec.tiktoken or spec.char):
+            spec = dataclasses.replace(spec, repo=schema.DEFAULT_TOKENIZER)
+        self.tokenizer = self._tokenizer("tokenizer", spec)
+
+    def plan_all(self) -> dict[tuple[str, str], Any]:
+        params = self.params
+        mix = {name: project(schema.Mix, source) for name, source in params.sources.items()}
+        pack = plans.PackPlan(params.pack, mix, list(params.tasks) if params.pack.decontaminate else [])
+        groups: tuple[dict[str, Any], ...] = (
+            params.sources,
+            params.teachers,
+            params.tasks,
+            params.models,
+            params.students,
+        )
+        return dict(
+            [
+                (("tokenizer", ""), self.tokenizer),
+                *self._sources(),
+                *self._tasks(),
+                (("pack", ""), pack),
+                *self._teachers(),
+                *self._models(),
+                *self._students(),
+                (("report", ""), plans.ReportPlan(*map(list, groups))),
+            ]
+        )
+
+    def _rows(self, key: str, rows: schema.Rows, columns: list[list[str]]) -> plans.RowsPlan:
+        origin = self.pins.pin(key, rows, "dataset", partial(list_files, reading=rows), rows.split or "")
+        return plans.RowsPlan(origin, project(schema.Reading, rows), columns)
+
+    def _tokenizer(self, key: str, spec: schema.TokenizerSpec) -> plans.TokenizerPlan:
+        lister = model_files(hub.TOKENIZER_FILES)
+        origin = self.pins.pin(key, _GPT2_FILES if spec.tiktoken in ("gpt2", "r50k_base") else spec, "model", lister)
+        template = None
+        if spec.chat_template:
+            template = self.pins.pin(f"{key}.chat_template", schema.Origin(path=spec.chat_template), "model", lister)
+        return plans.TokenizerPlan(origin, project(schema.TokenizerOptions, spec), template)
+
+    def _model(self, key: str, entry: Any) -> plans.ModelPlan:
+        served = isinstance(entry, schema.Serving) and entry.engine != "transformers"
+        origin = self.pins.pin(key, entry, "model", model_files(hub.MODEL_FILES, needs_weights=not served), "weights")
+        return plans.ModelPlan(
+            origin, project(schema.Loading, entry), project(schema.Serving, entry) if served else None
+        )
+
+    def _own_tokenizer(self, model: plans.ModelPlan) -> plans.TokenizerPlan | None:
+        files = {name: sha for name, sha in model.origin.files.items() if not name.endswith(".safetensors")}
+        if not model.origin.repo and not any(name.startswith(("tokenizer", "vocab")) for name in files):
+            return None
+        options = schema.TokenizerOptions(trust_remote_code=model.loading.trust_remote_code)
+        return plans.TokenizerPlan(dataclasses.replace(model.origin, files=files), options)
+
+    def _sources(self) -> Iterator[Entry]:
+        for name, source in self.params.sources.items():
+            kind = choose("format", source.format, FORMATS)
+            columns = [[source.fields.get(field, field) for field in option] for option in FORMATS[kind].required]
+            yield ("download", name), plans.DownloadPlan(name, self._rows(f"sources.{name}", source, columns))
+            formatting = dataclasses.replace(project(schema.Formatting, source), format=kind)
+            template = _with_args(self.template, source.template_args)
+            yield ("format", name), plans.FormatPlan(name, formatting, template, self.params.format)
+
+    def _tasks(self) -> Iterator[Entry]:
+        for name, task in self.params.tasks.items():
+            key, items, request = f"tasks.{name}", project(schema.Items, task), _request(task)
+            columns = [required_columns(key, items, request == "choices")]
+            shots = None
+            if task.fewshot and task.fewshot_from:
+                shots = self._rows(f"{key}.fewshot_from", task.fewshot_from, columns)
+            rows = self._rows(key, task, columns)
+            yield ("task", name), plans.TaskPlan(name, rows, shots, items, request, task.private)
+
+    def _teachers(self) -> Iterator[Entry]:
+        for name, teacher in self.params.teachers.items():
+            model = self._model(f"teachers.{name}", teacher)
+            storing = project(schema.Storing, teacher)
+            scoring = plans.TeacherPlan(model, self._own_tokenizer(model), storing, teacher.limit, teacher.shard_rows)
+            for source in self.params.sources:
+                covered = teacher.sources is None or source in teacher.sources
+                yield ("logits", f"{name}-{source}"), plans.LogitsPlan(name, source, scoring if covered else None)
+
+    def _models(self) -> Iterator[Entry]:
+        for name, model in self.params.models.items():
+            key = f"models.{name}"
+            weights = self._model(key, model) if model.repo or model.path else None
+            if model.tokenizer:
+                tokenizer = self._tokenizer(f"{key}.tokenizer", model.tokenizer)
+            else:
+                tokenizer = (weights and self._own_tokenizer(weights)) or self.tokenizer
+            yield from self._evaluation(name, model, weights, tokenizer)
+
+    def _students(self) -> Iterator[Entry]:
+        for name, student in self.params.students.items():
+            model, training = self._model(f"students.{name}", student), project(schema.Training, student)
+            yield ("train", name), plans.TrainPlan(name, model, self._own_tokenizer(model), training, self.template)
+            trained = plans.ModelPlan(plans.Pinned(f"students.{name}"), model.loading)
+            yield from self._evaluation(name, schema.Model(mode=student.mode), trained, None)
+
+    def _evaluation(
+        self, name: str, model: schema.Model, weights: plans.ModelPlan | None, tokenizer: plans.TokenizerPlan | None
+    ) -> Iterator[Entry]:
+        student = tokenizer is None
+        for task_name, task in self.params.tasks.items():
+            pair, mode, request = f"{name}-{task_name}", model.mode or task.mode, _request(task)
+            template = self.template if mode == "train" else schema.Template(date=self.template.date)
+            generates = request == "generate"
+            generator = model.generator if generates else None
+            prompts = plans.PretokenizePlan(
+                model=name,
+                task=task_name,
+                tokenizer=tokenizer,
+                training_tokenizer=self.tokenizer if mode == "train" and not (student or template.jinja) else None,
+                mode=mode,
+                template=_with_args(template, task.template_args | model.template_args),
+                request=request,
+                answer_prefix=task.answer_prefix,
+                max_new_tokens=task.max_new_tokens if generates else None,
+                private=task.private,
+            )
+            predict = plans.PredictPlan(
+                model=name,
+                task=task_name,
+                weights=weights,
+                student=student,
+                tokenizer=tokenizer,
+                decoding=project(schema.Decoding, task) if generates else schema.Decoding(too_long=task.too_long),
+                generator=generator,
+                generator_code=self._generator_code(generator["_target_"]) if generator else None,
+                private=task.private,
+            )
+            scoring = dataclasses.replace(project(schema.Scoring, task), score=choose("score", task.score, SCORERS))
+            yield ("pretokenize", pair), prompts
+            yield ("predict", pair), predict
+            yield ("evaluate", pair), plans.EvaluatePlan(name, task_name, scoring, task.private)
+
+    def _generator_code(self, target: str) -> str | None:
+        """The hash of a generator's module, if it lies in the workspace, so that editing it predicts again."""
+        path = self.root.joinpath(*target.split(".")[:-1]).with_suffix(".py")
+        return hashlib.sha256(path.read_text(encoding="utf-8").encode()).hexdigest() if path.is_file() else None
+
+
+def _request(task: schema.Task) -> plans.Request:
+    return SCORERS[choose("score", task.score, SCORERS)].request
+
+
+def _with_args(template: schema.Template, args: dict[str, Any]) -> schema.Template:
+    return dataclasses.replace(template, args=template.args | args)

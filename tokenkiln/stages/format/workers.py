@@ -1,0 +1,96 @@
+"""Spreads a raw file over processes in fixed chunks, and gives the results back in order."""
+
+import io
+import multiprocessing
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenkiln.config.plans import FormatPlan
+from tokenkiln.stages.format.examples import Formatted, Formatter
+from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import KilnError
+
+CHUNK_BYTES = 2**20
+_CHUNKS_FOR_A_WORKER = 4  # below this, starting a process costs more than it saves
+_AHEAD = 16  # chunks held in memory for each worker, while an earlier one is awaited
+
+_formatter: Formatter | None = None
+Chunk = tuple[Path, int, int, int]  # file, offset, bytes, first row
+
+
+def _chunks(path: Path) -> Iterator[Chunk]:
+    offset, row = 0, 1
+    with path.open("rb") as file:
+        while data := file.read(CHUNK_BYTES) + file.readline():
+            yield path, offset, len(data), row
+            offset, row = offset + len(data), row + int(np.count_nonzero(np.frombuffer(data, "u1") == ord("\n")))
+
+
+def _format(formatter: Formatter, chunk: Chunk) -> Formatted:
+    path, offset, n_bytes, first_row = chunk
+    with path.open("rb") as file:
+        file.seek(offset)
+        return formatter(io.BytesIO(file.read(n_bytes)).readlines(), first_row)
+
+
+def _start_worker(plan: FormatPlan, tokenizer: Path, fast: bool) -> None:
+    global _formatter
+    _formatter = Formatter(plan, Tokenizer(tokenizer, verify=False, fast=fast, cross_check=False))
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+
+
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _format_in_worker(chunk: Chunk) -> Formatted:
+    assert _formatter
+    return _format(_formatter, chunk)
+
+
+def _context() -> Any:
+    """Forking spares each worker the imports, but a tokenizer's threads do not survive it once they have started."""
+    untouched = sys.platform == "linux" and sys.modules.keys().isdisjoint(("tokenizers", "tiktoken", "torch"))
+    return multiprocessing.get_context("fork" if untouched and threading.active_count() == 1 else "spawn")
+
+
+def format_file(path: Path, plan: FormatPlan, tokenizer: Path, workers: int | None, fast: bool) -> Iterator[Formatted]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    n_chunks = path.stat().st_size // CHUNK_BYTES
+    workers = min(workers or min(cores, n_chunks // _CHUNKS_FOR_A_WORKER), n_chunks)
+    formatter = Formatter(plan, Tokenizer(tokenizer, fast=fast))
+    if workers <= 1:
+        yield from (_format(formatter, chunk) for chunk in _chunks(path))
+        return
+
+    # This process is one of the workers: it takes a chunk itself whenever the others have enough to do.
+    # Its chunks are the sample that is checked against the reference tokenizer.
+    os.environ.setdefault("RAYON_NUM_THREADS", "1")  # each core has a process already
+    pool = ProcessPoolExecutor(workers - 1, _context(), _start_worker, (plan, tokenizer, fast))
+    results: deque[Future[Formatted]] = deque()
+    try:
+        for number, chunk in enumerate(_chunks(path)):
+            own_turn = number % (4 * workers) == 1
+            if not own_turn and sum(not result.done() for result in results) < 2 * (workers - 1):
+                results.append(pool.submit(_format_in_worker, chunk))
+            else:
+                results.append(Future())
+                results[-1].set_result(_format(formatter, chunk))
+            while results and (results[0].done() or len(results) > _AHEAD * workers):
+                yield results.popleft().result()
+        yield from (result.result() for result in results)
+    except BrokenProcessPool:
+        raise KilnError("a formatting process died, perhaps out of memory. Lower runtime.workers.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)

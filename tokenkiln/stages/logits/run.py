@@ -1,0 +1,159 @@
+"""Stores a teacher's rows for one source, computing only the shards that exist nowhere yet."""
+
+import dataclasses
+import hashlib
+import os
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenkiln.artifacts.examples import Examples
+from tokenkiln.artifacts.folder import MANIFEST, Artifact, writing
+from tokenkiln.artifacts.site import Site
+from tokenkiln.artifacts.teacher import Shard
+from tokenkiln.config.plans import LogitsPlan, TeacherPlan
+from tokenkiln.engines.probe import Probe
+from tokenkiln.stages.logits.reuse import fetch_earlier_shards
+from tokenkiln.stages.logits.sharding import shards
+from tokenkiln.stages.logits.work import Work
+from tokenkiln.tokenization.resolve import require_same_tokenizer
+from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.files import digest, file_sha256, write_atomic
+from tokenkiln.util.terminal import progress, say, size
+
+
+def side_folder(site: Site, plan: LogitsPlan) -> Path:
+    """Holds finished shards as CHECKSUM-NAME until the stage ends, so that a killed run resumes."""
+    return site.work / "resume" / f"logits-{plan.teacher}-{plan.source}"
+
+
+def finished_shards(side: Path) -> dict[str, Path]:
+    return {path.name.partition("-")[2]: path for path in side.glob("[!.]*.safetensors")}
+
+
+def store_logits(plan: LogitsPlan, site: Site) -> None:
+    parts, label = ("logits", plan.teacher, plan.source), f"logits {plan.teacher}-{plan.source}"
+    if not plan.scoring:
+        with writing(site, *parts) as draft:
+            draft.manifest.update(examples=0, shards=[])
+        say(f"{label}: this teacher leaves the source out → {site.shown(*parts)}")
+        return
+    examples, tokenizer = Examples(site.input("formatted", plan.source)), Tokenizer(site.input("tokenizer"))
+    works = list(shards(examples, plan.scoring, tokenizer.vocab_size))
+    side = side_folder(site, plan)
+    side.mkdir(parents=True, exist_ok=True)
+    for path in finished_shards(side).values():
+        if not path.name.startswith(file_sha256(path)):
+            path.unlink()
+
+    def missing() -> list[Work]:
+        done = finished_shards(side)
+        return list({work.file: work for work in works if work.file not in done}.values())
+
+    earlier = fetch_earlier_shards(site.root, "/".join(("data", *parts)), [work.file for work in missing()], side)
+    if computed := missing():
+        probes = _stored_probes(site, plan.teacher, earlier, side) if plan.scoring.model.serving else []
+        _compute(label, computed, plan.scoring, site, tokenizer, side, probes)
+
+    with writing(site, *parts) as draft:
+        done = finished_shards(side)
+        for name in {work.file for work in works}:
+            _link(done[name], draft.path / name)
+            draft.checksums[name] = {"bytes": done[name].stat().st_size, "sha256": done[name].name.partition("-")[0]}
+        draft.manifest.update(
+            tokens_hash=examples.tokens_hash,
+            engine=plan.scoring.model.serving.engine if plan.scoring.model.serving else "transformers",
+            **dataclasses.asdict(plan.scoring.storing)
+            | {"top_k": min(plan.scoring.storing.top_k, tokenizer.vocab_size)},
+            **_summary(draft.path, works),
+        )
+    shutil.rmtree(side)
+    made = draft.manifest
+    n_bytes = sum(path.stat().st_size for path in site.output(*parts).iterdir())
+    say(
+        f"{label}: {made['targets']:,} targets in {len(works)} shards ({len(computed)} computed), "
+        f"mass covered {made['mass']:.2%}, teacher's loss {made['loss']:.3f}, "
+        f"{n_bytes / max(made['targets'], 1):.1f} bytes a target, {size(n_bytes)} → {site.shown(*parts)}"
+    )
+
+
+def _link(source: Path, target: Path) -> None:
+    """Moving would lose the shard if the stage died before its manifest was written."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def _stored_probes(site: Site, teacher: str, earlier: dict[str, Any], side: Path) -> list[Probe]:
+    """From this source's shards, finished or not, and from those of the teacher's other sources that are here."""
+    holders = [Shard(path).facts for _, path in sorted(finished_shards(side).items())] + [earlier]
+    for manifest in sorted(site.data.glob(f"logits/{teacher}/*/{MANIFEST}")):
+        holders.append(Artifact(manifest.parent).manifest)
+    distinct = {digest(holder["probe"]): holder["probe"] for holder in holders if "probe" in holder}
+    return [Probe(**probe) for probe in distinct.values()]
+
+
+def _compute(
+    label: str, works: list[Work], plan: TeacherPlan, site: Site, tokenizer: Tokenizer, side: Path, probes: list[Probe]
+) -> None:
+    from tokenkiln.engines.devices import pick_device
+    from tokenkiln.engines.opening import open_engine
+    from tokenkiln.stages.logits.cluster import run_on_ray
+    from tokenkiln.stages.logits.compute import Teacher
+
+    key, runtime = plan.model.origin.key, site.runtime
+    if runtime.engine == "local" and not plan.model.serving:
+        pick_device(runtime.device)
+    require_same_tokenizer(tokenizer, plan.tokenizer, site, key)
+
+    def sink(work: Work, content: bytes) -> None:
+        write_atomic(side / f"{hashlib.sha256(content).hexdigest()}-{work.file}", content)
+        advance(len(work.tokens))
+
+    with open_engine(plan.model, site, tokenizer) as engine:
+        for work in works:
+            if (lengths := np.diff(work.offsets)).max() > engine.context:
+                raise KilnError(
+                    f"{key}: row {work.rows[lengths.argmax()]} has {lengths.max():,} tokens, and the teacher's context "
+                    f"is {engine.context:,}. Set format.max_tokens to {engine.context} or less{engine.longer_context}."
+                )
+        on_ray = runtime.engine == "ray" and not plan.model.serving
+        if not on_ray:
+            engine.start(min(plan.storing.top_k, tokenizer.vocab_size), probes).report(label)
+            engine.require_known_ids(max(int(work.tokens.max()) for work in works))
+        with progress(label, sum(len(work.tokens) for work in works), "tokens") as advance:
+            if on_ray:
+                run_on_ray(label, works, sink, plan, site, tokenizer.vocab_size)
+            else:
+                Teacher(engine, plan.storing, tokenizer.vocab_size).run(works, sink)
+
+
+def _summary(folder: Path, works: list[Work]) -> dict[str, Any]:
+    facts = [Shard(folder / work.file).facts for work in works]
+    targets, mass = sum(fact["targets"] for fact in facts), Counter[str]()
+    for fact in facts:
+        mass.update(fact["mass"])
+    coverage = {k: round(total / targets, 6) for k, total in mass.items()}
+    routes = sorted({fact["route"] for fact in facts if "route" in fact})  # older shards do not say
+    probe = next(({"probe": fact["probe"]} for fact in facts if "probe" in fact), {})
+    return {
+        "route": ", ".join(routes) or None,
+        **probe,
+        "examples": sum(len(work.rows) for work in works),
+        "targets": targets,
+        "loss": round(sum(fact["loss"] for fact in facts) / max(targets, 1), 6),
+        "mass": max(coverage.values(), default=0.0),
+        "mass_by_k": coverage,
+        "shard_bytes_per_target": round(
+            sum((folder / work.file).stat().st_size for work in works) / max(targets, 1), 2
+        ),
+        "shards": [
+            {"file": work.file, "examples": len(work.rows), "dtype": fact["dtype"]}
+            for work, fact in zip(works, facts, strict=True)
+        ],
+    }

@@ -1,0 +1,69 @@
+"""Cuts a source into shards at boundaries that its content decides, so that an edit disturbs only nearby shards."""
+
+import hashlib
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from tokenkiln.artifacts.examples import Examples
+from tokenkiln.config.plans import LOGITS_VERSION, TeacherPlan
+from tokenkiln.stages.logits.work import Work
+from tokenkiln.util.files import digest
+
+# A shard's results are held in memory until it is written.
+_MAX_TOKENS, _MAX_ENTRIES = 2**18, 2**25
+
+
+def boundaries(groups: np.ndarray, shard_rows: int) -> list[int]:
+    """Cut before each run of equal groups whose hash is the lowest within half a shard on either side."""
+    if not len(groups):
+        return [0]
+    starts = np.flatnonzero(np.append(True, groups[1:] != groups[:-1]))
+    highest = np.iinfo(np.uint64).max
+    reach = min(shard_rows // 2, len(groups))
+    keys = np.full(len(groups) + 2 * reach, highest, np.uint64)
+    keys[starts + reach] = groups[starts]
+    lowest, width = keys, 1
+    while width <= 2 * reach:  # the minimum of each window, by doubling its width
+        step = min(width, 2 * reach + 1 - width)
+        lowest, width = np.minimum(lowest[:-step], lowest[step:]), width + step
+    cuts = [0]
+    for cut in starts[groups[starts] == lowest[starts]].tolist():
+        if reach < cut < len(groups) - reach and cut - cuts[-1] > reach:  # rows that repeat would tie
+            cuts.append(cut)
+    return [*cuts, len(groups)]
+
+
+def covered(examples: Examples, plan: TeacherPlan) -> int:
+    return int(np.searchsorted(examples.rows, plan.limit, side="right")) if plan.limit else len(examples)
+
+
+def _salt(plan: TeacherPlan, vocab_size: int) -> bytes:
+    """Every stored shard's name depends on this. A new setting may join it only where it is not at its default."""
+    model, storing = plan.model, plan.storing
+    stored = {
+        "top_k": storing.top_k,
+        "min_prob": storing.min_prob,
+        "temperature": storing.temperature,
+        "positions": storing.positions,
+        "store_dtype": storing.store_dtype,
+    }
+    settings = [LOGITS_VERSION, model.origin.commit, model.files, model.loading.dtype, stored, vocab_size]
+    if model.serving:  # a server's rows lack the log-sum-exp, and nothing proves that it holds the pinned weights
+        settings.append(model.serving.engine)
+    return digest(settings).encode()
+
+
+def shards(examples: Examples, plan: TeacherPlan, vocab_size: int) -> Iterator[Work]:
+    salt = _salt(plan, vocab_size)
+    offsets, most = examples.offsets, min(_MAX_TOKENS, _MAX_ENTRIES // min(plan.storing.top_k, vocab_size))
+    for first, last in pairwise(boundaries(examples.groups[: covered(examples, plan)], plan.shard_rows)):
+        while first < last:
+            fitting = int(np.searchsorted(offsets, offsets[first] + most, side="right")) - 1
+            end = min(max(fitting, first + 1), last, first + 4 * plan.shard_rows)
+            span = slice(offsets[first], offsets[end])
+            arrays = (examples.tokens[span], examples.mask[span], offsets[first : end + 1] - offsets[first])
+            key = hashlib.sha256(salt + b"".join(hashlib.sha256(array.data).digest() for array in arrays)).hexdigest()
+            yield Work(f"{key[:32]}.safetensors", *arrays, examples.rows[first:end])
+            first = end

@@ -1,0 +1,148 @@
+"""Cleans, splits, mixes and packs every formatted source."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenkiln.artifacts.examples import Examples
+from tokenkiln.artifacts.folder import Artifact, json_lines, token_dtype, writing
+from tokenkiln.artifacts.packed import INDEX
+from tokenkiln.artifacts.site import Site
+from tokenkiln.config.plans import PackPlan
+from tokenkiln.config.schema import Pack
+from tokenkiln.evaluation import overlap
+from tokenkiln.stages.pack.corpus import Corpus
+from tokenkiln.stages.pack.fitting import best_fit
+from tokenkiln.stages.pack.mixing import in_validation, mix, seeded_order
+from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.terminal import progress, say, tally, warn
+
+_WRITE_TOKENS = 2**21
+
+
+def pack(plan: PackPlan, site: Site) -> None:
+    settings, tokenizer = plan.pack, Tokenizer(site.input("tokenizer"))
+    corpus = _clean(plan, site, tokenizer)
+    held_out = in_validation(corpus, settings.val_fraction)
+    chosen = {
+        "train": mix(corpus, corpus.kept & ~held_out, list(plan.sources.values()), settings.seed),
+        "val": np.flatnonzero(corpus.kept & held_out & _wanted(plan, corpus)),
+    }
+    removed = corpus.removed_by_source()
+    if plan.sources and not len(chosen["train"]):
+        causes = "; ".join(f"{name} ({tally(counts)})" for name, counts in removed.items() if counts) or "nothing"
+        raise KilnError(
+            f"pack: no training example is left. Removed: {causes}. Held out: {len(chosen['val']):,}. "
+            "Check pack.seq_len, pack.val_fraction and each source's weight or tokens."
+        )
+    with writing(site, "packed") as draft:
+        splits = {name: _write_split(draft.path, name, corpus, chosen[name], settings, tokenizer) for name in chosen}
+        (draft.path / "removed.jsonl").write_bytes(json_lines(corpus.removed))
+        sources = [
+            {
+                "name": name,
+                "tokens_hash": corpus.examples[number].tokens_hash,
+                "dropped": removed[name],
+                "truncated": int(corpus.truncated[corpus.source == number].sum()),
+                **{split: _count(corpus, picked[corpus.source[picked] == number]) for split, picked in chosen.items()},
+            }
+            for number, name in enumerate(corpus.names)
+        ]
+        draft.manifest.update(
+            dtype=token_dtype(tokenizer.vocab_size).name,
+            strategy=settings.strategy,
+            seq_len=settings.seq_len,
+            pad_id=tokenizer.pad_id,
+            vocab_size=tokenizer.vocab_size,
+            tokenizer=tokenizer.fingerprint,
+            splits=splits,
+            sources=sources,
+        )
+    for name, counts in removed.items():
+        if counts:
+            warn(f"left out of the pack from {name} ({tally(counts)}). See `tokenkiln show {name} --dropped`.")
+    made = "; ".join(
+        f"{name} {s['examples']:,} examples, {s['tokens']:,} tokens, {s['rows']:,} rows" for name, s in splits.items()
+    )
+    say(f"pack: {made}; fill {splits['train']['fill']:.2%} → {site.shown('packed')}")
+
+
+def _wanted(plan: PackPlan, corpus: Corpus) -> np.ndarray:
+    return np.array([share.weight != 0 for share in plan.sources.values()], bool)[corpus.source]
+
+
+def _count(corpus: Corpus, picked: np.ndarray) -> dict[str, int]:
+    return {"examples": len(picked), "tokens": int(corpus.length[picked].sum())}
+
+
+def _clean(plan: PackPlan, site: Site, tokenizer: Tokenizer) -> Corpus:
+    corpus = Corpus({name: Examples(site.input("formatted", name)) for name in plan.sources})
+    for examples in corpus.examples:
+        if examples.manifest["tokenizer"] != tokenizer.fingerprint:
+            raise KilnError(f"{examples.path} was made with another tokenizer. Run `dvc repro`.")
+    if plan.pack.dedup:
+        corpus.deduplicate(_wanted(plan, corpus))
+    if matcher := overlap.Matcher(
+        [Artifact(site.input("tasks", task)).array("ngrams.bin", overlap.INDEX) for task in plan.tasks]
+    ):
+        corpus.decontaminate(matcher, plan.tasks, tokenizer)
+    if plan.pack.strategy == "best_fit":
+        corpus.limit(plan.pack)
+    return corpus
+
+
+def _lay_out(lengths: np.ndarray, settings: Pack) -> tuple[np.ndarray, np.ndarray, int]:
+    """The examples' order on disk, their starts in that order, and the length of the stream."""
+    order = seeded_order(np.arange(len(lengths)), settings.seed) if settings.shuffle else np.arange(len(lengths))
+    if settings.strategy == "concat":
+        return order, np.cumsum(lengths[order]) - lengths[order], int(lengths.sum())
+    rows = best_fit(lengths[order], settings.seq_len)
+    firsts = np.unique(rows, return_index=True)[1]
+    # Ordering shuffled rows by their first example would put rows of many short examples early.
+    rows = np.argsort(seeded_order(np.arange(len(firsts)), settings.seed) if settings.shuffle else np.argsort(firsts))[
+        rows
+    ]
+    by_row = np.argsort(rows, kind="stable")
+    order, rows = order[by_row], rows[by_row]
+    before = np.cumsum(lengths[order]) - lengths[order]
+    return order, rows * settings.seq_len + before - before[np.searchsorted(rows, rows)], len(firsts) * settings.seq_len
+
+
+def _write_split(
+    folder: Path, split: str, corpus: Corpus, picked: np.ndarray, settings: Pack, tokenizer: Tokenizer
+) -> dict[str, Any]:
+    counts = _count(corpus, picked)
+    if not len(picked):
+        return counts | {"targets": 0, "rows": 0, "fill": 0.0}
+    order, starts, total = _lay_out(corpus.length[picked], settings)
+    picked = picked[order]
+    index = np.empty(len(picked), INDEX)
+    index["source"], index["example"] = corpus.source[picked], corpus.example[picked]
+    index["start"], index["length"] = starts, corpus.length[picked]
+    (folder / f"{split}_index.bin").write_bytes(index.data)
+
+    arrays = [(examples.tokens, examples.mask, examples.offsets) for examples in corpus.examples]
+    cuts = np.unique([*np.searchsorted(starts, np.arange(0, total, _WRITE_TOKENS)), len(picked)])
+    bounds, targets = np.append(starts, total)[cuts], 0
+    with (
+        (folder / f"{split}.bin").open("wb") as token_file,
+        (folder / f"{split}_mask.bin").open("wb") as mask_file,
+        progress(f"pack {split}", total, "tokens") as advance,
+    ):
+        for first, last, base, end in zip(cuts, cuts[1:], bounds.tolist(), bounds[1:], strict=False):
+            tokens = np.full(end - base, tokenizer.pad_id, token_dtype(tokenizer.vocab_size))
+            mask = np.zeros(end - base, np.uint8)
+            for source, example, start, length in index[first:last].tolist():
+                all_tokens, all_mask, offsets = arrays[source]
+                at, to = offsets.item(example), start - base
+                tokens[to : to + length], mask[to : to + length] = (
+                    all_tokens[at : at + length],
+                    all_mask[at : at + length],
+                )
+            token_file.write(tokens.data)
+            mask_file.write(mask.data)
+            targets += int(np.count_nonzero(mask))
+            advance(len(tokens))
+    return counts | {"targets": targets, "rows": -(-total // settings.seq_len), "fill": counts["tokens"] / total}

@@ -1,0 +1,83 @@
+"""Generation by the user's own code, named by a Hydra `_target_`."""
+
+import math
+import numbers
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokenkiln.config.typed import literal
+from tokenkiln.stages.predict.endings import Endings
+from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.sampling import equal_lengths
+
+_BATCH = 64
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    """What a generator is called with. It returns one mapping for each prompt: `tokens`, and any named numbers."""
+
+    prompts: np.ndarray  # [batch, length], int64: one call's prompts are equally long, so there is no padding
+    max_new_tokens: int
+    end_ids: frozenset[int]
+    encode: Callable[[str], list[int]]
+    decode: Callable[[Sequence[int]], str]
+    model_path: Path | None  # the model's files, if it has a repo or a path
+    device: str
+
+
+def generate_with(
+    key: str,
+    settings: dict[str, Any],
+    root: Path,
+    prompts: Sequence[np.ndarray],
+    tokenizer: Tokenizer,
+    endings: Endings,
+    *,
+    max_new_tokens: int,
+    model_path: Path | None,
+    device: str,
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate
+
+    sys.path.insert(0, str(root))
+    try:
+        generator = instantiate(literal(settings), _convert_="all")
+    except InstantiationException as error:
+        raise KilnError(f"{key}.generator: {error.__cause__ or error}") from None
+    finally:
+        sys.path.remove(str(root))
+
+    def encode(text: str) -> list[int]:
+        return tokenizer.backend.encode_text(text, False)
+
+    for batch in equal_lengths([len(prompt) for prompt in prompts], range(len(prompts)), lambda _: _BATCH):
+        ids = np.stack([prompts[i] for i in batch]).astype(np.int64)
+        results = list(
+            generator(GenerationRequest(ids, max_new_tokens, endings.ids, encode, tokenizer.decode, model_path, device))
+        )
+        if len(results) != len(batch) or not all(
+            isinstance(result, Mapping) and "tokens" in result for result in results
+        ):
+            raise KilnError(
+                f'{key}.generator: must return one mapping with "tokens" for each of the {len(batch)} prompts.'
+            )
+        for index, result in zip(batch, results, strict=True):
+            tokens = [int(token) for token in result["tokens"]][:max_new_tokens]
+            extras = {name: value for name, value in result.items() if name != "tokens"}
+            if not all(0 <= token < tokenizer.vocab_size for token in tokens):
+                raise KilnError(f"{key}.generator: returned an id outside the vocabulary of {tokenizer.vocab_size}.")
+            for name in (
+                name for name, value in extras.items() if not (isinstance(value, numbers.Real) and math.isfinite(value))
+            ):
+                raise KilnError(f'{key}.generator: "{name}" must be a finite number.')
+            read = endings.read(tokens)
+            read["ended"] = "generator" if read["ended"] == "context" else read["ended"]
+            yield index, read | {"numbers": {name: float(value) for name, value in extras.items()}}

@@ -1,0 +1,71 @@
+"""The examples that the page shows, token by token."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from tokenkiln.evaluation.overlap import Matcher
+from tokenkiln.stages.report.facts import Facts
+from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.terminal import printable
+
+_EACH_SOURCE, _LEAST_LIKELY, _ALTERNATIVES = 2, 5, 5
+_TOKENS_SHOWN, _PROMPT_SHOWN = 400, 150
+
+
+class Samples:
+    def __init__(self, facts: Facts, tokenizer: Tokenizer, private: Matcher) -> None:
+        self._facts, self._tokenizer, self._private = facts, tokenizer, private
+
+    def first_of_each_source(self) -> list[dict[str, Any]]:
+        shown = []
+        for source, examples in self._facts.sources.items():
+            for index in islice(self._public(source, range(len(examples))), _EACH_SOURCE):
+                teacher = next(
+                    (name for name, covered in self._facts.logits.items() if index < len(covered[source])), None
+                )
+                shown.append(self._sample(source, index, teacher))
+        return shown
+
+    def least_likely(self, teacher: str) -> list[dict[str, Any]]:
+        worst = []
+        for source, logits in self._facts.logits[teacher].items():
+            if len(logits):
+                losses = np.concatenate(
+                    [logits.shard(n).arrays["losses"].copy() for n in range(len(logits.manifest["shards"]))]
+                )
+                ranked = islice(self._public(source, np.argsort(-losses, kind="stable")), _LEAST_LIKELY)
+                worst += [(-losses[index], source, index) for index in ranked]
+        return [self._sample(source, index, teacher) for _, source, index in sorted(worst)[:_LEAST_LIKELY]]
+
+    def _public(self, source: str, indices: Iterable[int]) -> Iterator[int]:
+        """An example that quotes a private task would show that task's text."""
+        for index in indices:
+            text = self._tokenizer.decode(self._facts.sources[source][index].tokens).encode()
+            if not self._private.find(text, np.array([0, len(text)])):
+                yield int(index)
+
+    def _sample(self, source: str, index: int, teacher: str | None) -> dict[str, Any]:
+        example = self._facts.sources[source][index]
+        start = max(0, int(example.mask.argmax()) - _PROMPT_SHOWN)
+        end, tips, loss = min(len(example.tokens), start + _TOKENS_SHOWN), {}, None
+        if teacher:
+            logits = self._facts.logits[teacher][source]
+            rows = logits[index]
+            described = zip(logits.row_positions(example.mask).tolist(), rows.ids, rows.logprobs, strict=True)
+            tips, loss = (
+                {at: self._tip(ids, logprobs) for at, ids, logprobs in described if start <= at < end},
+                rows.loss,
+            )
+        tokens = [
+            {"text": printable(text), "target": bool(example.mask[at]), "tip": tips.get(at)}
+            for at, text in enumerate(self._tokenizer.token_texts(example.tokens[start:end]), start)
+        ]
+        cuts = {"skipped": start, "remaining": len(example.tokens) - end}
+        return {"source": source, "row": example.row, "teacher": teacher, "loss": loss, "tokens": tokens, **cuts}
+
+    def _tip(self, ids: np.ndarray, logprobs: np.ndarray) -> str:
+        pairs = zip(ids[:_ALTERNATIVES], np.exp(logprobs), strict=False)
+        return "\n".join(f"{probability:6.1%}  {self._tokenizer.decode([token])!r}" for token, probability in pairs)
