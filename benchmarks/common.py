@@ -51,7 +51,12 @@ def run_stages(root: Path, params: dict[str, Any], *stages: str) -> Resolved:
         resolved = configure(root)
         for (stage, _), plan in resolved.plans.items():
             if stage in stages:
-                getattr(import_module(f"tokenkiln.stages.{stage}.run"), _WORK.get(stage, stage))(plan, resolved.site)
+                getattr(
+                    import_module(
+                        f"tokenkiln.stages.{stage}" + ("" if stage in ("download", "tokenizer", "evaluate") else ".run")
+                    ),
+                    _WORK.get(stage, stage),
+                )(plan, resolved.site)
     return resolved
 
 

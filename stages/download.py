@@ -4,7 +4,7 @@ python -m stages.download SOURCE [key=value ...]
 """
 
 from tokenkiln.config.plans import DownloadPlan
-from tokenkiln.stages.download.run import download
+from tokenkiln.stages.download import download
 from tokenkiln.stages.runner import run
 
 if __name__ == "__main__":

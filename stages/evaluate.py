@@ -4,7 +4,7 @@ python -m stages.evaluate MODEL-TASK [key=value ...]
 """
 
 from tokenkiln.config.plans import EvaluatePlan
-from tokenkiln.stages.evaluate.run import evaluate
+from tokenkiln.stages.evaluate import evaluate
 from tokenkiln.stages.runner import run
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ python -m stages.tokenizer [key=value ...]
 
 from tokenkiln.config.plans import TokenizerPlan
 from tokenkiln.stages.runner import run
-from tokenkiln.stages.tokenizer.run import save_tokenizer
+from tokenkiln.stages.tokenizer import save_tokenizer
 
 if __name__ == "__main__":
     run("tokenizer", TokenizerPlan, save_tokenizer)

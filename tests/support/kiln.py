@@ -75,7 +75,12 @@ class Kiln:
         resolved = configure(self.root)
         for (stage, _), plan in resolved.plans.items():
             if stage in only.split() if only is not None else stage != "report":
-                getattr(import_module(f"tokenkiln.stages.{stage}.run"), _WORK.get(stage, stage))(plan, resolved.site)
+                getattr(
+                    import_module(
+                        f"tokenkiln.stages.{stage}" + ("" if stage in ("download", "tokenizer", "evaluate") else ".run")
+                    ),
+                    _WORK.get(stage, stage),
+                )(plan, resolved.site)
         return resolved
 
     def format(self, source, **params):

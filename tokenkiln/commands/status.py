@@ -19,11 +19,11 @@ from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.teacher import TeacherLogits
 from tokenkiln.config.plans import LogitsPlan
 from tokenkiln.stages.configure.run import Resolved, resolve
-from tokenkiln.stages.download.run import download
+from tokenkiln.stages.download import download
 from tokenkiln.stages.format.run import format_source
 from tokenkiln.stages.logits.run import finished_shards, side_folder
 from tokenkiln.stages.logits.sharding import shards
-from tokenkiln.stages.tokenizer.run import save_tokenizer
+from tokenkiln.stages.tokenizer import save_tokenizer
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import say, size
