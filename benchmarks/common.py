@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,9 @@ import psutil
 
 from tokenkiln.commands.scaffold import create
 from tokenkiln.stages.configure.run import Resolved, configure
+from tokenkiln.stages.table import STAGES
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-_WORK = {"tokenizer": "save_tokenizer", "format": "format_source", "task": "prepare_task", "logits": "store_logits"}
 
 
 def data(name: str) -> Path:
@@ -51,12 +50,7 @@ def run_stages(root: Path, params: dict[str, Any], *stages: str) -> Resolved:
         resolved = configure(root)
         for (stage, _), plan in resolved.plans.items():
             if stage in stages:
-                getattr(
-                    import_module(
-                        f"tokenkiln.stages.{stage}" + ("" if stage in ("download", "tokenizer", "evaluate") else ".run")
-                    ),
-                    _WORK.get(stage, stage),
-                )(plan, resolved.site)
+                STAGES[stage].run(plan, resolved.site)
     return resolved
 
 

@@ -3,11 +3,7 @@
 python -m stages.configure
 """
 
-from pathlib import Path
-
-from tokenkiln.stages.configure.run import configure
-from tokenkiln.util.errors import reported
+from tokenkiln import run_stage
 
 if __name__ == "__main__":
-    with reported():
-        configure(Path.cwd())
+    run_stage("configure")

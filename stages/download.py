@@ -3,9 +3,7 @@
 python -m stages.download SOURCE [key=value ...]
 """
 
-from tokenkiln.config.plans import DownloadPlan
-from tokenkiln.stages.download import download
-from tokenkiln.stages.runner import run
+from tokenkiln import run_stage
 
 if __name__ == "__main__":
-    run("download", DownloadPlan, download)
+    run_stage("download")

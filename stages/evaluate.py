@@ -3,9 +3,7 @@
 python -m stages.evaluate MODEL-TASK [key=value ...]
 """
 
-from tokenkiln.config.plans import EvaluatePlan
-from tokenkiln.stages.evaluate import evaluate
-from tokenkiln.stages.runner import run
+from tokenkiln import run_stage
 
 if __name__ == "__main__":
-    run("evaluate", EvaluatePlan, evaluate)
+    run_stage("evaluate")

@@ -3,9 +3,7 @@
 python -m stages.format SOURCE [key=value ...]
 """
 
-from tokenkiln.config.plans import FormatPlan
-from tokenkiln.stages.format.run import format_source
-from tokenkiln.stages.runner import run
+from tokenkiln import run_stage
 
 if __name__ == "__main__":
-    run("format", FormatPlan, format_source)
+    run_stage("format")

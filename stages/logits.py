@@ -3,9 +3,7 @@
 python -m stages.logits TEACHER-SOURCE [key=value ...]
 """
 
-from tokenkiln.config.plans import LogitsPlan
-from tokenkiln.stages.logits.run import store_logits
-from tokenkiln.stages.runner import run
+from tokenkiln import run_stage
 
 if __name__ == "__main__":
-    run("logits", LogitsPlan, store_logits)
+    run_stage("logits")

@@ -3,9 +3,7 @@
 python -m stages.pack [key=value ...]
 """
 
-from tokenkiln.config.plans import PackPlan
-from tokenkiln.stages.pack.run import pack
-from tokenkiln.stages.runner import run
+from tokenkiln import run_stage
 
 if __name__ == "__main__":
-    run("pack", PackPlan, pack)
+    run_stage("pack")

@@ -3,9 +3,7 @@
 python -m stages.predict MODEL-TASK [key=value ...]
 """
 
-from tokenkiln.config.plans import PredictPlan
-from tokenkiln.stages.predict.run import predict
-from tokenkiln.stages.runner import run
+from tokenkiln import run_stage
 
 if __name__ == "__main__":
-    run("predict", PredictPlan, predict)
+    run_stage("predict")

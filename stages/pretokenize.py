@@ -3,9 +3,7 @@
 python -m stages.pretokenize MODEL-TASK [key=value ...]
 """
 
-from tokenkiln.config.plans import PretokenizePlan
-from tokenkiln.stages.pretokenize.run import pretokenize
-from tokenkiln.stages.runner import run
+from tokenkiln import run_stage
 
 if __name__ == "__main__":
-    run("pretokenize", PretokenizePlan, pretokenize)
+    run_stage("pretokenize")

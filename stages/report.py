@@ -3,9 +3,7 @@
 python -m stages.report [key=value ...]
 """
 
-from tokenkiln.config.plans import ReportPlan
-from tokenkiln.stages.report.run import report
-from tokenkiln.stages.runner import run
+from tokenkiln import run_stage
 
 if __name__ == "__main__":
-    run("report", ReportPlan, report)
+    run_stage("report")

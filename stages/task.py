@@ -3,9 +3,7 @@
 python -m stages.task TASK [key=value ...]
 """
 
-from tokenkiln.config.plans import TaskPlan
-from tokenkiln.stages.runner import run
-from tokenkiln.stages.task.run import prepare_task
+from tokenkiln import run_stage
 
 if __name__ == "__main__":
-    run("task", TaskPlan, prepare_task)
+    run_stage("task")

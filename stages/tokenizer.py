@@ -3,9 +3,7 @@
 python -m stages.tokenizer [key=value ...]
 """
 
-from tokenkiln.config.plans import TokenizerPlan
-from tokenkiln.stages.runner import run
-from tokenkiln.stages.tokenizer import save_tokenizer
+from tokenkiln import run_stage
 
 if __name__ == "__main__":
-    run("tokenizer", TokenizerPlan, save_tokenizer)
+    run_stage("tokenizer")

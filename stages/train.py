@@ -3,9 +3,7 @@
 python -m stages.train STUDENT [key=value ...]
 """
 
-from tokenkiln.config.plans import TrainPlan
-from tokenkiln.stages.runner import run
-from tokenkiln.stages.train.run import train
+from tokenkiln import run_stage
 
 if __name__ == "__main__":
-    run("train", TrainPlan, train)
+    run_stage("train")

@@ -1,25 +1,32 @@
-"""Read what the pipeline made. Names load on first use, so that `import tokenkiln` never pays for torch."""
+"""The public names. They load on first use, so that `import tokenkiln` never pays for torch."""
 
+import sys
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from tokenkiln._old_names import OldNames
 
 if TYPE_CHECKING:
     from tokenkiln.loading.loss import distillation_loss
     from tokenkiln.loading.workspace import Workspace
     from tokenkiln.stages.predict.custom import GenerationRequest
+    from tokenkiln.stages.runner import run_stage
     from tokenkiln.util.errors import KilnError
 
-__all__ = ["GenerationRequest", "KilnError", "Workspace", "distillation_loss"]
+__all__ = ["GenerationRequest", "KilnError", "Workspace", "distillation_loss", "run_stage"]
 
 _HOMES = {
     "GenerationRequest": "stages.predict.custom",
     "KilnError": "util.errors",
     "Workspace": "loading.workspace",
     "distillation_loss": "loading.loss",
+    "run_stage": "stages.runner",
 }
 
+sys.meta_path.insert(0, OldNames())
 
-def __getattr__(name: str) -> Any:
+
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'tokenkiln' has no attribute {name!r}")
     return getattr(import_module(f"tokenkiln.{_HOMES[name]}"), name)

@@ -5,18 +5,17 @@ import os
 import re
 import subprocess
 import sys
-from importlib import import_module
 from itertools import groupby
 from pathlib import Path
 
 from tokenkiln import Workspace
 from tokenkiln.commands.scaffold import create
 from tokenkiln.stages.configure.run import configure
+from tokenkiln.stages.table import STAGES
 
 REPO = Path(__file__).parents[2]
 SMOL = {"repo": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 CHARS = {"tokenizer": {"char": True}, "template": "raw"}
-_WORK = {"tokenizer": "save_tokenizer", "format": "format_source", "task": "prepare_task", "logits": "store_logits"}
 
 
 def pairs(count, start=0):
@@ -75,12 +74,7 @@ class Kiln:
         resolved = configure(self.root)
         for (stage, _), plan in resolved.plans.items():
             if stage in only.split() if only is not None else stage != "report":
-                getattr(
-                    import_module(
-                        f"tokenkiln.stages.{stage}" + ("" if stage in ("download", "tokenizer", "evaluate") else ".run")
-                    ),
-                    _WORK.get(stage, stage),
-                )(plan, resolved.site)
+                STAGES[stage].run(plan, resolved.site)
         return resolved
 
     def format(self, source, **params):

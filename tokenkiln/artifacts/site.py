@@ -4,9 +4,8 @@ import dataclasses
 import json
 import os
 import re
-import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -85,17 +84,6 @@ class Site:
             yield
         finally:
             lock.release()
-
-    def remove_leftovers(self) -> int:
-        """Returns the bytes freed. Refused while any stage runs, since its unfinished work looks the same."""
-        with ExitStack() as locks:
-            for lock in self.work.glob("locks/*"):
-                locks.enter_context(self.lock(lock.name))
-            folders = [self.work / "resume", self.work / "drafts", self.data / "scratch"]
-            freed = sum(path.stat().st_size for folder in folders for path in folder.rglob("*") if path.is_file())
-            for folder in folders:
-                shutil.rmtree(folder, ignore_errors=True)
-        return freed
 
 
 def with_environment(runtime: Runtime) -> Runtime:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tokenkiln.util.errors import KilnError, choose, nearest, reported
-from tokenkiln.util.terminal import say, size, warn
+from tokenkiln.util.terminal import say, warn
 
 app = typer.Typer(
     help="Checked masks, packed tokens, teacher logits and scores. Edit params.yaml, then run `dvc repro`.",
@@ -37,7 +37,10 @@ def init(
     """Make a workspace with the pipeline, default settings and sample data."""
     from tokenkiln.commands import scaffold
 
-    (scaffold.upgrade if upgrade else scaffold.create)(directory)
+    if upgrade:
+        scaffold.upgrade(directory)
+    else:
+        scaffold.create(directory)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -99,9 +102,8 @@ def export(
     from tokenkiln.loading.export.writer import write_dataset
     from tokenkiln.loading.workspace import Workspace
 
-    table = EXPORTERS[choose("--format", layout, EXPORTERS)](
-        Selection(Workspace(_root()), split, teacher, source, packed)
-    )
+    exporter = EXPORTERS[choose("--format", layout, EXPORTERS)]
+    table = exporter(Selection(Workspace(_root()), split, teacher, source, packed))
     say(f"export: {write_dataset(table, out):,} rows of {', '.join(table.schema.names)} → {out}")
     for loss in sorted(table.losses):
         warn(loss)
@@ -110,9 +112,9 @@ def export(
 @app.command()
 def clean() -> None:
     """Delete what unfinished and trial runs left behind. Artifacts and caches stay."""
-    from tokenkiln.artifacts.site import Site
+    from tokenkiln.commands.clean import clean_workspace
 
-    say(f"clean: freed {size(Site(_root()).remove_leftovers())}")
+    clean_workspace(_root())
 
 
 @app.command()
@@ -124,8 +126,9 @@ def unpin(repos: Annotated[list[str] | None, typer.Argument(help="Hub names. Def
 
     pins = Pins(_root(), HashCache(Site(_root()).work / "hashes.json"))
     pinned = sorted(set(map(repo_of, pins.commits)))
-    for repo in set(repos or ()) - set(pinned):
-        raise KilnError(f'"{repo}" is not pinned. {nearest(repo, pinned)}')
+    for repo in repos or ():
+        if repo not in pinned:
+            raise KilnError(f'"{repo}" is not pinned. {nearest(repo, pinned)}')
     pins.commits = {name: commit for name, commit in pins.commits.items() if repo_of(name) not in (repos or pinned)}
     pins.save()
     say(f"unpinned: {', '.join(repos or pinned) or 'nothing'}")

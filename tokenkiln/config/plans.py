@@ -16,9 +16,13 @@ def plan_path(stage: str, name: str) -> str:
     return f"data/plans/{stage}/{name}.json" if name else f"data/plans/{stage}.json"
 
 
-def plan_values(plan: Any) -> dict[str, Any]:
+def plan_values(plan: "Plan") -> dict[str, object]:
     """Leaves `serving` out where it is unused, so that teachers' plans from before it existed keep their bytes."""
-    return asdict(plan, dict_factory=lambda fields: dict(field for field in fields if field != ("serving", None)))
+
+    def without_unused(fields: list[tuple[str, object]]) -> dict[str, object]:
+        return {name: value for name, value in fields if (name, value) != ("serving", None)}
+
+    return asdict(plan, dict_factory=without_unused)
 
 
 @dataclass(frozen=True)
@@ -155,3 +159,18 @@ class ReportPlan:
     tasks: list[str]
     models: list[str]
     students: list[str]
+
+
+Plan = (
+    TokenizerPlan
+    | DownloadPlan
+    | FormatPlan
+    | TaskPlan
+    | PackPlan
+    | LogitsPlan
+    | TrainPlan
+    | PretokenizePlan
+    | PredictPlan
+    | EvaluatePlan
+    | ReportPlan
+)

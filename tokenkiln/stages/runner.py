@@ -1,50 +1,75 @@
-"""Runs a stage's function: on its plan under DVC, or with Hydra overrides into a scratch folder."""
+"""Runs a stage from its script: on its plan under DVC, or with Hydra overrides into a scratch folder."""
 
 import dataclasses
 import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
+
+import msgspec
 
 from tokenkiln.artifacts.site import Site, with_environment
-from tokenkiln.config.plans import plan_path
-from tokenkiln.config.typed import build
+from tokenkiln.config.plans import Plan, plan_path
+from tokenkiln.stages.table import STAGES
 from tokenkiln.util.errors import KilnError, choose, reported
 
-Plan = TypeVar("Plan")
+SomePlan = TypeVar("SomePlan")
 
 
-def run(stage: str, kind: type[Plan], work: Callable[[Plan, Site], None]) -> None:
-    """`python -m stages.STAGE [NAME] [key=value ...]`"""
-    overrides = [word for word in sys.argv[1:] if "=" in word or word.startswith("~")]
-    names = [word for word in sys.argv[1:] if word not in overrides]
+def run_stage(name: str) -> None:
+    """The whole of a script in a workspace's stages/ folder: `python -m stages.STAGE [NAME ...] [key=value ...]`."""
     with reported():
-        plans, site = _trial(stage, names, overrides) if overrides else _planned(stage, names)
+        name = choose("stage", name, ["configure", *STAGES])
+        if name == "configure":
+            from tokenkiln.stages.configure.run import configure
+
+            configure(Path.cwd())
+            return
+        plans, site = _asked_for(name, STAGES[name].plan)
+        for plan in plans.values():
+            STAGES[name].run(plan, site)
+
+
+def run(stage: str, kind: type[SomePlan], work: Callable[[SomePlan, Site], None]) -> None:
+    """What the first release's scripts call. A user may have put a function of their own in place of ours."""
+    with reported():
+        plans, site = _asked_for(stage, kind)
         for name, plan in plans.items():
             with site.lock(f"{stage}@{name}" if name else stage):
-                work(build(kind, plan, stage), site)
+                work(plan, site)
 
 
-def _planned(stage: str, names: list[str]) -> tuple[dict[str, object], Site]:
+def _asked_for(stage: str, kind: type[SomePlan]) -> tuple[dict[str, SomePlan], Site]:
+    """The plans that the command line names, by their runs' names."""
+    overrides = [word for word in sys.argv[1:] if "=" in word or word.startswith("~")]
+    names = [word for word in sys.argv[1:] if word not in overrides]
+    if overrides:
+        plans, site = _trial(stage, names, overrides)
+        return cast(dict[str, SomePlan], plans), site
     site = Site.load(Path.cwd())
-    plans: dict[str, object] = {}
-    for name in names or [""]:
-        path = site.root / plan_path(stage, name)
-        if not path.exists():
-            raise KilnError(
-                f"{plan_path(stage, name)} does not exist. Run `dvc repro`, or try one stage with overrides: "
-                f"python -m stages.{stage} [NAME] key=value"
-            )
-        plans[name] = json.loads(path.read_bytes())["plan"]
-    return plans, site
+    return {name: _read_plan(site, stage, name, kind) for name in names or [""]}, site
 
 
-def _trial(stage: str, names: list[str], overrides: list[str]) -> tuple[dict[str, object], Site]:
+def _read_plan(site: Site, stage: str, name: str, kind: type[SomePlan]) -> SomePlan:
+    path = plan_path(stage, name)
+    if not (site.root / path).exists():
+        raise KilnError(
+            f"{path} does not exist. Run `dvc repro`, or try one stage with overrides: "
+            f"python -m stages.{stage} [NAME] key=value"
+        )
+    try:
+        return msgspec.convert(json.loads((site.root / path).read_bytes())["plan"], kind)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise KilnError(f"{path} cannot be read ({error}). Run `dvc repro`, which writes it again.") from None
+
+
+def _trial(stage: str, names: list[str], overrides: list[str]) -> tuple[dict[str, Plan], Site]:
     from tokenkiln.stages.configure.run import resolve
 
     resolved = resolve(Path.cwd(), overrides)
-    plans = {name: dataclasses.asdict(plan) for (kind, name), plan in resolved.plans.items() if kind == stage}
+    plans = {name: plan for (its_stage, name), plan in resolved.plans.items() if its_stage == stage}
     site = resolved.site
     site = dataclasses.replace(site, scratch=site.data / "scratch", runtime=with_environment(site.runtime))
-    return {name: plans[choose(stage, name, plans)] for name in names or plans}, site
+    chosen = [choose(stage, name, plans) for name in names or plans]
+    return {name: plans[name] for name in chosen}, site

@@ -25,8 +25,10 @@ def _read(path: Path) -> tuple[str, list[Path]]:
     return digest(text), [file for file in imported if file.is_file() and _PACKAGE in file.parents]
 
 
-def code_hash(script: Path) -> str:
-    own, waiting = _read.__wrapped__(script)
+def code_hash(script: Path, module: str) -> str:
+    """`module` holds the stage's function."""
+    own, waiting = _read.__wrapped__(script)  # past the cache, since users edit their scripts
+    waiting.append(_PACKAGE.joinpath(*module.split(".")[1:]).with_suffix(".py"))
     hashes: dict[str, str] = {}
     while waiting:
         path = waiting.pop()

@@ -17,8 +17,6 @@ from tokenkiln.stages.configure.pins import Pins, model_files
 from tokenkiln.util import hub
 from tokenkiln.util.errors import choose
 
-Entry = tuple[tuple[str, str], Any]  # (stage, name), plan
-
 # tiktoken's own download host is often unreachable; this repository holds the same two files.
 _GPT2_FILES = schema.Origin(repo="openai-community/gpt2", revision="607a30d783dfa663caf39e06633721c8d4cfcd7e")
 
@@ -32,28 +30,19 @@ class Planner:
             spec = dataclasses.replace(spec, repo=schema.DEFAULT_TOKENIZER)
         self.tokenizer = self._tokenizer("tokenizer", spec)
 
-    def plan_all(self) -> dict[tuple[str, str], Any]:
+    def plan_all(self) -> Iterator[plans.Plan]:
+        """In an order in which they can run."""
         params = self.params
+        yield self.tokenizer
+        yield from self._sources()
+        yield from self._tasks()
         mix = {name: project(schema.Mix, source) for name, source in params.sources.items()}
-        pack = plans.PackPlan(params.pack, mix, list(params.tasks) if params.pack.decontaminate else [])
-        groups: tuple[dict[str, Any], ...] = (
-            params.sources,
-            params.teachers,
-            params.tasks,
-            params.models,
-            params.students,
-        )
-        return dict(
-            [
-                (("tokenizer", ""), self.tokenizer),
-                *self._sources(),
-                *self._tasks(),
-                (("pack", ""), pack),
-                *self._teachers(),
-                *self._models(),
-                *self._students(),
-                (("report", ""), plans.ReportPlan(*map(list, groups))),
-            ]
+        yield plans.PackPlan(params.pack, mix, list(params.tasks) if params.pack.decontaminate else [])
+        yield from self._teachers()
+        yield from self._models()
+        yield from self._students()
+        yield plans.ReportPlan(
+            list(params.sources), list(params.teachers), list(params.tasks), list(params.models), list(params.students)
         )
 
     def _rows(self, key: str, rows: schema.Rows, columns: list[list[str]]) -> plans.RowsPlan:
@@ -68,7 +57,7 @@ class Planner:
             template = self.pins.pin(f"{key}.chat_template", schema.Origin(path=spec.chat_template), "model", lister)
         return plans.TokenizerPlan(origin, project(schema.TokenizerOptions, spec), template)
 
-    def _model(self, key: str, entry: Any) -> plans.ModelPlan:
+    def _model(self, key: str, entry: schema.Teacher | schema.Model | schema.Student) -> plans.ModelPlan:
         served = isinstance(entry, schema.Serving) and entry.engine != "transformers"
         origin = self.pins.pin(key, entry, "model", model_files(hub.MODEL_FILES, needs_weights=not served), "weights")
         return plans.ModelPlan(
@@ -82,16 +71,16 @@ class Planner:
         options = schema.TokenizerOptions(trust_remote_code=model.loading.trust_remote_code)
         return plans.TokenizerPlan(dataclasses.replace(model.origin, files=files), options)
 
-    def _sources(self) -> Iterator[Entry]:
+    def _sources(self) -> Iterator[plans.Plan]:
         for name, source in self.params.sources.items():
             kind = choose("format", source.format, FORMATS)
             columns = [[source.fields.get(field, field) for field in option] for option in FORMATS[kind].required]
-            yield ("download", name), plans.DownloadPlan(name, self._rows(f"sources.{name}", source, columns))
+            yield plans.DownloadPlan(name, self._rows(f"sources.{name}", source, columns))
             formatting = dataclasses.replace(project(schema.Formatting, source), format=kind)
             template = _with_args(self.template, source.template_args)
-            yield ("format", name), plans.FormatPlan(name, formatting, template, self.params.format)
+            yield plans.FormatPlan(name, formatting, template, self.params.format)
 
-    def _tasks(self) -> Iterator[Entry]:
+    def _tasks(self) -> Iterator[plans.Plan]:
         for name, task in self.params.tasks.items():
             key, items, request = f"tasks.{name}", project(schema.Items, task), _request(task)
             columns = [required_columns(key, items, request == "choices")]
@@ -99,18 +88,18 @@ class Planner:
             if task.fewshot and task.fewshot_from:
                 shots = self._rows(f"{key}.fewshot_from", task.fewshot_from, columns)
             rows = self._rows(key, task, columns)
-            yield ("task", name), plans.TaskPlan(name, rows, shots, items, request, task.private)
+            yield plans.TaskPlan(name, rows, shots, items, request, task.private)
 
-    def _teachers(self) -> Iterator[Entry]:
+    def _teachers(self) -> Iterator[plans.Plan]:
         for name, teacher in self.params.teachers.items():
             model = self._model(f"teachers.{name}", teacher)
             storing = project(schema.Storing, teacher)
             scoring = plans.TeacherPlan(model, self._own_tokenizer(model), storing, teacher.limit, teacher.shard_rows)
             for source in self.params.sources:
                 covered = teacher.sources is None or source in teacher.sources
-                yield ("logits", f"{name}-{source}"), plans.LogitsPlan(name, source, scoring if covered else None)
+                yield plans.LogitsPlan(name, source, scoring if covered else None)
 
-    def _models(self) -> Iterator[Entry]:
+    def _models(self) -> Iterator[plans.Plan]:
         for name, model in self.params.models.items():
             key = f"models.{name}"
             weights = self._model(key, model) if model.repo or model.path else None
@@ -120,23 +109,23 @@ class Planner:
                 tokenizer = (weights and self._own_tokenizer(weights)) or self.tokenizer
             yield from self._evaluation(name, model, weights, tokenizer)
 
-    def _students(self) -> Iterator[Entry]:
+    def _students(self) -> Iterator[plans.Plan]:
         for name, student in self.params.students.items():
             model, training = self._model(f"students.{name}", student), project(schema.Training, student)
-            yield ("train", name), plans.TrainPlan(name, model, self._own_tokenizer(model), training, self.template)
+            yield plans.TrainPlan(name, model, self._own_tokenizer(model), training, self.template)
             trained = plans.ModelPlan(plans.Pinned(f"students.{name}"), model.loading)
             yield from self._evaluation(name, schema.Model(mode=student.mode), trained, None)
 
     def _evaluation(
         self, name: str, model: schema.Model, weights: plans.ModelPlan | None, tokenizer: plans.TokenizerPlan | None
-    ) -> Iterator[Entry]:
+    ) -> Iterator[plans.Plan]:
         student = tokenizer is None
         for task_name, task in self.params.tasks.items():
-            pair, mode, request = f"{name}-{task_name}", model.mode or task.mode, _request(task)
+            mode, request = model.mode or task.mode, _request(task)
             template = self.template if mode == "train" else schema.Template(date=self.template.date)
             generates = request == "generate"
             generator = model.generator if generates else None
-            prompts = plans.PretokenizePlan(
+            yield plans.PretokenizePlan(
                 model=name,
                 task=task_name,
                 tokenizer=tokenizer,
@@ -148,7 +137,7 @@ class Planner:
                 max_new_tokens=task.max_new_tokens if generates else None,
                 private=task.private,
             )
-            predict = plans.PredictPlan(
+            yield plans.PredictPlan(
                 model=name,
                 task=task_name,
                 weights=weights,
@@ -160,9 +149,7 @@ class Planner:
                 private=task.private,
             )
             scoring = dataclasses.replace(project(schema.Scoring, task), score=choose("score", task.score, SCORERS))
-            yield ("pretokenize", pair), prompts
-            yield ("predict", pair), predict
-            yield ("evaluate", pair), plans.EvaluatePlan(name, task_name, scoring, task.private)
+            yield plans.EvaluatePlan(name, task_name, scoring, task.private)
 
     def _generator_code(self, target: str) -> str | None:
         """The hash of a generator's module, if it lies in the workspace, so that editing it predicts again."""

@@ -1,0 +1,67 @@
+"""The stages, in one table. The runner, `configure`, `status`, `verify` and `clean` all read it.
+
+dvc.yaml has the same stages with their inputs, and a test holds the two together. `configure` is not listed, since it
+has no plan: it writes the others' plans.
+"""
+
+import pkgutil
+from dataclasses import dataclass
+
+from tokenkiln.artifacts.site import Site
+from tokenkiln.config import plans
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`logits` runs per teacher and source, for example: its run `smol-chats` writes data/logits/smol/chats."""
+
+    name: str
+    plan: type[plans.Plan]
+    function: str  # below tokenkiln.stages. It is imported only when it runs, since some stages need torch
+    folder: str  # below data/
+    per: tuple[str, ...] = ()  # the fields of its plan that tell its runs apart
+
+    @property
+    def module(self) -> str:
+        return f"tokenkiln.stages.{self.function.partition(':')[0]}"
+
+    @property
+    def outputs(self) -> str:
+        """A pattern below data/ that matches the output of every run."""
+        return self.folder + "/*" * len(self.per)
+
+    def output(self, plan: plans.Plan) -> tuple[str, ...]:
+        """The parts of the path below data/ that this run writes."""
+        return (self.folder, *(getattr(plan, field) for field in self.per))
+
+    def run_name(self, plan: plans.Plan) -> str:
+        """Empty for a stage that runs only once."""
+        return "-".join(self.output(plan)[1:])
+
+    def address(self, plan: plans.Plan) -> str:
+        """What DVC calls this run, such as `logits@smol-chats`."""
+        return f"{self.name}@{self.run_name(plan)}" if self.per else self.name
+
+    def run(self, plan: plans.Plan, site: Site) -> None:
+        with site.lock(self.address(plan)):
+            pkgutil.resolve_name(f"tokenkiln.stages.{self.function}")(plan, site)
+
+
+_TABLE = [
+    Stage("tokenizer", plans.TokenizerPlan, "tokenizer:save_tokenizer", "tokenizer"),
+    Stage("download", plans.DownloadPlan, "download:download", "raw", ("source",)),
+    Stage("format", plans.FormatPlan, "format.run:format_source", "formatted", ("source",)),
+    Stage("task", plans.TaskPlan, "task.run:prepare_task", "tasks", ("task",)),
+    Stage("pack", plans.PackPlan, "pack.run:pack", "packed"),
+    Stage("logits", plans.LogitsPlan, "logits.run:store_logits", "logits", ("teacher", "source")),
+    Stage("train", plans.TrainPlan, "train.run:train", "students", ("student",)),
+    Stage("pretokenize", plans.PretokenizePlan, "pretokenize.run:pretokenize", "prompts", ("model", "task")),
+    Stage("predict", plans.PredictPlan, "predict.run:predict", "predictions", ("model", "task")),
+    Stage("evaluate", plans.EvaluatePlan, "evaluate:evaluate", "eval", ("model", "task")),
+    Stage("report", plans.ReportPlan, "report.run:report", "report"),
+]
+STAGES = {stage.name: stage for stage in _TABLE}
+
+
+def stage_of(plan: plans.Plan) -> Stage:
+    return next(stage for stage in _TABLE if isinstance(plan, stage.plan))
