@@ -16,7 +16,7 @@ from tokenkiln.engines.base import Engine, Stopping
 from tokenkiln.engines.local import LocalEngine
 from tokenkiln.engines.reference import ReferenceEngine
 from tokenkiln.inference.requests import Request
-from tokenkiln.inference.scoring import Scorer
+from tokenkiln.inference.scoring import ScoringPass
 
 Result = dict[str, Any]  # with "ok"
 
@@ -69,7 +69,7 @@ def check_architecture(name: str, scratch: Path, runtime: Runtime, dtype: str) -
     allowed = 2 * error(plain.score(requests, 5)()) + 1e-4
     errors = {
         engine.setup.route: error(engine.score(requests, 5)()),
-        "plain": error(Scorer(plain.model).submit(requests, 5)()),
+        "plain": error(ScoringPass(plain.model).submit(requests, 5)()),
         "generation": _regret(engine, exact, sequences[:3]),
     }
     return {

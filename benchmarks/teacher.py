@@ -21,9 +21,9 @@ from tokenkiln.engines.opening import open_engine
 from tokenkiln.inference.forest import Forest, lexical_order
 from tokenkiln.inference.requests import Request
 from tokenkiln.inference.routes import fastest
-from tokenkiln.inference.scoring import Scorer
+from tokenkiln.inference.scoring import ScoringPass
 from tokenkiln.loading.loss import sparse_kl
-from tokenkiln.stages.logits.compute import Teacher
+from tokenkiln.stages.logits.compute import ShardMaker
 from tokenkiln.stages.logits.sharding import shards
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
@@ -49,7 +49,7 @@ class TeacherPass:
 
     def run(self) -> None:
         vocab_size = self._tokenizer.vocab_size
-        Teacher(self.engine, self.plan.storing, vocab_size).run(
+        ShardMaker(self.engine, self.plan.storing, vocab_size).run(
             shards(self.examples, self.plan, vocab_size),
             lambda work, content: (self.site.root / work.file).write_bytes(content),
         )
@@ -109,7 +109,7 @@ def windows(root: Path) -> None:
         model, best, scores = fastest(_plain(str(root / name))), {}, {}
         for route in ("padded", "forest") * 3:
             model.route = route
-            seconds, scores[route] = timed(lambda model=model: Scorer(model).submit(requests, 100)())
+            seconds, scores[route] = timed(lambda model=model: ScoringPass(model).submit(requests, 100)())
             best[route] = min(seconds, best.get(route, seconds))
         apart = np.abs(scores["padded"].logprobs - scores["forest"].logprobs).max()
         print(

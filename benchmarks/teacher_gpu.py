@@ -29,7 +29,7 @@ from benchmarks.teacher_loop import matmul_rate, one_at_a_time, seconds, useful_
 from tokenkiln.config.schema import Runtime, Storing
 from tokenkiln.engines.local import LocalEngine
 from tokenkiln.engines.reference import ReferenceEngine
-from tokenkiln.stages.logits.compute import Teacher
+from tokenkiln.stages.logits.compute import ShardMaker
 from tokenkiln.stages.logits.work import Work
 
 SHARD_ROWS, TOP_K, LIMIT_S = 100, 100, 450
@@ -73,7 +73,7 @@ def measure(size: str, rows: int, scratch: Path, runtime: Runtime) -> Result:
     gc.collect()
 
     engine = started(LocalEngine, folder, "auto", runtime)
-    teacher = Teacher(engine, Storing(top_k=TOP_K), config.vocab_size)
+    teacher = ShardMaker(engine, Storing(top_k=TOP_K), config.vocab_size)
 
     def run(chosen: list[Work]) -> None:
         teacher.run(chosen, lambda work, content: (folder / work.file).write_bytes(content))

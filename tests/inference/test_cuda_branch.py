@@ -20,7 +20,7 @@ from tokenkiln.inference.attention import Call
 from tokenkiln.inference.forest import Forest
 from tokenkiln.inference.generation import Generator
 from tokenkiln.inference.layers import Layer, Reach
-from tokenkiln.inference.scoring import Scorer
+from tokenkiln.inference.scoring import ScoringPass
 from tokenkiln.inference.tuning import Tuning
 from tokenkiln.stages.train import trainer
 
@@ -52,7 +52,7 @@ def stand_in(monkeypatch):
 def test_the_layout_given_to_the_flash_kernel(stand_in, name):
     model, reference = routes.fastest(build(name)), build(name)
     model.attention = flash.FlashAttention
-    assert_scores_match(Scorer(model), reference, [*sequences(), sequences()[1][:6]])
+    assert_scores_match(ScoringPass(model), reference, [*sequences(), sequences()[1][:6]])
     prompts = sequences()[1:3]
     assert dict(Generator(model, 3, lambda _: False)(prompts)) == {
         i: plain_greedy(reference, prompts[i], 3) for i in range(2)

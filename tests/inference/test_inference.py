@@ -17,7 +17,7 @@ from tokenkiln.inference.model import LanguageModel
 from tokenkiln.inference.ranking import top_k
 from tokenkiln.inference.requests import Request
 from tokenkiln.inference.routes import fastest
-from tokenkiln.inference.scoring import Scorer
+from tokenkiln.inference.scoring import ScoringPass
 from tokenkiln.inference.slots import Slots
 from tokenkiln.util.errors import KilnError
 
@@ -50,7 +50,9 @@ def test_scores_and_generations_equal_a_plain_forward_pass(name, device):
     model, reference = fastest(build(name).to(device)), build(name)
     assert (model.route, bool(model.fallbacks)) == (ROUTES[name], ROUTES[name] != "forest" or device == "cuda")
     assert max(map(len, sequences())) > 6 * WINDOW
-    assert_scores_match(Scorer(model, Budget(model, 120)), reference, sequences(), 3e-4 if "qwen3_" in name else 1e-4)
+    assert_scores_match(
+        ScoringPass(model, Budget(model, 120)), reference, sequences(), 3e-4 if "qwen3_" in name else 1e-4
+    )
 
     prompts = sequences(1, count=7)
     results = dict(Generator(model, 6, lambda tokens: tokens[-1] % 5 == 0, Budget(model, 64, 200))(prompts))
@@ -65,7 +67,7 @@ def test_a_context_of_many_windows_is_computed_once_and_never_padded(name, monke
     context = rng.integers(2, VOCAB, 250)
     inputs = [np.concatenate([context, [10 + i], rng.integers(2, VOCAB, 5 + 9 * i)]) for i in range(4)]
     passes, padded = spy(monkeypatch, model, "hidden"), spy(monkeypatch, model, "hidden_padded")
-    assert_scores_match(Scorer(model), reference, inputs)
+    assert_scores_match(ScoringPass(model), reference, inputs)
     assert passes == [250 + sum(len(tokens) - 251 for tokens in inputs)]
 
     # The window leaves the shared prefix while these are generated.
@@ -80,7 +82,7 @@ def test_generation_across_the_switch_of_a_long_rope():
     model, prompt = fastest(build("longrope")), sequences(3, count=1, shared=0)[0][:3].repeat(9)
     assert len(prompt) < model.rope_switch < len(prompt) + 12
     assert dict(Generator(model, 12, lambda _: False)([prompt])) == {0: plain_greedy(build("longrope"), prompt, 12)}
-    assert_scores_match(Scorer(model), build("longrope"), [np.arange(2, 2 + length) for length in (32, 33, 34)])
+    assert_scores_match(ScoringPass(model), build("longrope"), [np.arange(2, 2 + length) for length in (32, 33, 34)])
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "recurrent"])
@@ -88,7 +90,7 @@ def test_recurrent_layers_compute_at_most_a_tenth_more_than_the_real_tokens(name
     model, rng = fastest(build(name)), np.random.default_rng(0)
     inputs = [rng.integers(2, VOCAB, length) for length in rng.lognormal(3, 0.8, 40).astype(int) + 2]
     passes = spy(monkeypatch, model, "hidden_padded")
-    Scorer(model).submit([Request(tokens, np.array([len(tokens) - 1])) for tokens in inputs], 1)()
+    ScoringPass(model).submit([Request(tokens, np.array([len(tokens) - 1])) for tokens in inputs], 1)()
     assert sum(passes) <= 1.1 * sum(len(tokens) - 1 for tokens in inputs)
     assert len(passes) < len(inputs) / 3
 
@@ -110,7 +112,9 @@ def test_any_forest_scores_each_sequence_as_if_alone(any_reach, lists, budget):
     model, reference = any_reach
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(blocks._BLOCK_TOKENS, "cpu", 5)
-        assert_scores_match(Scorer(model, Budget(model, budget)), reference, [np.array(tokens) for tokens in lists])
+        assert_scores_match(
+            ScoringPass(model, Budget(model, budget)), reference, [np.array(tokens) for tokens in lists]
+        )
 
 
 def test_shared_prefixes_are_computed_once_and_rows_retire(llama, monkeypatch):
@@ -125,7 +129,9 @@ def test_a_long_example_needs_neither_all_logits_nor_all_masks(llama, monkeypatc
     monkeypatch.setattr(blocks, "_KEPT_MASK_CELLS", 40_000)
     monkeypatch.setattr("tokenkiln.inference.budget._HEAD_CELLS", {"cpu": 20 * VOCAB})
     model, rows = llama[0], spy(monkeypatch, llama[0], "head")
-    assert_scores_match(Scorer(model, Budget(model, 64)), llama[1], [np.random.default_rng(0).integers(2, VOCAB, 500)])
+    assert_scores_match(
+        ScoringPass(model, Budget(model, 64)), llama[1], [np.random.default_rng(0).integers(2, VOCAB, 500)]
+    )
     assert (max(rows), sum(rows)) == (20, 250)
 
 
@@ -133,7 +139,7 @@ def test_a_long_example_needs_neither_all_logits_nor_all_masks(llama, monkeypatc
 def test_the_budget_shrinks_when_memory_runs_out(llama, monkeypatch, error):
     model, said = llama[0], []
     spy(monkeypatch, model, "hidden", 70, error)
-    scorer = Scorer(model, Budget(model, 4096, warn=said.append))
+    scorer = ScoringPass(model, Budget(model, 4096, warn=said.append))
     assert_scores_match(scorer, llama[1], sequences())
     assert (scorer.budget.tokens, len(said)) == (64, 6)
     spy(monkeypatch, model, "hidden", 1, error)
@@ -231,7 +237,7 @@ def test_a_model_that_cannot_be_split_still_gives_its_own_values():
     model = fastest(odd())
     assert model.route == "plain"
     assert "its head cannot run apart from its layers" in model.fallbacks[0]
-    assert_scores_match(Scorer(model), odd(), sequences())
+    assert_scores_match(ScoringPass(model), odd(), sequences())
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -243,7 +249,7 @@ def test_bfloat16_keeps_the_fast_route(name, device):
     flash = device == "cuda" and name != "gemma2"
     assert (model.route, model.attention.name) == ("forest", "FlashAttention" if flash else "attention in blocks")
     reference = build(name, **options).bfloat16().float()
-    assert_scores_match(Scorer(model), reference, sequences(), tolerance=0.08)
+    assert_scores_match(ScoringPass(model), reference, sequences(), tolerance=0.08)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -17,7 +17,7 @@ from support.models import char_ids, load, save_tiny, scripted
 from tokenkiln import KilnError
 from tokenkiln.commands.verify import verify_workspace
 from tokenkiln.config.plans import LOGITS_VERSION
-from tokenkiln.stages.logits.compute import Teacher
+from tokenkiln.stages.logits.compute import ShardMaker
 from tokenkiln.stages.logits.sharding import boundaries
 
 
@@ -191,7 +191,7 @@ def test_pickled_weights_and_unasked_code_never_run(kiln, tiny, tmp_path):
 
 def test_a_failed_run_resumes_and_a_damaged_leftover_is_recomputed(kiln, tiny, monkeypatch):
     whole = tree(teach(kiln, tiny, pairs(60), shard_rows=8).path)
-    submit, calls = Teacher.submit, []
+    submit, calls = ShardMaker.submit, []
 
     def counted(self, work):
         calls.append(work.file)
@@ -199,7 +199,7 @@ def test_a_failed_run_resumes_and_a_damaged_leftover_is_recomputed(kiln, tiny, m
             raise KeyboardInterrupt
         return submit(self, work)
 
-    monkeypatch.setattr(Teacher, "submit", counted)
+    monkeypatch.setattr(ShardMaker, "submit", counted)
     with pytest.raises(KeyboardInterrupt):
         teach(kiln, tiny, pairs(60), shard_rows=8)
     next(kiln.data.glob(f".work/resume/*/*{calls[0]}")).write_bytes(b"flipped")

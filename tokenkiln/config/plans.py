@@ -9,7 +9,8 @@ from tokenkiln.config import schema
 # Raise it when stored values change: tests/test_logits.py holds the golden output.
 LOGITS_VERSION = 1
 
-Request = Literal["generate", "answers", "choices"]
+# What a task needs from a model: new text, or the likelihood of its gold answers or of its choices.
+RequestKind = Literal["generate", "answers", "choices"]
 
 
 def plan_path(stage: str, name: str) -> str:
@@ -69,7 +70,7 @@ class TaskPlan:
     rows: RowsPlan
     shots: RowsPlan | None
     items: schema.Items
-    request: Request
+    request: RequestKind
     private: bool
 
 
@@ -116,7 +117,7 @@ class PretokenizePlan:
     training_tokenizer: TokenizerPlan | None  # lends its chat template in `train` mode
     mode: schema.Mode
     template: schema.Template
-    request: Request
+    request: RequestKind
     answer_prefix: str | None
     max_new_tokens: int | None
     private: bool

@@ -19,7 +19,7 @@ from tokenkiln.inference.generation import Generator
 from tokenkiln.inference.model import LanguageModel, context_length
 from tokenkiln.inference.requests import Request, Scores
 from tokenkiln.inference.routes import fastest
-from tokenkiln.inference.scoring import Scorer
+from tokenkiln.inference.scoring import ScoringPass
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import warn
 
@@ -84,7 +84,7 @@ class LocalEngine(Engine):
     def score(
         self, requests: Sequence[Request], k: int, temperature: float = 1.0, vocab_size: int | None = None
     ) -> Callable[[], Scores]:
-        return Scorer(self.model, self.budget, vocab_size).submit(requests, k, temperature)
+        return ScoringPass(self.model, self.budget, vocab_size).submit(requests, k, temperature)
 
     def generate(
         self, prompts: Sequence[np.ndarray], stopping: Stopping, vocab_size: int | None = None

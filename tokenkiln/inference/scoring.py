@@ -16,7 +16,7 @@ from tokenkiln.inference.requests import Request, Scores
 _MOST_PADDED = 1.1  # tokens computed in a padded batch, for each real one
 
 
-class Scorer:
+class ScoringPass:
     def __init__(self, model: LanguageModel, budget: Budget | None = None, vocab_size: int | None = None) -> None:
         """Ids from `vocab_size` on are a head's padding, and get no probability."""
         self.model, self.budget, self._vocab_size = model, budget or Budget(model), vocab_size

@@ -7,7 +7,7 @@ import torch
 
 from tokenkiln.artifacts.examples import Examples
 from tokenkiln.artifacts.folder import Artifact
-from tokenkiln.loading.dataset import IGNORED, Item, shifted
+from tokenkiln.loading.dataset import IGNORED, Tensors, shifted
 from tokenkiln.rows.values import as_text, cell, parse
 from tokenkiln.util.errors import KilnError, nearest
 from tokenkiln.util.sampling import covering_subset, equal_lengths
@@ -45,17 +45,17 @@ class Batches:
     def __len__(self) -> int:
         return len(self._chosen)
 
-    def sequential(self, batch_size: int) -> Iterator[Item]:
+    def sequential(self, batch_size: int) -> Iterator[Tensors]:
         for start in range(0, len(self), batch_size):
             yield self._collate(self._chosen[start : start + batch_size])
 
-    def random(self, batch_size: int, seed: int) -> Iterator[Item]:
+    def random(self, batch_size: int, seed: int) -> Iterator[Tensors]:
         """Without end, drawn with replacement."""
         rng = np.random.default_rng(seed)
         while True:
             yield self._collate([self._chosen[i] for i in rng.integers(0, len(self), batch_size)])
 
-    def prompt_buckets(self, batch_size: int) -> Iterator[Item]:
+    def prompt_buckets(self, batch_size: int) -> Iterator[Tensors]:
         """`input_ids` of equally long prompts (all before the first target), and each one's `example` number."""
         lengths = [int(self._examples[i].mask.argmax()) for i in self._chosen]
         for bucket in equal_lengths(lengths, range(len(self)), lambda _: batch_size):
@@ -65,7 +65,7 @@ class Batches:
                 "example": torch.tensor([self._chosen[i] for i in bucket]),
             }
 
-    def _collate(self, chosen: list[int]) -> Item:
+    def _collate(self, chosen: list[int]) -> Tensors:
         examples = [self._examples[i] for i in chosen]
         shape = len(examples), max(len(example.tokens) for example in examples)
         ids, labels, real = np.full(shape, self._pad_id), np.full(shape, IGNORED), np.zeros(shape, np.int64)

@@ -14,7 +14,7 @@ from tokenkiln.artifacts.teacher import TeacherLogits
 from tokenkiln.util.errors import KilnError
 
 IGNORED = -100
-Item = dict[str, Tensor]
+Tensors = dict[str, Tensor]
 
 
 def shifted(values: np.ndarray, fill: int) -> np.ndarray:
@@ -50,10 +50,10 @@ class PackedDataset(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return self._data.manifest["splits"][self._split]["rows" if self._packed else "examples"]
 
-    def __iter__(self) -> Iterator[Item]:
+    def __iter__(self) -> Iterator[Tensors]:
         return map(self.__getitem__, range(len(self)))
 
-    def __getitem__(self, index: int) -> Item:
+    def __getitem__(self, index: int) -> Tensors:
         index, table = range(len(self))[index], self._data.index(self._split)
         if self._packed:
             start = index * self._data.manifest["seq_len"]
@@ -99,7 +99,7 @@ class PackedDataset(torch.utils.data.Dataset):
             "teacher_logprobs": np.concatenate(logprobs),
         }
 
-    def collate(self, items: Sequence[Item], unpack: bool = False) -> Item:
+    def collate(self, items: Sequence[Tensors], unpack: bool = False) -> Tensors:
         """A batch for `model(**batch)`. With `unpack`, each example gets a right-padded row of its own."""
         fills = {
             "input_ids": self._data.manifest["pad_id"],

@@ -32,14 +32,16 @@ _DAMAGED = "cannot be decompressed, so it is damaged or cut short"
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class ReadRow:
+    """A row, where it was found, and its line for rows.jsonl."""
+
     file: str
     place: str  # such as "line 7"
     row: Row
     json: bytes
 
 
-def read_rows(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[Record]:
+def read_rows(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[ReadRow]:
     origin, count = plan.origin, 0
     with hub_errors(origin.key, origin.repo) if origin.repo else nullcontext():
         for name, rows in _files(plan, site, for_training):
@@ -164,7 +166,7 @@ class _Zstd(io.RawIOBase):
         return size
 
 
-def _checked(name: str, place: str, row: Any, plan: RowsPlan) -> Record:
+def _checked(name: str, place: str, row: Any, plan: RowsPlan) -> ReadRow:
     if not isinstance(row, dict):
         raise KilnError(f"{place} is not an object with named fields.")
     if missing := missing_columns(row, plan.columns):
@@ -177,4 +179,4 @@ def _checked(name: str, place: str, row: Any, plan: RowsPlan) -> Record:
     line = serialize(row)
     if len(line) > MAX_ROW_CHARS and len(line.decode()) > MAX_ROW_CHARS:
         raise KilnError(f"{place} {TOO_LARGE}")
-    return Record(name, place, row, line)
+    return ReadRow(name, place, row, line)

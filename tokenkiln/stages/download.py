@@ -16,9 +16,9 @@ def download(plan: DownloadPlan, site: Site) -> None:
         (draft.path / "rows.jsonl").open("wb") as out,
         progress(f"download {plan.source}", plan.rows.reading.limit, "rows") as advance,
     ):
-        for record in read_rows(plan.rows, site, for_training=True):
-            out.write(record.json + b"\n")
-            counts[record.file] += 1
+        for read in read_rows(plan.rows, site, for_training=True):
+            out.write(read.json + b"\n")
+            counts[read.file] += 1
             advance(1)
         draft.manifest.update(rows=counts.total(), rows_by_file=counts)
     origin = next(iter(counts)) if len(counts) == 1 else f"{len(counts)} files"

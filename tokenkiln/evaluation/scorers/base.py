@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tokenkiln.config.plans import Request
+from tokenkiln.config.plans import RequestKind
 from tokenkiln.config.schema import Scoring
 
 Record = dict[str, Any]
@@ -12,6 +12,6 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class Scorer:
-    request: Request  # what it needs from the model
+    request: RequestKind  # what it needs from the model
     score: Callable[[Record, Record, Scoring], Record]  # an item and its prediction → `prediction`, `correct` and more
     summarize: Callable[[list[Record]], Record] = lambda records: {}  # metrics beyond accuracy

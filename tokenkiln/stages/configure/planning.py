@@ -157,7 +157,7 @@ class Planner:
         return hashlib.sha256(path.read_text(encoding="utf-8").encode()).hexdigest() if path.is_file() else None
 
 
-def _request(task: schema.Task) -> plans.Request:
+def _request(task: schema.Task) -> plans.RequestKind:
     return SCORERS[choose("score", task.score, SCORERS)].request
 
 

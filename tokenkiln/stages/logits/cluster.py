@@ -15,7 +15,7 @@ from tokenkiln.config.plans import LOGITS_VERSION, TeacherPlan
 from tokenkiln.config.schema import Runtime
 from tokenkiln.engines.base import Setup
 from tokenkiln.engines.local import LocalEngine
-from tokenkiln.stages.logits.compute import Sink, Teacher
+from tokenkiln.stages.logits.compute import ShardMaker, Sink
 from tokenkiln.stages.logits.work import Work
 from tokenkiln.util import hub
 from tokenkiln.util.errors import KilnError
@@ -32,11 +32,11 @@ class Worker:
 
     def __init__(self, plan: TeacherPlan, runtime: Runtime, vocab_size: int, files: dict[str, list[Any]]) -> None:
         self._settings = plan, runtime, vocab_size, files
-        self._loaded: tuple[Teacher, Setup] | None = None
+        self._loaded: tuple[ShardMaker, Setup] | None = None
         # One thread drives the model, since torch keeps its thread count and current card for each thread.
         self._model_thread = ThreadPoolExecutor(1)
 
-    def _load(self) -> tuple[Teacher, Setup]:
+    def _load(self) -> tuple[ShardMaker, Setup]:
         import ray
 
         plan, runtime, vocab_size, files = self._settings
@@ -50,12 +50,12 @@ class Worker:
             )
             engine = LocalEngine(plan.model, lambda _: folder, runtime)
             setup = engine.start()
-        return Teacher(engine, plan.storing, vocab_size), setup
+        return ShardMaker(engine, plan.storing, vocab_size), setup
 
     def _submit(self, work: Work) -> tuple[Callable[[], bytes], Setup]:
         self._loaded = self._loaded or self._load()
-        teacher, setup = self._loaded
-        return teacher.submit(work), setup
+        maker, setup = self._loaded
+        return maker.submit(work), setup
 
     def compute(self, work: Work, version: tuple[int, int]) -> tuple[bytes, Setup]:
         if version != _VERSION:

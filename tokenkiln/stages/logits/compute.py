@@ -22,7 +22,7 @@ Sink = Callable[[Work, bytes], None]
 COVERAGE_AT = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
-class Teacher:
+class ShardMaker:
     def __init__(self, engine: Engine, storing: Storing, vocab_size: int) -> None:
         """The engine has been started."""
         self._engine, self._key, self._storing, self._vocab_size = engine, engine.key, storing, vocab_size

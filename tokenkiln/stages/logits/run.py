@@ -104,7 +104,7 @@ def _compute(
     from tokenkiln.engines.devices import pick_device
     from tokenkiln.engines.opening import open_engine
     from tokenkiln.stages.logits.cluster import run_on_ray
-    from tokenkiln.stages.logits.compute import Teacher
+    from tokenkiln.stages.logits.compute import ShardMaker
 
     key, runtime = plan.model.origin.key, site.runtime
     if runtime.engine == "local" and not plan.model.serving:
@@ -130,7 +130,7 @@ def _compute(
             if on_ray:
                 run_on_ray(label, works, sink, plan, site, tokenizer.vocab_size)
             else:
-                Teacher(engine, plan.storing, tokenizer.vocab_size).run(works, sink)
+                ShardMaker(engine, plan.storing, tokenizer.vocab_size).run(works, sink)
 
 
 def _summary(folder: Path, works: list[Work]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from tokenkiln.config.plans import TaskPlan
-from tokenkiln.rows.reader import Record
+from tokenkiln.rows.reader import ReadRow
 from tokenkiln.rows.templates import row_templates
 from tokenkiln.rows.values import EXACT, as_text, cell
 from tokenkiln.util.errors import KilnError
@@ -19,27 +19,27 @@ class ItemMaker:
         self._plan, self._key = plan, f"tasks.{plan.task}"
         self._templates = row_templates(self._key, plan.items, plan.request == "choices")
 
-    def __call__(self, record: Record, number: int) -> Item:
+    def __call__(self, read: ReadRow, number: int) -> Item:
         try:
-            return self._make(record, number)
+            return self._make(read, number)
         except KilnError as error:
-            raise KilnError(f"{self._key}: {record.file} {record.place}: {error}") from None
+            raise KilnError(f"{self._key}: {read.file} {read.place}: {error}") from None
 
-    def question_texts(self, record: Record) -> list[str]:
+    def question_texts(self, read: ReadRow) -> list[str]:
         """The row's own texts that its prompt is made from, without the template's wording."""
-        values = (cell(record.row, column) for column in self._templates["prompt"].columns.values())
+        values = (cell(read.row, column) for column in self._templates["prompt"].columns.values())
         return [value for value in values if isinstance(value, str)]
 
-    def _make(self, record: Record, number: int) -> Item:
+    def _make(self, read: ReadRow, number: int) -> Item:
         settings = self._plan.items
-        subtask = self._plan.rows.reading.name or PurePosixPath(record.file).name.partition(".")[0]
-        filled = {name: template(record.row, subtask) for name, template in self._templates.items()}
+        subtask = self._plan.rows.reading.name or PurePosixPath(read.file).name.partition(".")[0]
+        filled = {name: template(read.row, subtask) for name, template in self._templates.items()}
 
         def column(name: str) -> str:
-            return _text(cell(record.row, settings.fields.get(name, name)), name)
+            return _text(cell(read.row, settings.fields.get(name, name)), name)
 
         prompt = _text(filled["prompt"], "the prompt")
-        values = [cell(record.row, name) for name in self._templates["prompt"].columns.values()]
+        values = [cell(read.row, name) for name in self._templates["prompt"].columns.values()]
         if not prompt.strip() or (values and all(value is None or not str(value).strip() for value in values)):
             raise KilnError("the prompt is empty.")
         groups = {"family": _text(filled["family"], "family") if "family" in filled else column("family")}

@@ -17,13 +17,13 @@ def prepare_task(plan: TaskPlan, site: Site) -> None:
     make, settings = ItemMaker(plan), plan.items
     items, questions = [], []
     places: dict[str, str] = {}
-    for number, record in enumerate(read_rows(plan.rows, site, for_training=False), 1):
-        item, place = make(record, number), f"{record.file} {record.place}"
+    for number, read in enumerate(read_rows(plan.rows, site, for_training=False), 1):
+        item, place = make(read, number), f"{read.file} {read.place}"
         if item["id"] in places:
             raise KilnError(f'tasks.{plan.task}: {place} has the duplicate id "{item["id"]}" of {places[item["id"]]}.')
         places[item["id"]] = place
         items.append(item)
-        questions.append(make.question_texts(record))
+        questions.append(make.question_texts(read))
 
     families = [item["groups"].get("family") for item in items]
     if settings.subset and settings.subset < len(set(families)):
@@ -33,7 +33,7 @@ def prepare_task(plan: TaskPlan, site: Site) -> None:
     chosen = [items[i] for i in covering_subset(families, settings.subset, settings.seed)]
     pool = items
     if plan.shots:
-        pool = [make(record, number) for number, record in enumerate(read_rows(plan.shots, site, for_training=True), 1)]
+        pool = [make(read, number) for number, read in enumerate(read_rows(plan.shots, site, for_training=True), 1)]
     _add_shots(chosen, pool, plan)
 
     with writing(site, "tasks", plan.task, private=plan.private) as draft:
