@@ -59,7 +59,7 @@ class TeacherPass:
 
     def share(self, seconds: float) -> str:
         model = self.engine.model.model
-        achieved = useful_flops(model, self._distinct, self.examples.manifest["targets"]) / seconds
+        achieved = useful_flops(model, self._distinct, self.examples.manifest.targets) / seconds
         rate = matmul_rate(torch.device("cpu"), model.dtype)
         return f"{achieved / 1e9:.0f} of {rate / 1e9:.0f} GFLOP/s, {achieved / rate:.0%}"
 
@@ -139,7 +139,7 @@ def storage(root: Path) -> None:
         sparse_kl(student.requires_grad_(), torch.tensor(ids.astype(np.int64)), torch.tensor(logprobs)).sum().backward()
         full = student.detach().softmax(-1) - teacher.softmax(-1)
         error, norm = error + float((student.grad - full).square().sum()), norm + float(full.square().sum())
-    n_bytes, targets = sum(path.stat().st_size for path in stored.path.iterdir()), stored.manifest["targets"]
+    n_bytes, targets = sum(path.stat().st_size for path in stored.path.iterdir()), stored.manifest.targets
     print(f"{targets:,} targets: {n_bytes / targets:.1f} bytes each, gradient error {(error / norm) ** 0.5:.2%}")
 
 

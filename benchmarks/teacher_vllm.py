@@ -66,7 +66,7 @@ def client(root: Path) -> None:
     bare, whole, busy = (median(times) for times in zip(*rounds, strict=True))
     print(
         f"  medians {bare:.1f} s and {whole:.1f} s: {whole / bare - 1:+.1%}. The client used {busy:.2f} s of one core: "
-        f"{ours.examples.manifest['targets'] / busy:,.0f} stored positions a second"
+        f"{ours.examples.manifest.targets / busy:,.0f} stored positions a second"
     )
 
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+import msgspec
 import numpy as np
 
 from tokenkiln.artifacts.folder import Artifact
+from tokenkiln.artifacts.manifest import Manifest
 from tokenkiln.util.files import digest
 
 
@@ -31,9 +33,30 @@ class Block:
     groups: np.ndarray  # equal for examples that must land in the same split
 
 
-class Examples(Artifact):
+class ExamplesManifest(Manifest, kw_only=True):
+    rows: int
+    examples: int
+    dropped: dict[str, int]  # reason → count
+    notes: dict[str, int]  # the same for what kept examples have lost
+    tokens: int
+    targets: int
+    dtype: str
+    tokenizer: str  # its fingerprint
+
+
+class Drop(msgspec.Struct):
+    """A line of dropped.jsonl."""
+
+    row: int
+    reason: str
+    detail: str
+
+
+class Examples(Artifact[ExamplesManifest]):
+    manifest_type = ExamplesManifest
+
     def __len__(self) -> int:
-        return self.manifest["examples"]
+        return self.manifest.examples
 
     def __getitem__(self, index: int) -> Example:
         index = range(len(self))[index]
@@ -45,7 +68,7 @@ class Examples(Artifact):
 
     @property
     def tokens(self) -> np.ndarray:
-        return self.array("tokens.bin", np.dtype(self.manifest["dtype"]).newbyteorder("<"))
+        return self.array("tokens.bin", np.dtype(self.manifest.dtype).newbyteorder("<"))
 
     @property
     def mask(self) -> np.ndarray:
@@ -67,10 +90,13 @@ class Examples(Artifact):
     def groups(self) -> np.ndarray:
         return self.array("groups.bin", "<u8")
 
+    def drops(self) -> list[Drop]:
+        return list(self.lines("dropped.jsonl", Drop))
+
     @property
     def tokens_hash(self) -> str:
         """Binds packed rows and teacher rows to these very tokens."""
-        return digest([self.manifest["files"][name]["sha256"] for name in ("tokens.bin", "mask.bin", "offsets.bin")])
+        return digest([self.manifest.files[name].sha256 for name in ("tokens.bin", "mask.bin", "offsets.bin")])
 
 
 class ExampleWriter:

@@ -6,37 +6,39 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Generic, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tokenkiln.artifacts.manifest import FORMAT_VERSION, FileSum, Manifest
 from tokenkiln.artifacts.site import Site
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.files import digest, file_sha256, to_json, user_cache
 
-FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+
+SomeManifest = TypeVar("SomeManifest", bound=Manifest)
+Line = TypeVar("Line", bound=msgspec.Struct)
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
 
 
-def json_lines(records: Iterable[Any]) -> bytes:
-    # A lone surrogate has no UTF-8 form; its backslash form is valid JSON.
-    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode(
-        errors="backslashreplace"
-    )
+def json_lines(records: Iterable[msgspec.Struct]) -> bytes:
+    text = "".join(json.dumps(msgspec.to_builtins(record), ensure_ascii=False) + "\n" for record in records)
+    return text.encode(errors="backslashreplace")  # a lone surrogate has no UTF-8 form, but its escape is valid JSON
 
 
-def checksum(path: Path) -> dict[str, Any]:
-    return {"bytes": path.stat().st_size, "sha256": file_sha256(path)}
-
-
-def _checksums(folder: Path, known: dict[str, Any]) -> dict[str, Any]:
+def _checksums(folder: Path, known: dict[str, FileSum]) -> dict[str, FileSum]:
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    return {name: known.get(name) or checksum(folder / name) for name in names}
+    return {name: known.get(name) or FileSum.of(folder / name) for name in names}
+
+
+def _private_folder(files: dict[str, FileSum]) -> Path:
+    return user_cache("private") / digest(msgspec.to_builtins(files))
 
 
 @dataclass
@@ -45,8 +47,8 @@ class Draft:
 
     path: Path
     secret: Path
-    manifest: dict[str, Any] = field(default_factory=dict)
-    checksums: dict[str, Any] = field(default_factory=dict)  # those that the writer already knows
+    manifest: Manifest = field(default_factory=Manifest)
+    checksums: dict[str, FileSum] = field(default_factory=dict)  # those that the writer already knows
 
 
 @contextmanager
@@ -58,13 +60,14 @@ def drafting(target: Path, staging: Path, kind: str, private: bool = False) -> I
         folder.mkdir(parents=True)
     try:
         yield draft
-        manifest = {"format_version": FORMAT_VERSION, "kind": kind, **draft.manifest}
+        manifest = draft.manifest
+        manifest.kind, manifest.checksum = kind, ""
         if private:
-            manifest["private_files"] = _checksums(hidden, {})
-            _replace(hidden.with_name(digest(manifest["private_files"])), hidden)
-        manifest["files"] = _checksums(staging, draft.checksums)
-        manifest["checksum"] = digest(json.loads(to_json(manifest)))
-        (staging / MANIFEST).write_bytes(to_json(manifest))
+            manifest.private_files = _checksums(hidden, {})
+            _replace(_private_folder(manifest.private_files), hidden)
+        manifest.files = _checksums(staging, draft.checksums)
+        manifest.checksum = digest(json.loads(to_json(manifest.stored())))
+        (staging / MANIFEST).write_bytes(to_json(manifest.stored()))
         _replace(target, staging)
     finally:
         for folder in (draft.path, draft.secret):
@@ -84,34 +87,43 @@ def writing(site: Site, *parts: str, private: bool = False) -> Iterator[Draft]:
         yield draft
 
 
-class Artifact:
+class Artifact(Generic[SomeManifest]):
     """Reads an artifact. Each file's size, and with `verify` its checksum, is checked on first use."""
+
+    manifest_type: type[SomeManifest]
 
     def __init__(self, path: Path, verify: bool = True) -> None:
         self.path, self._verify = path, verify
         self._checked: set[str] = set()
         self._maps: dict[str, np.ndarray] = {}
-        if not (path / MANIFEST).is_file():
-            raise KilnError(f"{path} is missing. Run `dvc repro` to make it, or `dvc pull` to fetch it.")
+        self.manifest = self._read_manifest()
+
+    def _read_manifest(self) -> SomeManifest:
+        if not (self.path / MANIFEST).is_file():
+            raise KilnError(f"{self.path} is missing. Run `dvc repro` to make it, or `dvc pull` to fetch it.")
         try:
-            self.manifest: dict[str, Any] = json.loads((path / MANIFEST).read_bytes())
-            version = int(self.manifest["format_version"])
+            stored = json.loads((self.path / MANIFEST).read_bytes())
+            version = int(stored["format_version"])
         except (ValueError, KeyError, TypeError):
             raise self.damaged(MANIFEST, "it cannot be parsed") from None
         if version > FORMAT_VERSION:
             raise KilnError(
-                f"{path} has format version {version}, and this tokenkiln reads up to {FORMAT_VERSION}. "
+                f"{self.path} has format version {version}, and this tokenkiln reads up to {FORMAT_VERSION}. "
                 "A newer release wrote it: upgrade tokenkiln."
             )
-        if self.manifest.get("checksum") != digest({k: v for k, v in self.manifest.items() if k != "checksum"}):
+        if stored.get("checksum") != digest({key: value for key, value in stored.items() if key != "checksum"}):
             raise self.damaged(MANIFEST, "its checksum differs")
+        try:
+            return msgspec.convert(stored, self.manifest_type)
+        except msgspec.ValidationError as error:
+            raise self.damaged(MANIFEST, f"it describes another kind of artifact ({error})") from None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_maps": {}}  # a DataLoader worker maps the files again, and gets no copy of them
 
     @property
     def private(self) -> bool:
-        return "private_files" in self.manifest
+        return self.manifest.private_files is not None
 
     def damaged(self, name: str, how: str) -> KilnError:
         return KilnError(
@@ -119,28 +131,28 @@ class Artifact:
         )
 
     def file(self, name: str) -> Path:
-        secret = self.manifest.get("private_files", {})
-        path = user_cache("private") / digest(secret) / name if name in secret else self.path / name
+        secret = self.manifest.private_files or {}
+        path = _private_folder(secret) / name if name in secret else self.path / name
         if name in self._checked:
             return path
-        expected = secret.get(name) or self.manifest["files"][name]
-        if name in secret and not (path.is_file() and checksum(path) == expected):
+        expected = secret.get(name) or self.manifest.files[name]
+        if name in secret and not (path.is_file() and FileSum.of(path) == expected):
             raise KilnError(
                 f"{self.path} belongs to a private task, and this user's cache does not hold its text. "
                 f"With the task's file at hand, run `dvc repro --force --downstream task@{self.path.name}`."
             )
         if not path.is_file():
             raise KilnError(f"{path} is missing. Run `dvc pull`, or `dvc repro` to make it again.")
-        if path.stat().st_size != expected["bytes"]:
-            raise self.damaged(name, f"it has {path.stat().st_size:,} bytes, not {expected['bytes']:,}")
-        if self._verify and file_sha256(path) != expected["sha256"]:
+        if path.stat().st_size != expected.bytes:
+            raise self.damaged(name, f"it has {path.stat().st_size:,} bytes, not {expected.bytes:,}")
+        if self._verify and file_sha256(path) != expected.sha256:
             raise self.damaged(name, "its checksum differs")
         self._checked.add(name)
         return path
 
     def check(self, prefix: str = "") -> None:
         """Check the files now, for readers that open them by other means."""
-        for name in self.manifest["files"]:
+        for name in self.manifest.files:
             if name.startswith(prefix):
                 self.file(name)
 
@@ -151,6 +163,13 @@ class Artifact:
             self._maps[name] = np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
         return self._maps[name]
 
-    def records(self, name: str) -> Iterator[Any]:
+    def lines(self, name: str, kind: type[Line]) -> Iterator[Line]:
         with self.file(name).open("rb") as lines:
-            yield from map(json.loads, lines)
+            for line in lines:
+                yield msgspec.convert(json.loads(line), kind)  # msgspec's own parser refuses lone surrogates
+
+
+class AnyArtifact(Artifact[Manifest]):
+    """For checking the files of an artifact of any kind."""
+
+    manifest_type = Manifest

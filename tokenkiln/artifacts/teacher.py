@@ -6,15 +6,52 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
+import msgspec
 import numpy as np
 
 from tokenkiln.artifacts.folder import Artifact
+from tokenkiln.artifacts.manifest import Manifest
+from tokenkiln.artifacts.probe import Probe
+from tokenkiln.artifacts.shard_facts import ShardFacts
 from tokenkiln.util.errors import KilnError
 
 _DTYPES = {"U8": "u1", "U16": "<u2", "U32": "<u4", "I64": "<i8", "F16": "<f2", "BF16": "<u2", "F32": "<f4"}
 _OPEN_SHARDS = 128  # each map holds a file descriptor
+
+
+class ShardEntry(msgspec.Struct):
+    file: str
+    examples: int
+    dtype: str
+
+
+class TeacherManifest(Manifest, kw_only=True):
+    """The defaults stand for what a `LeftOutManifest`, or one from the first release, does not say."""
+
+    tokens_hash: str = ""
+    engine: str = "transformers"
+    top_k: int = 0
+    min_prob: float = 0.0
+    temperature: float = 1.0
+    positions: str = "targets"
+    store_dtype: str = "float16"
+    route: str | None = None
+    probe: Probe | msgspec.UnsetType = msgspec.UNSET  # only from a server
+    examples: int
+    targets: int = 0
+    loss: float = 0.0  # like the next three, the mean over targets
+    mass: float = 0.0
+    mass_by_k: dict[str, float] = {}
+    shard_bytes_per_target: float = 0.0
+    shards: list[ShardEntry]
+
+
+class LeftOutManifest(Manifest, kw_only=True):
+    """For a source that the teacher does not cover."""
+
+    examples: int = 0
+    shards: list[ShardEntry] = []
 
 
 class Shard:
@@ -24,7 +61,7 @@ class Shard:
         raw = np.asarray(np.memmap(path, "u1", "r"))
         start = 8 + int(raw[:8].view("<u8")[0])
         header = json.loads(raw[8:start].tobytes())
-        self.facts: dict[str, Any] = json.loads(header.pop("__metadata__")["tokenkiln"])
+        self.facts = msgspec.json.decode(header.pop("__metadata__")["tokenkiln"], type=ShardFacts)
         self._bfloat16 = header["logprobs"]["dtype"] == "BF16"
         self.arrays = {
             name: raw[start:][slice(*spec["data_offsets"])].view(_DTYPES[spec["dtype"]])
@@ -51,12 +88,12 @@ class TeacherRows:
         return len(self.counts)
 
     @property
-    def ids(self) -> Any:
+    def ids(self) -> np.ndarray | list[np.ndarray]:
         """`ids[j]`, most likely first: a matrix, or a list of arrays where `min_prob` left rows of unequal length."""
         return self._rows(self.flat_ids)
 
     @property
-    def logprobs(self) -> Any:
+    def logprobs(self) -> np.ndarray | list[np.ndarray]:
         return self._rows(self.flat_logprobs)
 
     @property
@@ -65,7 +102,7 @@ class TeacherRows:
         starts = np.cumsum(self.counts) - self.counts
         return np.maximum(0, 1 - np.add.reduceat(np.exp(self.flat_logprobs), starts))
 
-    def _rows(self, flat: np.ndarray) -> Any:
+    def _rows(self, flat: np.ndarray) -> np.ndarray | list[np.ndarray]:
         if (self.counts == self.counts[0]).all():
             return flat.reshape(len(self), -1)
         return np.split(flat, np.cumsum(self.counts[:-1]))
@@ -80,15 +117,17 @@ class TeacherRows:
         return ids, logprobs
 
 
-class TeacherLogits(Artifact):
+class TeacherLogits(Artifact[TeacherManifest]):
     """The rows of the first `len(self)` examples of a source."""
+
+    manifest_type = TeacherManifest
 
     def __init__(self, path: Path, verify: bool = True) -> None:
         super().__init__(path, verify)
-        self._firsts = list(accumulate((shard["examples"] for shard in self.manifest["shards"]), initial=0))
+        self._firsts = list(accumulate((shard.examples for shard in self.manifest.shards), initial=0))
         self._open: dict[int, Shard] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | {"_open": {}}
 
     def __len__(self) -> int:
@@ -116,15 +155,15 @@ class TeacherLogits(Artifact):
         if number not in self._open:
             if len(self._open) >= _OPEN_SHARDS:
                 del self._open[next(iter(self._open))]
-            self._open[number] = Shard(self.file(self.manifest["shards"][number]["file"]))
+            self._open[number] = Shard(self.file(self.manifest.shards[number].file))
         return self._open[number]
 
     def row_positions(self, mask: np.ndarray) -> np.ndarray:
         """Which token each row of an example with this mask describes."""
-        return np.arange(1, len(mask)) if self.manifest["positions"] == "all" else np.flatnonzero(mask)
+        return np.arange(1, len(mask)) if self.manifest.positions == "all" else np.flatnonzero(mask)
 
     def require_tokens(self, tokens_hash: str) -> None:
-        if len(self) and self.manifest["tokens_hash"] != tokens_hash:
+        if len(self) and self.manifest.tokens_hash != tokens_hash:
             raise KilnError(
                 f"{self.path} belongs to other tokens than the ones it is read with. "
                 "Run `dvc repro`, or `dvc pull` both from the same commit."

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from tokenkiln.artifacts.examples import Examples
+from tokenkiln.artifacts.probe import Probe
 from tokenkiln.artifacts.site import with_environment
 from tokenkiln.artifacts.teacher import TeacherLogits, TeacherRows
+from tokenkiln.config.plans import LogitsPlan
 from tokenkiln.engines.opening import open_engine
-from tokenkiln.engines.probe import Probe
 from tokenkiln.inference.requests import Request, Scores
 from tokenkiln.stages.configure.run import resolve
 from tokenkiln.tokenization.tokenizer import Tokenizer
@@ -22,7 +23,8 @@ _ROUNDING = {"float32": 0.0, "float16": 5e-4, "bfloat16": 4e-3}
 
 def recompute_sample(root: Path, logits: TeacherLogits, count: int) -> Iterator[str]:
     resolved, teacher, source = resolve(root), logits.path.parent.name, logits.path.name
-    plan = getattr(resolved.plans.get(("logits", f"{teacher}-{source}")), "scoring", None)
+    planned = resolved.plans.get(("logits", f"{teacher}-{source}"))
+    plan = planned.scoring if isinstance(planned, LogitsPlan) else None
     if not plan:
         yield "params.yaml no longer asks for it, so it cannot be recomputed"
         return
@@ -31,16 +33,17 @@ def recompute_sample(root: Path, logits: TeacherLogits, count: int) -> Iterator[
     manifest, against = logits.manifest, "the server's" if plan.model.serving else "a plain forward pass"
 
     with open_engine(plan.model, site, tokenizer, reference=True) as engine:
-        setup = engine.start(manifest["top_k"], [Probe(**manifest["probe"])] if "probe" in manifest else [])
+        setup = engine.start(manifest.top_k, [manifest.probe] if isinstance(manifest.probe, Probe) else [])
         # A server does not tell its dtype. It is taken to be the entry's, or else the coarsest.
         unknown = _TOLERANCE.get(plan.model.loading.dtype, _TOLERANCE["bfloat16"])
-        used = {setup.dtype, *(shard["dtype"] for shard in manifest["shards"])}
-        tolerance = max(_TOLERANCE.get(dtype, unknown) for dtype in used) + _ROUNDING[manifest["store_dtype"]]
+        used = {setup.dtype, *(shard.dtype for shard in manifest.shards)}
+        tolerance = max(_TOLERANCE.get(dtype, unknown) for dtype in used) + _ROUNDING[manifest.store_dtype]
         for index in np.unique(np.linspace(0, len(logits) - 1, min(count, len(logits))).astype(int)).tolist():
             example = examples[index]
             request = Request(example.tokens, logits.row_positions(example.mask))
-            fresh = engine.score([request], manifest["top_k"], manifest["temperature"], tokenizer.vocab_size)()
-            if not (error := _largest_difference(logits[index], fresh)) <= tolerance:
+            fresh = engine.score([request], manifest.top_k, manifest.temperature, tokenizer.vocab_size)()
+            error = _largest_difference(logits[index], fresh)
+            if np.isnan(error) or error > tolerance:
                 yield f"row {example.row} differs from {against} by {error:.3g} in probability"
 
 

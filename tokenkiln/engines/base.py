@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from tokenkiln.engines.probe import Probe
+from tokenkiln.artifacts.probe import Probe
 from tokenkiln.inference.requests import Request, Scores
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import say, warn

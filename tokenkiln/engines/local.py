@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from tokenkiln.artifacts.probe import Probe
 from tokenkiln.config.plans import ModelPlan
 from tokenkiln.config.schema import Runtime
 from tokenkiln.engines.base import Engine, Setup, Stopping
 from tokenkiln.engines.devices import dtype_name, pick_device, pick_dtype
 from tokenkiln.engines.loading import UNPACKED, load_config, load_weights, quantisation
-from tokenkiln.engines.probe import Probe
 from tokenkiln.inference.budget import Budget
 from tokenkiln.inference.devices import is_out_of_memory
 from tokenkiln.inference.generation import Generator

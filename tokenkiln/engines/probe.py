@@ -1,9 +1,8 @@
 """A fixed text's log-probabilities: how a server's model is recognised, since it tells neither commit nor precision."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from tokenkiln.artifacts.probe import Probe
 from tokenkiln.config.plans import ModelPlan
 from tokenkiln.util.files import digest
 
@@ -18,17 +17,11 @@ TEXT = (
 _ALLOWED = {"float32": (0.002, 0.005), "half": (0.08, 0.15)}
 
 
-@dataclass(frozen=True)
-class Probe:
-    model: str  # `model_name` of the entry that it was taken for
-    tokens: list[int]
-    logprobs: list[float]  # of each token but the first
-
-    def difference(self, logprobs: np.ndarray, dtype: str) -> float | None:
-        """The mean difference, if it is more than arithmetic in this dtype explains."""
-        median, mean = _ALLOWED["float32" if dtype == "float32" else "half"]
-        apart = np.abs(logprobs - np.array(self.logprobs))
-        return None if np.median(apart) <= median and apart.mean() <= mean else float(apart.mean())
+def difference(expected: Probe, logprobs: np.ndarray, dtype: str) -> float | None:
+    """The mean difference, if it is more than arithmetic in this dtype explains."""
+    median, mean = _ALLOWED["float32" if dtype == "float32" else "half"]
+    apart = np.abs(logprobs - np.array(expected.logprobs))
+    return None if np.median(apart) <= median and apart.mean() <= mean else float(apart.mean())
 
 
 def model_name(plan: ModelPlan) -> str:

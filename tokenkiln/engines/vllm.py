@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tokenkiln.artifacts.probe import Probe
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import ModelPlan
 from tokenkiln.engines import pool, probe, replies
 from tokenkiln.engines.base import Engine, Setup, Stopping
 from tokenkiln.engines.discovery import find_servers
 from tokenkiln.engines.http import Client, Passing, Refused
-from tokenkiln.engines.probe import Probe
 from tokenkiln.inference.forest import lexical_order
 from tokenkiln.inference.requests import Request, Scores
 from tokenkiln.tokenization.tokenizer import Tokenizer
@@ -109,7 +109,7 @@ class VllmEngine(Engine):
             request = _whole(expected.tokens)
             for _ in range(3):  # noise differs from batch to batch, and another model does not
                 scores = await self._score_on([request], 1, self.vocab_size, server)
-                if (apart := expected.difference(scores.actual, self._plan.loading.dtype)) is None:
+                if (apart := probe.difference(expected, scores.actual, self._plan.loading.dtype)) is None:
                     break
             else:
                 raise KilnError(

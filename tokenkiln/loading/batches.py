@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from tokenkiln.artifacts.examples import Examples
-from tokenkiln.artifacts.folder import Artifact
+from tokenkiln.artifacts.raw import RawRows
 from tokenkiln.loading.dataset import IGNORED, Tensors, shifted
 from tokenkiln.rows.values import as_text, cell, parse
 from tokenkiln.util.errors import KilnError, nearest
@@ -15,7 +15,7 @@ from tokenkiln.util.sampling import covering_subset, equal_lengths
 
 def select(
     examples: Examples,
-    raw: Callable[[], Artifact],
+    raw: Callable[[], RawRows],
     families: Sequence[str] | None,
     max_items: int | None,
     max_tokens: int | None,
@@ -25,8 +25,9 @@ def select(
         with raw().file("rows.jsonl").open("rb") as lines:
             of_row = [as_text(cell(parse(line), "family")) or "" for line in lines]
         wanted = [families] if isinstance(families, str) else families
-        for family in set(wanted or ()) - set(of_row):
-            raise KilnError(f'families: there is no "{family}". {nearest(family, sorted(set(of_row) - {""}))}')
+        for family in wanted or ():
+            if family not in of_row:
+                raise KilnError(f'families: there is no "{family}". {nearest(family, sorted(set(of_row) - {""}))}')
         family_of = {i: of_row[examples.rows[i] - 1] for i in chosen}
         chosen = [i for i in chosen if wanted is None or family_of[i] in wanted]
         chosen = [chosen[i] for i in covering_subset([family_of[i] for i in chosen], max_items, seed=0)]

@@ -33,14 +33,16 @@ class PackedDataset(torch.utils.data.Dataset):
     ) -> None:
         self._data, self._split, self._packed, self._shift = data, split, packed, shift_labels
         self._starts = np.ascontiguousarray(data.index(split)["start"])
-        data.tokens(split), data.mask(split)  # checked once here, and not again by every worker
-        self._teachers = [
-            TeacherLogits(logits / source["name"], verify) for source in data.manifest["sources"] if logits
-        ]
-        for teacher, source in zip(self._teachers, data.manifest["sources"], strict=False):
-            teacher.require_tokens(source["tokens_hash"])
+        # Opening the files checks them, once here and not again in every DataLoader worker.
+        data.tokens(split)
+        data.mask(split)
+        self._teachers: list[TeacherLogits] = []  # one for each source
+        if logits:
+            for source in data.manifest.sources:
+                self._teachers.append(TeacherLogits(logits / source.name, verify))
+                self._teachers[-1].require_tokens(source.tokens_hash)
         settings = {
-            (teacher.manifest["top_k"], teacher.manifest["temperature"]) for teacher in self._teachers if len(teacher)
+            (teacher.manifest.top_k, teacher.manifest.temperature) for teacher in self._teachers if len(teacher)
         }
         if len(settings) > 1:
             raise KilnError(f"{logits} mixes results of different settings. Run `dvc repro`, or `dvc pull` all of it.")
@@ -48,7 +50,8 @@ class PackedDataset(torch.utils.data.Dataset):
         self._width, self._temperature = int(width), float(temperature)
 
     def __len__(self) -> int:
-        return self._data.manifest["splits"][self._split]["rows" if self._packed else "examples"]
+        split = self._data.manifest.splits[self._split]
+        return split.rows if self._packed else split.examples
 
     def __iter__(self) -> Iterator[Tensors]:
         return map(self.__getitem__, range(len(self)))
@@ -56,8 +59,8 @@ class PackedDataset(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> Tensors:
         index, table = range(len(self))[index], self._data.index(self._split)
         if self._packed:
-            start = index * self._data.manifest["seq_len"]
-            end = min(start + self._data.manifest["seq_len"], len(self._data.tokens(self._split)))
+            start = index * self._data.manifest.seq_len
+            end = min(start + self._data.manifest.seq_len, len(self._data.tokens(self._split)))
             # With `concat`, a row may begin inside an example.
             entries = table[self._starts.searchsorted(start, "right") - 1 : self._starts.searchsorted(end)]
         else:
@@ -102,16 +105,17 @@ class PackedDataset(torch.utils.data.Dataset):
     def collate(self, items: Sequence[Tensors], unpack: bool = False) -> Tensors:
         """A batch for `model(**batch)`. With `unpack`, each example gets a right-padded row of its own."""
         fills = {
-            "input_ids": self._data.manifest["pad_id"],
+            "input_ids": self._data.manifest.pad_id,
             "labels": IGNORED,
             "position_ids": 0,
             "teacher_mask": False,
         }
-        spans = [
-            (item, slice(*span))
-            for item in items
-            for span in (pairwise(item["boundaries"].tolist()) if unpack else [[None]])
-        ]
+        spans: list[tuple[Tensors, slice]] = []  # one for each row of the batch
+        for item in items:
+            if unpack:
+                spans += [(item, slice(start, end)) for start, end in pairwise(item["boundaries"].tolist())]
+            else:
+                spans.append((item, slice(None)))
         batch = {
             name: pad_sequence([item[name][span] for item, span in spans], batch_first=True, padding_value=fill)
             for name, fill in fills.items()

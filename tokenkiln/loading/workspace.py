@@ -1,6 +1,6 @@
 """The way in for a user's own code."""
 
-import json
+import dataclasses
 import os
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tokenkiln.artifacts.examples import Examples
-from tokenkiln.artifacts.folder import MANIFEST, Artifact
+from tokenkiln.artifacts.folder import MANIFEST
 from tokenkiln.artifacts.packed import SPLITS, Packed
 from tokenkiln.artifacts.prompts import Prompts
+from tokenkiln.artifacts.raw import RawRows
+from tokenkiln.artifacts.results import Results
 from tokenkiln.artifacts.teacher import TeacherLogits
 from tokenkiln.evaluation.statistics import paired_difference
 from tokenkiln.tokenization.tokenizer import Tokenizer
@@ -66,8 +68,8 @@ class Workspace:
         from tokenkiln.loading.dataset import PackedDataset
 
         data = Packed(self._folder("packed"), self._verify)
-        logits = teacher and self._folder("logits", teacher)
-        return PackedDataset(data, choose("split", split, SPLITS), logits or None, packed, shift_labels, self._verify)
+        logits = self._folder("logits", teacher) if teacher else None
+        return PackedDataset(data, choose("split", split, SPLITS), logits, packed, shift_labels, self._verify)
 
     def batches(
         self,
@@ -84,7 +86,7 @@ class Workspace:
 
         examples = self.examples(source)
         chosen = select(
-            examples, lambda: Artifact(self._folder("raw", source), self._verify), families, max_items, max_tokens
+            examples, lambda: RawRows(self._folder("raw", source), self._verify), families, max_items, max_tokens
         )
         everything = choose("loss_span", loss_span, ("answer", "all")) == "all"
         return Batches(examples, chosen, self._tokenizer.pad_id, everything, shift_labels)
@@ -94,9 +96,9 @@ class Workspace:
         return Prompts(self._folder("prompts", model, task), self._verify)
 
     def metrics(self, model: str, task: str) -> dict[str, Any]:
-        return json.loads(Artifact(self._folder("eval", model, task)).file("metrics.json").read_bytes())
+        return Results(self._folder("eval", model, task)).metrics()
 
-    def compare(self, first: str, second: str, task: str) -> dict[str, Any]:
+    def compare(self, first: str, second: str, task: str) -> dict[str, float]:
         """The first model's accuracy less the second's, with the standard error of the paired difference."""
-        a, b = (list(Artifact(self._folder("eval", model, task)).records("records.jsonl")) for model in (first, second))
-        return paired_difference(a, b)
+        a, b = (Results(self._folder("eval", model, task)).outcomes() for model in (first, second))
+        return dataclasses.asdict(paired_difference(a, b))

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from tokenkiln.artifacts.folder import writing
+from tokenkiln.artifacts.raw import RawManifest
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import DownloadPlan
 from tokenkiln.rows.reader import read_rows
@@ -20,6 +21,6 @@ def download(plan: DownloadPlan, site: Site) -> None:
             out.write(read.json + b"\n")
             counts[read.file] += 1
             advance(1)
-        draft.manifest.update(rows=counts.total(), rows_by_file=counts)
+        draft.manifest = RawManifest(rows=counts.total(), rows_by_file=dict(counts))
     origin = next(iter(counts)) if len(counts) == 1 else f"{len(counts)} files"
     say(f"download {plan.source}: {counts.total():,} rows from {origin} → {site.shown('raw', plan.source)}")

@@ -2,13 +2,17 @@
 
 from collections import defaultdict
 from statistics import fmean
-from typing import Any
 
-from tokenkiln.artifacts.folder import Artifact, json_lines, writing
+import msgspec
+
+from tokenkiln.artifacts.folder import json_lines, writing
+from tokenkiln.artifacts.predictions import Prediction, Predictions
+from tokenkiln.artifacts.results import Accuracy, Outcome, ResultsManifest, ScoredItem
 from tokenkiln.artifacts.site import Site
+from tokenkiln.artifacts.tasks import TaskItem, TaskItems
 from tokenkiln.config.plans import EvaluatePlan
 from tokenkiln.evaluation.scorers import SCORERS
-from tokenkiln.evaluation.scorers.base import Record
+from tokenkiln.evaluation.scorers.base import Scorer
 from tokenkiln.evaluation.statistics import accuracy
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.files import to_json
@@ -16,57 +20,68 @@ from tokenkiln.util.terminal import say
 
 
 def evaluate(plan: EvaluatePlan, site: Site) -> None:
-    scorer, predicted = SCORERS[plan.scoring.score], Artifact(site.input("predictions", plan.model, plan.task))
-    items = list(Artifact(site.input("tasks", plan.task)).records("items.jsonl"))
-    predictions = list(predicted.records("predictions.jsonl"))
-    if len(items) != len(predictions) or predicted.manifest["request"] != scorer.request:
+    scorer, predicted = SCORERS[plan.scoring.score], Predictions(site.input("predictions", plan.model, plan.task))
+    items, predictions = TaskItems(site.input("tasks", plan.task)).read(), predicted.read()
+    if len(items) != len(predictions) or predicted.manifest.request != scorer.request:
         raise KilnError(f"{predicted.path} was made for other items or another score. Run `dvc repro`.")
-    records = [_record(item, prediction, plan) for item, prediction in zip(items, predictions, strict=True)]
+    scored = [_score(scorer, item, prediction, plan) for item, prediction in zip(items, predictions, strict=True)]
 
-    breakdowns = _breakdowns(records)
-    metrics: Record = (
-        accuracy([record["correct"] for record in records]) | scorer.summarize(records) | {"by_family": {}}
+    overall, extras, breakdowns = (
+        accuracy([item.correct for item in scored]),
+        scorer.summarize(scored),
+        _breakdowns(scored),
     )
-    metrics |= {
-        f"by_{name}": {value: part["accuracy"] for value, part in parts.items()} for name, parts in breakdowns.items()
-    }
-    for name in sorted({name for record in records for name in record.get("numbers", ())}):
+    metrics: dict[str, object] = {**msgspec.to_builtins(overall), **extras, "by_family": {}}
+    for name, groups in breakdowns.items():
+        metrics[f"by_{name}"] = {value: group.accuracy for value, group in groups.items()}
+    for name, mean in _mean_numbers(scored).items():
         if name in metrics:
             raise KilnError(
                 f'models.{plan.model}.generator: "{name}" is the name of a metric. Give the number another.'
             )
-        metrics[name] = fmean(record["numbers"][name] for record in records if name in record["numbers"])
+        metrics[name] = mean
 
     with writing(site, "eval", plan.model, plan.task, private=plan.private) as draft:
         (draft.path / "metrics.json").write_bytes(to_json(metrics))
-        (draft.secret / ("private_records.jsonl" if plan.private else "records.jsonl")).write_bytes(json_lines(records))
-        if plan.private:  # enough to pair two models, and no text
-            shared = ({"id": str(number), "correct": record["correct"]} for number, record in enumerate(records, 1))
-            (draft.path / "records.jsonl").write_bytes(json_lines(shared))
-        draft.manifest.update(score=plan.scoring.score, ended=predicted.manifest["ended"], breakdowns=breakdowns)
-    perplexity = f", perplexity {metrics['perplexity']:.2f}" if "perplexity" in metrics else ""
+        if plan.private:
+            (draft.secret / "private_records.jsonl").write_bytes(json_lines(scored))
+            outcomes = [Outcome(str(number), item.correct) for number, item in enumerate(scored, 1)]
+            (draft.path / "records.jsonl").write_bytes(json_lines(outcomes))
+        else:
+            (draft.path / "records.jsonl").write_bytes(json_lines(scored))
+        draft.manifest = ResultsManifest(
+            score=plan.scoring.score, ended=predicted.manifest.ended, breakdowns=breakdowns
+        )
+    perplexity = f", perplexity {extras['perplexity']:.2f}" if "perplexity" in extras else ""
     say(
-        f"evaluate {plan.model}-{plan.task}: accuracy {metrics['accuracy']:.4f} ± {metrics['stderr']:.4f}{perplexity}, "
-        f"n = {metrics['n']:,} → {site.shown('eval', plan.model, plan.task)}"
+        f"evaluate {plan.model}-{plan.task}: accuracy {overall.accuracy:.4f} ± {overall.stderr:.4f}{perplexity}, "
+        f"n = {overall.n:,} → {site.shown('eval', plan.model, plan.task)}"
     )
 
 
-def _record(item: Record, prediction: Record, plan: EvaluatePlan) -> Record:
-    record = {"id": item["id"], "prediction": "", "answer": item["answers"][0], "correct": False}
-    if prediction.get("ended") != "too_long":
-        record |= SCORERS[plan.scoring.score].score(item, prediction, plan.scoring)
-    if len(item["answers"]) > 1:
-        record["answers"] = item["answers"]
-    return (
-        record
-        | {key: prediction[key] for key in ("ended", "numbers") if key in prediction}
-        | {"groups": item["groups"]}
-    )
+def _score(scorer: Scorer, item: TaskItem, prediction: Prediction, plan: EvaluatePlan) -> ScoredItem:
+    if prediction.ended == "too_long":
+        scored = ScoredItem.of(item, "", correct=False)
+    else:
+        scored = scorer.score(item, prediction, plan.scoring)
+    if len(item.answers) > 1:
+        scored.answers = item.answers
+    scored.ended, scored.numbers, scored.groups = prediction.ended, prediction.numbers, item.groups
+    return scored
 
 
-def _breakdowns(records: list[Record]) -> dict[str, dict[str, Any]]:
+def _breakdowns(scored: list[ScoredItem]) -> dict[str, dict[str, Accuracy]]:
     outcomes: defaultdict[str, defaultdict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
-    for record in records:
-        for name, value in record["groups"].items():
-            outcomes[name][value].append(record["correct"])
+    for item in scored:
+        for name, value in (item.groups or {}).items():
+            outcomes[name][value].append(item.correct)
     return {name: {value: accuracy(groups[value]) for value in sorted(groups)} for name, groups in outcomes.items()}
+
+
+def _mean_numbers(scored: list[ScoredItem]) -> dict[str, float]:
+    """Of the numbers that a user's generator gave beside its tokens."""
+    numbers: defaultdict[str, list[float]] = defaultdict(list)
+    for item in scored:
+        for name, number in (item.numbers or {}).items():
+            numbers[name].append(number)
+    return {name: fmean(numbers[name]) for name in sorted(numbers)}

@@ -36,7 +36,7 @@ def encode_all(tokenizer: Tokenizer, batch: Sequence[Marked]) -> list[Encoded | 
     whole: dict[int, bytes] = {}
     for i, marked in enumerate(batch):
         try:
-            if not marked.literals and tokenizer.spec["pieces_are_exact"]:
+            if not marked.literals and tokenizer.spec.pieces_are_exact:
                 whole[i] = marked.text.encode()
             else:
                 marked.text.encode()
@@ -113,7 +113,7 @@ def encode_exactly(tokenizer: Tokenizer, marked: Marked, strict: bool = True) ->
             end = start + len(text[start:end].rstrip())
         if start < end:
             cuts = sorted({start, *edges[bisect_right(edges, start) : bisect_left(edges, end)], end})
-            opening = before is None or tokenizer.spec["prefix_after_control"]
+            opening = before is None or tokenizer.spec.prefix_after_control
             parts = _encode_parts(tokenizer, [text[a:b] for a, b in pairwise(cuts)], opening)
             if strict:
                 _require_same_text(tokenizer, text[start:end], [token for part in parts for token in part])
@@ -139,7 +139,7 @@ def _require_same_text(tokenizer: Tokenizer, text: str, ids: list[int]) -> None:
     if decoded != text:
         # What the tokenizer does on purpose is no loss: a prefix space, NFC, or WordPiece's spacing.
         expected = tokenizer.backend.normalize(text)
-        if tokenizer.spec["pieces_are_exact"]:
+        if tokenizer.spec.pieces_are_exact:
             expected = expected.replace("\u2581", " ")
             decoded = decoded if decoded == expected else decoded.removeprefix(" ")
         else:

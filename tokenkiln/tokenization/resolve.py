@@ -13,12 +13,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import tokenizers
 from filelock import FileLock
 
 from tokenkiln.artifacts.folder import Draft, drafting
 from tokenkiln.artifacts.site import Site
+from tokenkiln.artifacts.tokenizer import Control, TokenizerManifest, TokenizerTraits
 from tokenkiln.config.plans import TokenizerPlan
 from tokenkiln.tokenization import published
 from tokenkiln.tokenization.tokenizer import Tokenizer
@@ -63,15 +65,14 @@ def _build(plan: TokenizerPlan, site: Site, draft: Draft) -> None:
     spec, pieces = _tiktoken(plan, site, draft.path) if plan.options.tiktoken else _hugging_face(plan, site, draft.path)
     (draft.path / "pieces.bin").write_bytes(b"".join(pieces))
     (draft.path / "piece_offsets.bin").write_bytes(np.cumsum([0, *map(len, pieces)], dtype="<i8").tobytes())
-    named = spec["named_tokens"]
-    spec |= {"eos_id": spec["controls"][named["eos_token"]][0], "pad_id": spec["controls"][named["pad_token"]][0]}
-    templates = spec.pop("chat_templates")
-    fingerprint = digest([spec, {path.name: file_sha256(path) for path in draft.path.iterdir()}])
+    deciding = msgspec.to_builtins(spec)
+    del deciding["chat_templates"]
+    fingerprint = digest([deciding, {path.name: file_sha256(path) for path in draft.path.iterdir()}])
     if plan.chat_template:
         file = site.locate(plan.chat_template) / next(iter(plan.chat_template.files))
-        templates = {"default": file.read_text(encoding="utf-8-sig")}
-    (draft.path / "spec.json").write_bytes(to_json(spec | {"chat_templates": templates}))
-    draft.manifest.update(fingerprint=fingerprint, vocab_size=len(pieces))
+        spec.chat_templates = {"default": file.read_text(encoding="utf-8-sig")}
+    (draft.path / "spec.json").write_bytes(to_json(msgspec.to_builtins(spec)))
+    draft.manifest = TokenizerManifest(fingerprint=fingerprint, vocab_size=len(pieces))
 
 
 def _name_tokens(plan: TokenizerPlan, named: dict[str, str], vocabulary: dict[str, int]) -> dict[str, str]:
@@ -87,7 +88,7 @@ def _name_tokens(plan: TokenizerPlan, named: dict[str, str], vocabulary: dict[st
     return dict(sorted(named.items()))
 
 
-def _tiktoken(plan: TokenizerPlan, site: Site, out: Path) -> tuple[dict[str, Any], list[bytes]]:
+def _tiktoken(plan: TokenizerPlan, site: Site, out: Path) -> tuple[TokenizerTraits, list[bytes]]:
     from tiktoken_ext import openai_public
 
     if plan.origin.repo:
@@ -117,16 +118,19 @@ def _tiktoken(plan: TokenizerPlan, site: Site, out: Path) -> tuple[dict[str, Any
         b"".join(b"%b %d\n" % (base64.b64encode(piece), ranks[piece]) for piece in ranks)
     )
     by_id = {rank: piece for piece, rank in ranks.items()} | {token: text.encode() for text, token in controls.items()}
-    spec = {
-        "tiktoken_pattern": pattern,
-        "named_tokens": _name_tokens(plan, {}, controls),
-        "controls": {text: [token, False, False] for text, token in controls.items()},
-        "bos_id": None,
-        "type_id": None,
-        "pieces_are_exact": True,
-        "prefix_after_control": False,
-        "chat_templates": {},
-    }
+    named = _name_tokens(plan, {}, controls)
+    spec = TokenizerTraits(
+        tiktoken_pattern=pattern,
+        named_tokens=named,
+        controls={text: Control(token, False, False) for text, token in controls.items()},
+        bos_id=None,
+        type_id=None,
+        pieces_are_exact=True,
+        prefix_after_control=False,
+        eos_id=controls[named["eos_token"]],
+        pad_id=controls[named["pad_token"]],
+        chat_templates={},
+    )
     return spec, [by_id.get(token, b"") for token in range(max(by_id) + 1)]
 
 
@@ -152,7 +156,7 @@ def _load(plan: TokenizerPlan, site: Site) -> tuple[Any, Any]:
     return wrapper.backend_tokenizer, wrapper
 
 
-def _hugging_face(plan: TokenizerPlan, site: Site, out: Path) -> tuple[dict[str, Any], list[bytes]]:
+def _hugging_face(plan: TokenizerPlan, site: Site, out: Path) -> tuple[TokenizerTraits, list[bytes]]:
     backend, wrapper = _load(plan, site)
     backend.no_truncation()
     backend.no_padding()
@@ -176,16 +180,20 @@ def _hugging_face(plan: TokenizerPlan, site: Site, out: Path) -> tuple[dict[str,
     (out / "tokenizer.json").write_text(json.dumps(graph, ensure_ascii=False), encoding="utf-8")
     pieces, exact = _pieces(graph, backend.get_vocab())
     after_control = backend.encode(named["eos_token"] + "a", add_special_tokens=False).ids[1:]
-    spec = {
-        "tiktoken_pattern": None,
-        "named_tokens": named,
-        "controls": {t["content"]: [t["id"], t["lstrip"], t["rstrip"]] for t in graph["added_tokens"] if t["special"]},
-        "bos_id": bos_id,
-        "type_id": probe.type_ids[-1] if wrapper and "token_type_ids" in wrapper.model_input_names else None,
-        "pieces_are_exact": exact,
-        "prefix_after_control": after_control == backend.encode("a", add_special_tokens=False).ids,
-        "chat_templates": published.chat_templates(plan.origin.key, wrapper) if wrapper else {},
-    }
+    special = [token for token in graph["added_tokens"] if token["special"]]
+    controls = {token["content"]: Control(token["id"], token["lstrip"], token["rstrip"]) for token in special}
+    spec = TokenizerTraits(
+        tiktoken_pattern=None,
+        named_tokens=named,
+        controls=controls,
+        bos_id=bos_id,
+        type_id=probe.type_ids[-1] if wrapper and "token_type_ids" in wrapper.model_input_names else None,
+        pieces_are_exact=exact,
+        prefix_after_control=after_control == backend.encode("a", add_special_tokens=False).ids,
+        eos_id=controls[named["eos_token"]].id,
+        pad_id=controls[named["pad_token"]].id,
+        chat_templates=published.chat_templates(plan.origin.key, wrapper) if wrapper else {},
+    )
     return spec, pieces
 
 

@@ -9,7 +9,7 @@ from tokenkiln.util.files import to_json
 
 def save_for_transformers(tokenizer: Tokenizer, folder: Path, chat_template: str | None) -> None:
     """Does nothing for the tiktoken encodings that have no tokenizer.json."""
-    if "tokenizer.json" in tokenizer.manifest["files"]:
+    if "tokenizer.json" in tokenizer.manifest.files:
         shutil.copyfile(tokenizer.file("tokenizer.json"), folder / "tokenizer.json")
         config = {
             "tokenizer_class": "PreTrainedTokenizerFast",

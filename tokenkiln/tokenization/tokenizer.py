@@ -7,48 +7,40 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from tokenkiln.artifacts.folder import Artifact
+from tokenkiln.artifacts.tokenizer import TokenizerManifest, TokenizerTraits
 from tokenkiln.tokenization.backends import HuggingFace, Tiktoken
 from tokenkiln.util.errors import KilnError
 
 _CROSS_CHECKED_CHARS = 1000  # of each of three texts in every batch
 
 
-class Control(NamedTuple):
-    """A special token, and whether it swallows the whitespace on either side."""
-
-    id: int
-    lstrip: bool
-    rstrip: bool
-
-
 class FastTokenizerDiffers(Exception):
     """fastokens and the reference disagree on a sample, so none of its output can be trusted."""
 
 
-class Tokenizer(Artifact):
+class Tokenizer(Artifact[TokenizerManifest]):
+    manifest_type = TokenizerManifest
+
     def __init__(self, path: Path, verify: bool = True, fast: bool = True, cross_check: bool = True) -> None:
         super().__init__(path, verify)
         self._use_fast, self._cross_checks = fast, cross_check
-        self.spec: dict[str, Any] = json.loads(self.file("spec.json").read_bytes())
-        self.fingerprint: str = self.manifest["fingerprint"]  # of all that decides ids; the chat template does not
-        self.vocab_size: int = self.manifest["vocab_size"]
-        self.named_tokens: dict[str, str] = self.spec["named_tokens"]
-        self.eos_id: int = self.spec["eos_id"]
-        self.pad_id: int = self.spec["pad_id"]
-        self.bos_id: int | None = self.spec["bos_id"]  # None unless the tokenizer starts every text with it
-        self.controls = {text: Control(*entry) for text, entry in self.spec["controls"].items()}
+        self.spec = msgspec.convert(json.loads(self.file("spec.json").read_bytes()), TokenizerTraits)
+        self.fingerprint, self.vocab_size = self.manifest.fingerprint, self.manifest.vocab_size
+        self.named_tokens, self.controls = self.spec.named_tokens, self.spec.controls
+        self.eos_id, self.pad_id, self.bos_id = self.spec.eos_id, self.spec.pad_id, self.spec.bos_id
         self.control_ids = {control.id for control in self.controls.values()}
         self.control_pattern = re.compile("|".join(map(re.escape, sorted(self.controls, key=len, reverse=True))))
         self._control_starts = {text[0] for text in self.controls}
 
     @cached_property
     def backend(self) -> HuggingFace | Tiktoken:
-        if pattern := self.spec["tiktoken_pattern"]:
+        if pattern := self.spec.tiktoken_pattern:
             controls = {text: control.id for text, control in self.controls.items()}
             return Tiktoken(self.file("ranks.tiktoken"), pattern, controls)
         return HuggingFace(self.file("tokenizer.json"))
@@ -75,7 +67,7 @@ class Tokenizer(Artifact):
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens are shown, never skipped."""
-        if not self.spec["pieces_are_exact"]:
+        if not self.spec.pieces_are_exact:
             return self.backend.decode([int(token) for token in ids])
         return b"".join(self.pieces[token] for token in ids).decode(errors="replace")
 

@@ -2,16 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
+from tokenkiln.artifacts.predictions import Prediction
+from tokenkiln.artifacts.results import ScoredItem
+from tokenkiln.artifacts.tasks import TaskItem
 from tokenkiln.config.plans import RequestKind
 from tokenkiln.config.schema import Scoring
 
-Record = dict[str, Any]
+
+def _no_more_metrics(scored: list[ScoredItem]) -> dict[str, float]:
+    return {}
 
 
 @dataclass(frozen=True)
 class Scorer:
     request: RequestKind  # what it needs from the model
-    score: Callable[[Record, Record, Scoring], Record]  # an item and its prediction → `prediction`, `correct` and more
-    summarize: Callable[[list[Record]], Record] = lambda records: {}  # metrics beyond accuracy
+    score: Callable[[TaskItem, Prediction, Scoring], ScoredItem]
+    summarize: Callable[[list[ScoredItem]], dict[str, float]] = _no_more_metrics  # metrics beyond accuracy

@@ -2,22 +2,24 @@
 
 from statistics import fmean
 
+from tokenkiln.artifacts.predictions import Prediction
+from tokenkiln.artifacts.results import ScoredItem
+from tokenkiln.artifacts.tasks import TaskItem
 from tokenkiln.config.schema import Scoring
-from tokenkiln.evaluation.scorers.base import Record, Scorer
+from tokenkiln.evaluation.scorers.base import Scorer
 
 
-def _score(item: Record, prediction: Record, settings: Scoring) -> Record:
-    choices, logprobs = item["choices"], prediction["logprobs"]
+def _score(item: TaskItem, prediction: Prediction, settings: Scoring) -> ScoredItem:
+    choices, logprobs = item.choices, prediction.logprobs
     best = choices[max(range(len(choices)), key=lambda i: logprobs[i])]
     best_per_character = choices[max(range(len(choices)), key=lambda i: logprobs[i] / max(len(choices[i]), 1))]
-    return {
-        "prediction": best,
-        "correct": best in item["answers"],
-        "correct_norm": best_per_character in item["answers"],
-        "logprobs": logprobs,
-    }
+    scored = ScoredItem.of(item, best, correct=best in item.answers)
+    scored.correct_norm, scored.logprobs = best_per_character in item.answers, logprobs
+    return scored
 
 
-SCORER = Scorer(
-    "choices", _score, lambda records: {"accuracy_norm": fmean(r.get("correct_norm", False) for r in records)}
-)
+def _summarize(scored: list[ScoredItem]) -> dict[str, float]:
+    return {"accuracy_norm": fmean(bool(item.correct_norm) for item in scored)}
+
+
+SCORER = Scorer("choices", _score, _summarize)

@@ -3,8 +3,11 @@
 import re
 import string
 
+from tokenkiln.artifacts.predictions import Prediction
+from tokenkiln.artifacts.results import ScoredItem
+from tokenkiln.artifacts.tasks import TaskItem
 from tokenkiln.config.schema import Scoring
-from tokenkiln.evaluation.scorers.base import Record, Scorer
+from tokenkiln.evaluation.scorers.base import Scorer
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
@@ -25,16 +28,21 @@ def _extract(text: str, pattern: str, which: str) -> str | None:
     return next(filter(None, match.groups()), match[0])
 
 
-def _score(item: Record, prediction: Record, settings: Scoring) -> Record:
-    text = prediction["text"].strip()
+def _matches(found: str, answers: list[str], settings: Scoring) -> bool:
+    if found in answers:
+        return True
+    said = _normalize(found, settings)
+    # A text that normalises to nothing would equal every gold answer that does so too.
+    return bool(said) and said in [_normalize(answer, settings) for answer in answers]
+
+
+def _score(item: TaskItem, prediction: Prediction, settings: Scoring) -> ScoredItem:
+    text = (prediction.text or "").strip()
     found = _extract(text, settings.extract, settings.extract_match) if settings.extract else text
-    said = found is not None and _normalize(found, settings)
-    correct = bool(said) and said in [_normalize(answer, settings) for answer in item["answers"]]
-    return {
-        "prediction": text,
-        "correct": correct or found in item["answers"],
-        **({"extracted": found} if settings.extract else {}),
-    }
+    scored = ScoredItem.of(item, text, correct=found is not None and _matches(found, item.answers, settings))
+    if settings.extract:
+        scored.extracted = found
+    return scored
 
 
 SCORER = Scorer("generate", _score)

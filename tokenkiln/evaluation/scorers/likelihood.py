@@ -3,22 +3,23 @@
 import math
 from statistics import fmean
 
+from tokenkiln.artifacts.predictions import Prediction
+from tokenkiln.artifacts.results import ScoredItem
+from tokenkiln.artifacts.tasks import TaskItem
 from tokenkiln.config.schema import Scoring
-from tokenkiln.evaluation.scorers.base import Record, Scorer
+from tokenkiln.evaluation.scorers.base import Scorer
 
 
-def _score(item: Record, prediction: Record, settings: Scoring) -> Record:
-    best = max(range(len(item["answers"])), key=lambda i: (prediction["greedy"][i], prediction["logprobs"][i]))
-    return {
-        "prediction": prediction["texts"][best],
-        "correct": prediction["greedy"][best],
-        "logprob": max(prediction["logprobs"]),
-    }
+def _score(item: TaskItem, prediction: Prediction, settings: Scoring) -> ScoredItem:
+    best = max(range(len(item.answers)), key=lambda i: (prediction.greedy[i], prediction.logprobs[i]))
+    scored = ScoredItem.of(item, prediction.texts[best], correct=prediction.greedy[best])
+    scored.logprob = max(prediction.logprobs)
+    return scored
 
 
-def _summarize(records: list[Record]) -> Record:
+def _summarize(scored: list[ScoredItem]) -> dict[str, float]:
     """Perplexity is per answer, not per token, as in lm-eval."""
-    logprobs = [record["logprob"] for record in records if "logprob" in record]
+    logprobs = [item.logprob for item in scored if item.logprob is not None]
     return {"perplexity": math.exp(min(-fmean(logprobs), 700))} if logprobs else {}
 
 

@@ -40,15 +40,15 @@ def export(selection: Selection) -> Table:
     )
 
     def entry(index: int) -> tuple[np.ndarray, ...]:
-        example, rows, width = examples[index], logits[index], logits.manifest["top_k"]
+        example, rows, width = examples[index], logits[index], logits.manifest.top_k
         assert rows.logsumexp is not None
         ids, logprobs = rows.dense(width)
         shape, at = (1, len(example.tokens), width), logits.row_positions(example.mask) - 1
         values, positions = np.full(shape, NO_PROBABILITY, np.float32), np.zeros(shape, np.int32)
-        raw = logits.manifest["temperature"] * (logprobs + rows.logsumexp[:, None])
+        raw = logits.manifest.temperature * (logprobs + rows.logsumexp[:, None])
         values[0, at], positions[0, at] = np.maximum(raw, NO_PROBABILITY), ids
         stored = (
-            "any position but the last" if logits.manifest["positions"] == "all" else "positions that predict a target"
+            "any position but the last" if logits.manifest.positions == "all" else "positions that predict a target"
         )
         losses.add(f"logits are stored for {stored}; other cells, and those below min_prob, hold {NO_PROBABILITY:g}.")
         return example.tokens.astype(np.int32), values, positions, example.mask == 1

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tokenkiln.artifacts.examples import Block
+from tokenkiln.artifacts.examples import Block, Drop
 from tokenkiln.artifacts.folder import token_dtype
 from tokenkiln.config.plans import FormatPlan
 from tokenkiln.rows.formats import FORMATS
@@ -26,8 +26,16 @@ from tokenkiln.util.errors import DroppedRow, KilnError
 class Formatted:
     block: Block
     n_rows: int
-    dropped: list[dict[str, Any]] = field(default_factory=list)  # row, reason, detail
+    dropped: list[Drop] = field(default_factory=list)
     notes: Counter[str] = field(default_factory=Counter)
+
+
+class _Kept(NamedTuple):
+    tokens: np.ndarray
+    mask: np.ndarray
+    row: int
+    hash: int
+    group: int
 
 
 class Formatter:
@@ -47,31 +55,30 @@ class Formatter:
         texts = [self._render(sample) for sample in samples]
         encoded = iter(encode_all(self._tokenizer, [text for text in texts if isinstance(text, Marked)]))
 
-        kept: list[tuple[np.ndarray, np.ndarray, int, int, int]] = []
+        kept: list[_Kept] = []
         dropped, notes = [], Counter[str]()
         for (row, _), sample, text in zip(numbered, samples, texts, strict=True):
             result = next(encoded) if isinstance(text, Marked) else text
             if not isinstance(result, DroppedRow):
                 result = self._limit(result, sample, row, notes)
             if isinstance(result, DroppedRow):
-                dropped.append({"row": row, "reason": result.reason, "detail": result.detail})
+                dropped.append(Drop(row, result.reason, result.detail))
                 continue
-            for note in getattr(text, "notes", ()):
-                notes[note] += 1
+            if isinstance(text, Marked) and text.notes:
+                notes.update(text.notes)
             content = xxh3_64_intdigest(result[0].data)
             group = xxh3_64_intdigest(sample.group.encode()) if isinstance(sample, Chat) and sample.group else content
-            kept.append((*result, row, content, group))
+            kept.append(_Kept(result[0], result[1], row, content, group))
         return Formatted(self._block(kept), len(lines), dropped, notes)
 
-    def _block(self, kept: list[tuple[np.ndarray, np.ndarray, int, int, int]]) -> Block:
-        tokens, masks, rows, hashes, groups = ([example[i] for example in kept] for i in range(5))
+    def _block(self, kept: list[_Kept]) -> Block:
         return Block(
-            np.concatenate([np.empty(0, "<u4"), *tokens]).astype(self._dtype),
-            np.concatenate([np.empty(0, "u1"), *masks]),
-            np.array(list(map(len, tokens)), "<i8"),  # type: ignore[arg-type]
-            np.array(rows, "<i8"),
-            np.array(hashes, "<u8"),
-            np.array(groups, "<u8"),
+            np.concatenate([np.empty(0, "<u4"), *(example.tokens for example in kept)]).astype(self._dtype),
+            np.concatenate([np.empty(0, "u1"), *(example.mask for example in kept)]),
+            np.array([len(example.tokens) for example in kept], "<i8"),
+            np.array([example.row for example in kept], "<i8"),
+            np.array([example.hash for example in kept], "<u8"),
+            np.array([example.group for example in kept], "<u8"),
         )
 
     def _samples(self, line: bytes, row: int) -> Iterator[Sample]:
@@ -119,7 +126,8 @@ class Formatter:
                 )
             if message["role"] == "assistant":
                 answers.append(i)
-                trained += [i] * int(weight)
+                if weight:
+                    trained.append(i)
         if self._options.train_on == "last":
             trained = [i for i in trained if i == answers[-1]]
         if not trained and not (messages and self._options.train_on == "all"):

@@ -26,7 +26,7 @@ def cut_passages(samples: list[Sample], plan: FormatPlan, tokenizer: Tokenizer) 
             continue
         kept = min(end - start, limit or end - start)
         ends = np.cumsum(sizes[ids[start:end]])
-        if tokenizer.spec["pieces_are_exact"]:
+        if tokenizer.spec.pieces_are_exact:
             ends -= ends[-1] > len(data)  # a SentencePiece prefix space
         else:
             ends = ends * len(data) // ends[-1]

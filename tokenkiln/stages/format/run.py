@@ -1,10 +1,10 @@
 """Formats one source, and accounts for every row."""
 
 from collections import Counter
-from typing import Any
 
-from tokenkiln.artifacts.examples import example_writer
-from tokenkiln.artifacts.folder import Artifact, json_lines, token_dtype, writing
+from tokenkiln.artifacts.examples import Drop, ExamplesManifest, example_writer
+from tokenkiln.artifacts.folder import json_lines, token_dtype, writing
+from tokenkiln.artifacts.raw import RawRows
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import FormatPlan
 from tokenkiln.stages.format.workers import format_file
@@ -25,39 +25,39 @@ def format_source(plan: FormatPlan, site: Site) -> None:
         warn("fastokens and the reference tokenizer disagree on this text, so formatting starts again without it.")
         made = _write(plan, site, False)
     say(
-        f"format {plan.source}: {made['examples']:,} examples from {made['rows']:,} rows, {made['tokens']:,} tokens, "
-        f"{made['targets']:,} targets → {site.shown('formatted', plan.source)}"
+        f"format {plan.source}: {made.examples:,} examples from {made.rows:,} rows, {made.tokens:,} tokens, "
+        f"{made.targets:,} targets → {site.shown('formatted', plan.source)}"
     )
-    if made["dropped"]:
-        warn(f"dropped from {plan.source} ({tally(made['dropped'])}). See `tokenkiln show {plan.source} --dropped`.")
-    if made["notes"]:
-        warn(f"kept in {plan.source}, with a loss ({tally(made['notes'])}).")
+    if made.dropped:
+        warn(f"dropped from {plan.source} ({tally(made.dropped)}). See `tokenkiln show {plan.source} --dropped`.")
+    if made.notes:
+        warn(f"kept in {plan.source}, with a loss ({tally(made.notes)}).")
 
 
-def _write(plan: FormatPlan, site: Site, fast: bool) -> dict[str, Any]:
-    raw, tokenizer = Artifact(site.input("raw", plan.source)), Tokenizer(site.input("tokenizer"))
+def _write(plan: FormatPlan, site: Site, fast: bool) -> ExamplesManifest:
+    raw, tokenizer = RawRows(site.input("raw", plan.source)), Tokenizer(site.input("tokenizer"))
     tokenizer.check()
     dtype = token_dtype(tokenizer.vocab_size)
     dropped, notes = Counter[str](), Counter[str]()
-    firsts: list[dict[str, Any]] = []
+    firsts: list[Drop] = []
     with (
         writing(site, "formatted", plan.source) as draft,
         example_writer(draft.path, dtype) as out,
         (draft.path / "dropped.jsonl").open("wb") as drops,
-        progress(f"format {plan.source}", raw.manifest["rows"], "rows") as advance,
+        progress(f"format {plan.source}", raw.manifest.rows, "rows") as advance,
     ):
         for part in format_file(raw.file("rows.jsonl"), plan, tokenizer.path, site.runtime.workers, fast):
             out.append(part.block)
             drops.write(json_lines(part.dropped))
             notes += part.notes
             for drop in part.dropped:
-                dropped[drop["reason"]] += 1
-                if dropped[drop["reason"]] <= _SHOWN:
+                dropped[drop.reason] += 1
+                if dropped[drop.reason] <= _SHOWN:
                     firsts.append(drop)
             advance(part.n_rows)
         _require_enough(plan, out.examples, dropped, firsts)
-        draft.manifest.update(
-            rows=raw.manifest["rows"],
+        draft.manifest = manifest = ExamplesManifest(
+            rows=raw.manifest.rows,
             examples=out.examples,
             dropped=dict(sorted(dropped.items())),
             notes=dict(sorted(notes.items())),
@@ -66,20 +66,24 @@ def _write(plan: FormatPlan, site: Site, fast: bool) -> dict[str, Any]:
             dtype=dtype.name,
             tokenizer=tokenizer.fingerprint,
         )
-    return draft.manifest
+    return manifest
 
 
-def _require_enough(plan: FormatPlan, examples: int, dropped: Counter[str], firsts: list[dict[str, Any]]) -> None:
+def _require_enough(plan: FormatPlan, examples: int, dropped: Counter[str], firsts: list[Drop]) -> None:
     unmasked, total = sum(dropped[reason] for reason in _NOT_MASKED), examples + dropped.total()
     if not examples:
         problem = f"no row is left ({tally(dropped)})."
     elif unmasked > plan.format.max_unmaskable * total:
-        firsts = [drop for drop in firsts if drop["reason"] in _NOT_MASKED]
+        firsts = [drop for drop in firsts if drop.reason in _NOT_MASKED]
         problem = (
             f"{unmasked:,} of {total:,} rows cannot be masked, which is past format.max_unmaskable "
             f"({plan.format.max_unmaskable}). Choose another template, or raise that share."
         )
     else:
         return
-    rows = "".join(f"\n  row {d['row']}: {d['reason']}{': ' if d['detail'] else ''}{d['detail']}" for d in firsts)
+    rows = ""
+    for drop in firsts:
+        rows += f"\n  row {drop.row}: {drop.reason}"
+        if drop.detail:
+            rows += f": {drop.detail}"
     raise KilnError(f"sources.{plan.source}: {problem} The first:{printable(rows)}")

@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.context import BaseContext
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -59,7 +59,7 @@ def _format_in_worker(chunk: Chunk) -> Formatted:
     return _format(_formatter, chunk)
 
 
-def _context() -> Any:
+def _context() -> BaseContext:
     """Forking spares each worker the imports, but a tokenizer's threads do not survive it once they have started."""
     untouched = sys.platform == "linux" and sys.modules.keys().isdisjoint(("tokenizers", "tiktoken", "torch"))
     return multiprocessing.get_context("fork" if untouched and threading.active_count() == 1 else "spawn")

@@ -1,7 +1,5 @@
 """From one shard's examples to its file's bytes."""
 
-import dataclasses
-import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +9,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from tokenkiln.artifacts.shard_facts import ShardFacts
 from tokenkiln.config.schema import Storing
 from tokenkiln.engines.base import Engine
 from tokenkiln.inference.devices import return_freed_memory
@@ -78,15 +77,14 @@ class ShardMaker:
         )
         losses = np.add.reduceat(np.where(is_target, -scores.actual.astype(np.float64), 0), row_offsets[:-1])
         mass = np.cumsum(np.where(kept, probs, 0)[is_target].sum(0, dtype=np.float64))
-        facts = {
-            "dtype": setup.dtype,
-            "route": setup.route,
-            "targets": int(is_target.sum()),
-            "loss": min(float(losses.sum()), 1e30),
-            "mass": {k: round(float(mass[k - 1]), 3) for k in _ranks(len(mass))},
-        }
-        if setup.probe:
-            facts["probe"] = dataclasses.asdict(setup.probe)
+        facts = ShardFacts(
+            dtype=setup.dtype,
+            route=setup.route,
+            targets=int(is_target.sum()),
+            loss=min(float(losses.sum()), 1e30),  # JSON has no infinity
+            mass={str(k): round(float(mass[k - 1]), 3) for k in _ranks(len(mass))},
+            probe=setup.probe,
+        )
         arrays = {
             "ids": scores.ids[kept].astype(np.min_scalar_type(self._vocab_size - 1)),
             "counts": counts.astype(np.min_scalar_type(kept.shape[1])),
@@ -99,7 +97,7 @@ class ShardMaker:
             arrays["logsumexp"] = scores.logsumexp
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         tensors["logprobs"] = torch.from_numpy(logprobs[kept]).to(getattr(torch, self._storing.store_dtype))
-        return safetensors.torch.save(tensors, {"tokenkiln": json.dumps(facts, separators=(",", ":"))})
+        return safetensors.torch.save(tensors, {"tokenkiln": facts.to_json()})
 
 
 def _ranks(k: int) -> Iterator[int]:

@@ -1,28 +1,27 @@
 """Stores a teacher's rows for one source, computing only the shards that exist nowhere yet."""
 
-import dataclasses
 import hashlib
 import os
 import shutil
-from collections import Counter
 from pathlib import Path
-from typing import Any
 
+import msgspec
 import numpy as np
 
 from tokenkiln.artifacts.examples import Examples
-from tokenkiln.artifacts.folder import MANIFEST, Artifact, writing
+from tokenkiln.artifacts.folder import MANIFEST, writing
+from tokenkiln.artifacts.manifest import FileSum
+from tokenkiln.artifacts.probe import Probe
 from tokenkiln.artifacts.site import Site
-from tokenkiln.artifacts.teacher import Shard
+from tokenkiln.artifacts.teacher import LeftOutManifest, Shard, ShardEntry, TeacherLogits, TeacherManifest
 from tokenkiln.config.plans import LogitsPlan, TeacherPlan
-from tokenkiln.engines.probe import Probe
 from tokenkiln.stages.logits.reuse import fetch_earlier_shards
 from tokenkiln.stages.logits.sharding import shards
 from tokenkiln.stages.logits.work import Work
 from tokenkiln.tokenization.resolve import require_same_tokenizer
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
-from tokenkiln.util.files import digest, file_sha256, write_atomic
+from tokenkiln.util.files import file_sha256, write_atomic
 from tokenkiln.util.terminal import progress, say, size
 
 
@@ -39,7 +38,7 @@ def store_logits(plan: LogitsPlan, site: Site) -> None:
     parts, label = ("logits", plan.teacher, plan.source), f"logits {plan.teacher}-{plan.source}"
     if not plan.scoring:
         with writing(site, *parts) as draft:
-            draft.manifest.update(examples=0, shards=[])
+            draft.manifest = LeftOutManifest()
         say(f"{label}: this teacher leaves the source out → {site.shown(*parts)}")
         return
     examples, tokenizer = Examples(site.input("formatted", plan.source)), Tokenizer(site.input("tokenizer"))
@@ -63,21 +62,14 @@ def store_logits(plan: LogitsPlan, site: Site) -> None:
         done = finished_shards(side)
         for name in {work.file for work in works}:
             _link(done[name], draft.path / name)
-            draft.checksums[name] = {"bytes": done[name].stat().st_size, "sha256": done[name].name.partition("-")[0]}
-        draft.manifest.update(
-            tokens_hash=examples.tokens_hash,
-            engine=plan.scoring.model.serving.engine if plan.scoring.model.serving else "transformers",
-            **dataclasses.asdict(plan.scoring.storing)
-            | {"top_k": min(plan.scoring.storing.top_k, tokenizer.vocab_size)},
-            **_summary(draft.path, works),
-        )
+            draft.checksums[name] = FileSum(done[name].stat().st_size, done[name].name.partition("-")[0])
+        draft.manifest = made = _summarise(draft.path, works, plan.scoring, examples, tokenizer.vocab_size)
     shutil.rmtree(side)
-    made = draft.manifest
     n_bytes = sum(path.stat().st_size for path in site.output(*parts).iterdir())
     say(
-        f"{label}: {made['targets']:,} targets in {len(works)} shards ({len(computed)} computed), "
-        f"mass covered {made['mass']:.2%}, teacher's loss {made['loss']:.3f}, "
-        f"{n_bytes / max(made['targets'], 1):.1f} bytes a target, {size(n_bytes)} → {site.shown(*parts)}"
+        f"{label}: {made.targets:,} targets in {len(works)} shards ({len(computed)} computed), "
+        f"mass covered {made.mass:.2%}, teacher's loss {made.loss:.3f}, "
+        f"{n_bytes / max(made.targets, 1):.1f} bytes a target, {size(n_bytes)} → {site.shown(*parts)}"
     )
 
 
@@ -89,13 +81,18 @@ def _link(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def _stored_probes(site: Site, teacher: str, earlier: dict[str, Any], side: Path) -> list[Probe]:
+def _stored_probes(site: Site, teacher: str, earlier: TeacherManifest | None, side: Path) -> list[Probe]:
     """From this source's shards, finished or not, and from those of the teacher's other sources that are here."""
-    holders = [Shard(path).facts for _, path in sorted(finished_shards(side).items())] + [earlier]
+    found: list[object] = [Shard(path).facts.probe for _, path in sorted(finished_shards(side).items())]
+    if earlier:
+        found.append(earlier.probe)
     for manifest in sorted(site.data.glob(f"logits/{teacher}/*/{MANIFEST}")):
-        holders.append(Artifact(manifest.parent).manifest)
-    distinct = {digest(holder["probe"]): holder["probe"] for holder in holders if "probe" in holder}
-    return [Probe(**probe) for probe in distinct.values()]
+        found.append(TeacherLogits(manifest.parent).manifest.probe)
+    distinct: list[Probe] = []
+    for probe in found:
+        if isinstance(probe, Probe) and probe not in distinct:
+            distinct.append(probe)
+    return distinct
 
 
 def _compute(
@@ -133,27 +130,30 @@ def _compute(
                 ShardMaker(engine, plan.storing, tokenizer.vocab_size).run(works, sink)
 
 
-def _summary(folder: Path, works: list[Work]) -> dict[str, Any]:
+def _summarise(folder: Path, works: list[Work], plan: TeacherPlan, examples: Examples, vocab: int) -> TeacherManifest:
     facts = [Shard(folder / work.file).facts for work in works]
-    targets, mass = sum(fact["targets"] for fact in facts), Counter[str]()
+    targets = sum(fact.targets for fact in facts)
+    mass: dict[str, float] = {}
     for fact in facts:
-        mass.update(fact["mass"])
+        for k, covered in fact.mass.items():
+            mass[k] = mass.get(k, 0) + covered
     coverage = {k: round(total / targets, 6) for k, total in mass.items()}
-    routes = sorted({fact["route"] for fact in facts if "route" in fact})  # older shards do not say
-    probe = next(({"probe": fact["probe"]} for fact in facts if "probe" in fact), {})
-    return {
-        "route": ", ".join(routes) or None,
-        **probe,
-        "examples": sum(len(work.rows) for work in works),
-        "targets": targets,
-        "loss": round(sum(fact["loss"] for fact in facts) / max(targets, 1), 6),
-        "mass": max(coverage.values(), default=0.0),
-        "mass_by_k": coverage,
-        "shard_bytes_per_target": round(
-            sum((folder / work.file).stat().st_size for work in works) / max(targets, 1), 2
-        ),
-        "shards": [
-            {"file": work.file, "examples": len(work.rows), "dtype": fact["dtype"]}
-            for work, fact in zip(works, facts, strict=True)
-        ],
-    }
+    n_bytes = sum((folder / work.file).stat().st_size for work in works)
+    return TeacherManifest(
+        tokens_hash=examples.tokens_hash,
+        engine=plan.model.serving.engine if plan.model.serving else "transformers",
+        top_k=min(plan.storing.top_k, vocab),
+        min_prob=plan.storing.min_prob,
+        temperature=plan.storing.temperature,
+        positions=plan.storing.positions,
+        store_dtype=plan.storing.store_dtype,
+        route=", ".join(sorted({fact.route for fact in facts if fact.route})) or None,
+        probe=next((fact.probe for fact in facts if fact.probe), msgspec.UNSET),
+        examples=sum(len(work.rows) for work in works),
+        targets=targets,
+        loss=round(sum(fact.loss for fact in facts) / max(targets, 1), 6),
+        mass=max(coverage.values(), default=0.0),
+        mass_by_k=coverage,
+        shard_bytes_per_target=round(n_bytes / max(targets, 1), 2),
+        shards=[ShardEntry(work.file, len(work.rows), fact.dtype) for work, fact in zip(works, facts, strict=True)],
+    )

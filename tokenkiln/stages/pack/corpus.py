@@ -1,11 +1,11 @@
 """All sources' examples as one table, from which cleaning removes rows."""
 
 from collections import Counter
-from typing import Any
 
 import numpy as np
 
 from tokenkiln.artifacts.examples import Examples
+from tokenkiln.artifacts.packed import Removal
 from tokenkiln.config.schema import Pack
 from tokenkiln.evaluation.overlap import Matcher
 from tokenkiln.tokenization.tokenizer import Tokenizer
@@ -29,19 +29,20 @@ class Corpus:
         self.group = groups[self.original]
         self.kept = np.ones(len(self.source), bool)
         self.truncated = np.zeros(len(self.source), bool)
-        self.removed: list[dict[str, Any]] = []
+        self.removed: list[Removal] = []
 
-    def place(self, i: int) -> dict[str, Any]:
-        source, example = self.source[i], int(self.example[i])
-        return {"source": self.names[source], "example": example, "row": int(self.examples[source].rows[example])}
+    def place(self, i: int) -> tuple[str, int]:
+        """The name of an example's source, and its row there."""
+        return self.names[self.source[i]], int(self.examples[self.source[i]].rows[self.example[i]])
 
     def remove(self, i: int, reason: str, detail: str) -> None:
         if self.kept[i]:
             self.kept[i] = False
-            self.removed.append(self.place(i) | {"reason": reason, "detail": detail})
+            source, row = self.place(i)
+            self.removed.append(Removal(source, int(self.example[i]), row, reason, detail))
 
     def removed_by_source(self) -> dict[str, dict[str, int]]:
-        counts = Counter((entry["source"], entry["reason"]) for entry in self.removed)
+        counts = Counter((removal.source, removal.reason) for removal in self.removed)
         return {name: {reason: n for (source, reason), n in counts.items() if source == name} for name in self.names}
 
     def deduplicate(self, wanted: np.ndarray) -> None:
@@ -54,8 +55,10 @@ class Corpus:
             if self.original[i] != original:
                 seen, original = {}, self.original[i]
             example = self.examples[self.source[i]][self.example[i]]
-            if (first := seen.setdefault(example.tokens.tobytes() + example.mask.tobytes(), i)) != i:
-                self.remove(i, "duplicate", "of {source} row {row}".format(**self.place(first)))
+            first = seen.setdefault(example.tokens.tobytes() + example.mask.tobytes(), i)
+            if first != i:
+                source, row = self.place(first)
+                self.remove(i, "duplicate", f"of {source} row {row}")
 
     def decontaminate(self, matcher: Matcher, tasks: list[str], tokenizer: Tokenizer) -> None:
         for first, examples in zip(self.firsts, self.examples, strict=False):
@@ -63,9 +66,8 @@ class Corpus:
             while start < len(examples):
                 end = min(max(int(np.searchsorted(offsets, offsets[start] + _SCAN_TOKENS)), start + 1), len(examples))
                 data, starts = tokenizer.decode_flat(examples.tokens[offsets[start] : offsets[end]])
-                for text, (task, item) in sorted(
-                    matcher.find(data, starts[offsets[start : end + 1] - offsets[start]]).items()
-                ):
+                bounds = starts[offsets[start : end + 1] - offsets[start]]  # of each example, in `data`
+                for text, (task, item) in sorted(matcher.find(data, bounds).items()):
                     self.remove(first + start + text, "contaminated", f"quotes item {item + 1} of task {tasks[task]}")
                 start = end
 
@@ -73,10 +75,10 @@ class Corpus:
         """Truncating keeps a prefix, so an example's teacher rows stay valid."""
         for i in np.flatnonzero(self.kept & (self.length > settings.seq_len)).tolist():
             if settings.overlong == "error":
+                source, row = self.place(i)
                 raise KilnError(
-                    "sources.{source}: row {row} ".format(**self.place(i))
-                    + f"has {self.length[i]:,} tokens, which is past pack.seq_len ({settings.seq_len}). "
-                    "Raise it, or set pack.overlong to drop or truncate."
+                    f"sources.{source}: row {row} has {self.length[i]:,} tokens, which is past pack.seq_len "
+                    f"({settings.seq_len}). Raise it, or set pack.overlong to drop or truncate."
                 )
             if settings.overlong == "drop":
                 self.remove(i, "longer than pack.seq_len", f"{self.length[i]:,} tokens")

@@ -1,14 +1,15 @@
 """Cleans, splits, mixes and packs every formatted source."""
 
+import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tokenkiln.artifacts.examples import Examples
-from tokenkiln.artifacts.folder import Artifact, json_lines, token_dtype, writing
-from tokenkiln.artifacts.packed import INDEX
+from tokenkiln.artifacts.folder import json_lines, token_dtype, writing
+from tokenkiln.artifacts.packed import INDEX, Amount, PackedManifest, PackedSource, PackedSplit
 from tokenkiln.artifacts.site import Site
+from tokenkiln.artifacts.tasks import TaskItems
 from tokenkiln.config.plans import PackPlan
 from tokenkiln.config.schema import Pack
 from tokenkiln.evaluation import overlap
@@ -41,16 +42,17 @@ def pack(plan: PackPlan, site: Site) -> None:
         splits = {name: _write_split(draft.path, name, corpus, chosen[name], settings, tokenizer) for name in chosen}
         (draft.path / "removed.jsonl").write_bytes(json_lines(corpus.removed))
         sources = [
-            {
-                "name": name,
-                "tokens_hash": corpus.examples[number].tokens_hash,
-                "dropped": removed[name],
-                "truncated": int(corpus.truncated[corpus.source == number].sum()),
-                **{split: _count(corpus, picked[corpus.source[picked] == number]) for split, picked in chosen.items()},
-            }
+            PackedSource(
+                name=name,
+                tokens_hash=corpus.examples[number].tokens_hash,
+                dropped=removed[name],
+                truncated=int(corpus.truncated[corpus.source == number].sum()),
+                train=_count(corpus, chosen["train"], number),
+                val=_count(corpus, chosen["val"], number),
+            )
             for number, name in enumerate(corpus.names)
         ]
-        draft.manifest.update(
+        draft.manifest = PackedManifest(
             dtype=token_dtype(tokenizer.vocab_size).name,
             strategy=settings.strategy,
             seq_len=settings.seq_len,
@@ -64,29 +66,29 @@ def pack(plan: PackPlan, site: Site) -> None:
         if counts:
             warn(f"left out of the pack from {name} ({tally(counts)}). See `tokenkiln show {name} --dropped`.")
     made = "; ".join(
-        f"{name} {s['examples']:,} examples, {s['tokens']:,} tokens, {s['rows']:,} rows" for name, s in splits.items()
+        f"{name} {s.examples:,} examples, {s.tokens:,} tokens, {s.rows:,} rows" for name, s in splits.items()
     )
-    say(f"pack: {made}; fill {splits['train']['fill']:.2%} → {site.shown('packed')}")
+    say(f"pack: {made}; fill {splits['train'].fill:.2%} → {site.shown('packed')}")
 
 
 def _wanted(plan: PackPlan, corpus: Corpus) -> np.ndarray:
     return np.array([share.weight != 0 for share in plan.sources.values()], bool)[corpus.source]
 
 
-def _count(corpus: Corpus, picked: np.ndarray) -> dict[str, int]:
-    return {"examples": len(picked), "tokens": int(corpus.length[picked].sum())}
+def _count(corpus: Corpus, picked: np.ndarray, source: int) -> Amount:
+    own = picked[corpus.source[picked] == source]
+    return Amount(len(own), int(corpus.length[own].sum()))
 
 
 def _clean(plan: PackPlan, site: Site, tokenizer: Tokenizer) -> Corpus:
     corpus = Corpus({name: Examples(site.input("formatted", name)) for name in plan.sources})
     for examples in corpus.examples:
-        if examples.manifest["tokenizer"] != tokenizer.fingerprint:
+        if examples.manifest.tokenizer != tokenizer.fingerprint:
             raise KilnError(f"{examples.path} was made with another tokenizer. Run `dvc repro`.")
     if plan.pack.dedup:
         corpus.deduplicate(_wanted(plan, corpus))
-    if matcher := overlap.Matcher(
-        [Artifact(site.input("tasks", task)).array("ngrams.bin", overlap.INDEX) for task in plan.tasks]
-    ):
+    indexes = [TaskItems(site.input("tasks", task)).array("ngrams.bin", overlap.INDEX) for task in plan.tasks]
+    if matcher := overlap.Matcher(indexes):
         corpus.decontaminate(matcher, plan.tasks, tokenizer)
     if plan.pack.strategy == "best_fit":
         corpus.limit(plan.pack)
@@ -101,21 +103,20 @@ def _lay_out(lengths: np.ndarray, settings: Pack) -> tuple[np.ndarray, np.ndarra
     rows = best_fit(lengths[order], settings.seq_len)
     firsts = np.unique(rows, return_index=True)[1]
     # Ordering shuffled rows by their first example would put rows of many short examples early.
-    rows = np.argsort(seeded_order(np.arange(len(firsts)), settings.seed) if settings.shuffle else np.argsort(firsts))[
-        rows
-    ]
+    row_order = seeded_order(np.arange(len(firsts)), settings.seed) if settings.shuffle else np.argsort(firsts)
+    rows = np.argsort(row_order)[rows]  # each example's row, numbered as on disk
     by_row = np.argsort(rows, kind="stable")
     order, rows = order[by_row], rows[by_row]
     before = np.cumsum(lengths[order]) - lengths[order]
-    return order, rows * settings.seq_len + before - before[np.searchsorted(rows, rows)], len(firsts) * settings.seq_len
+    in_row = before - before[np.searchsorted(rows, rows)]  # less the tokens before the first example of its row
+    return order, rows * settings.seq_len + in_row, len(firsts) * settings.seq_len
 
 
 def _write_split(
     folder: Path, split: str, corpus: Corpus, picked: np.ndarray, settings: Pack, tokenizer: Tokenizer
-) -> dict[str, Any]:
-    counts = _count(corpus, picked)
+) -> PackedSplit:
     if not len(picked):
-        return counts | {"targets": 0, "rows": 0, "fill": 0.0}
+        return PackedSplit(examples=0, tokens=0, targets=0, rows=0, fill=0.0)
     order, starts, total = _lay_out(corpus.length[picked], settings)
     picked = picked[order]
     index = np.empty(len(picked), INDEX)
@@ -137,12 +138,11 @@ def _write_split(
             for source, example, start, length in index[first:last].tolist():
                 all_tokens, all_mask, offsets = arrays[source]
                 at, to = offsets.item(example), start - base
-                tokens[to : to + length], mask[to : to + length] = (
-                    all_tokens[at : at + length],
-                    all_mask[at : at + length],
-                )
+                tokens[to : to + length] = all_tokens[at : at + length]
+                mask[to : to + length] = all_mask[at : at + length]
             token_file.write(tokens.data)
             mask_file.write(mask.data)
             targets += int(np.count_nonzero(mask))
             advance(len(tokens))
-    return counts | {"targets": targets, "rows": -(-total // settings.seq_len), "fill": counts["tokens"] / total}
+    real = int(corpus.length[picked].sum())
+    return PackedSplit(len(picked), real, targets, rows=math.ceil(total / settings.seq_len), fill=real / total)

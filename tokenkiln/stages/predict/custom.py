@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tokenkiln.artifacts.predictions import Prediction
 from tokenkiln.config.typed import literal
 from tokenkiln.stages.predict.endings import Endings
 from tokenkiln.tokenization.tokenizer import Tokenizer
@@ -43,7 +44,7 @@ def generate_with(
     max_new_tokens: int,
     model_path: Path | None,
     device: str,
-) -> Iterator[tuple[int, dict[str, Any]]]:
+) -> Iterator[tuple[int, Prediction]]:
     from hydra.errors import InstantiationException
     from hydra.utils import instantiate
 
@@ -60,24 +61,25 @@ def generate_with(
 
     for batch in equal_lengths([len(prompt) for prompt in prompts], range(len(prompts)), lambda _: _BATCH):
         ids = np.stack([prompts[i] for i in batch]).astype(np.int64)
-        results = list(
-            generator(GenerationRequest(ids, max_new_tokens, endings.ids, encode, tokenizer.decode, model_path, device))
-        )
-        if len(results) != len(batch) or not all(
-            isinstance(result, Mapping) and "tokens" in result for result in results
-        ):
+        request = GenerationRequest(ids, max_new_tokens, endings.ids, encode, tokenizer.decode, model_path, device)
+        results = list(generator(request))
+        well_formed = all(isinstance(result, Mapping) and "tokens" in result for result in results)
+        if len(results) != len(batch) or not well_formed:
             raise KilnError(
                 f'{key}.generator: must return one mapping with "tokens" for each of the {len(batch)} prompts.'
             )
         for index, result in zip(batch, results, strict=True):
             tokens = [int(token) for token in result["tokens"]][:max_new_tokens]
-            extras = {name: value for name, value in result.items() if name != "tokens"}
             if not all(0 <= token < tokenizer.vocab_size for token in tokens):
                 raise KilnError(f"{key}.generator: returned an id outside the vocabulary of {tokenizer.vocab_size}.")
-            for name in (
-                name for name, value in extras.items() if not (isinstance(value, numbers.Real) and math.isfinite(value))
-            ):
-                raise KilnError(f'{key}.generator: "{name}" must be a finite number.')
-            read = endings.read(tokens)
-            read["ended"] = "generator" if read["ended"] == "context" else read["ended"]
-            yield index, read | {"numbers": {name: float(value) for name, value in extras.items()}}
+            prediction = endings.read(tokens)
+            if prediction.ended == "context":  # it stopped early for a reason of its own
+                prediction.ended = "generator"
+            prediction.numbers = {name: _number(key, name, value) for name, value in result.items() if name != "tokens"}
+            yield index, prediction
+
+
+def _number(key: str, name: str, value: object) -> float:
+    if not (isinstance(value, numbers.Real) and math.isfinite(value)):
+        raise KilnError(f'{key}.generator: "{name}" must be a finite number.')
+    return float(value)

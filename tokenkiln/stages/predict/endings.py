@@ -1,8 +1,8 @@
 """Decides when a generation is over, and what its text is."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from tokenkiln.artifacts.predictions import Prediction
 from tokenkiln.config.schema import Decoding
 from tokenkiln.engines.base import Stopping
 from tokenkiln.tokenization.tokenizer import Tokenizer
@@ -24,11 +24,12 @@ class Endings:
         recent = self._tokenizer.decode(tokens[-self._window :]) if self._stops else ""
         return any(stop in recent for stop in self._stops)
 
-    def read(self, tokens: list[int]) -> dict[str, Any]:
+    def read(self, tokens: list[int]) -> Prediction:
         """Special tokens stay in the text, so that they cannot be skipped into a match."""
         end = next((i for i, token in enumerate(tokens) if token in self.ids), len(tokens))
         text = self._tokenizer.decode(tokens[:end])
         if found := [text.find(stop) for stop in self._stops if stop in text]:
-            return {"text": text[: min(found)], "ended": "stop"}
-        ended = "end_token" if end < len(tokens) else "max_new_tokens" if len(tokens) >= self._limit else "context"
-        return {"text": text, "ended": ended}
+            return Prediction(text=text[: min(found)], ended="stop")
+        if end < len(tokens):
+            return Prediction(text=text, ended="end_token")
+        return Prediction(text=text, ended="max_new_tokens" if len(tokens) >= self._limit else "context")

@@ -1,7 +1,6 @@
 """An item as the text that one model is given."""
 
-from typing import Any
-
+from tokenkiln.artifacts.tasks import TaskItem
 from tokenkiln.config.plans import PretokenizePlan
 from tokenkiln.tokenization.chat.renderer import Renderer
 from tokenkiln.tokenization.masking import Marked, plain
@@ -30,19 +29,22 @@ class PromptRenderer:
         """The answer as it follows the prompt: in raw mode after a space, unless one of them brings its own."""
         if self._plan.answer_prefix is not None:
             return self._plan.answer_prefix + answer
-        return " " * (self.mode == "raw" and not prompt[-1:].isspace() and not answer[:1].isspace()) + answer
+        if self.mode == "raw" and not prompt[-1:].isspace() and not answer[:1].isspace():
+            return " " + answer
+        return answer
 
-    def prompt(self, item: dict[str, Any]) -> Marked:
-        shots = item.get("shots", [])
+    def prompt(self, item: TaskItem) -> Marked:
+        shots = item.shots
         if not self._chat:
             suffix = _PLAIN_SUFFIX if self.mode == "plain" else ""
             solved = "".join(f"{asked}{suffix}{self.answer(asked, answer)}\n\n" for asked, answer in shots)
-            return plain(self._tokenizer, item["description"] + solved + item["prompt"] + suffix, add_bos=True)
-        turns = [*(text for shot in shots for text in shot), item["prompt"]]
-        turns[0] = item["description"] + turns[0]
+            return plain(self._tokenizer, item.description + solved + item.prompt + suffix, add_bos=True)
+        messages = []
+        for asked, answer in shots:
+            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
+        messages.append({"role": "user", "content": item.prompt})
+        messages[0]["content"] = item.description + messages[0]["content"]
         try:
-            return self._chat.prompt(
-                [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
-            )
+            return self._chat.prompt(messages)
         except DroppedRow as error:
-            raise KilnError(f"tasks.{self._plan.task}: item {item['id']}: {error.reason}: {error.detail}") from None
+            raise KilnError(f"tasks.{self._plan.task}: item {item.id}: {error.reason}: {error.detail}") from None

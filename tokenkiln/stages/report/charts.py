@@ -2,13 +2,15 @@
 
 import io
 from collections.abc import Callable
-from typing import Any
 
 import matplotlib
 import numpy as np
 from markupsafe import Markup
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from tokenkiln.stages.report.facts import ScoreSummary, TeacherSummary
 
 _STYLE = {
     "svg.hashsalt": "tokenkiln",
@@ -20,7 +22,7 @@ _STYLE = {
 }
 
 
-def _svg(draw: Callable[[Any], None], height: float = 2.6) -> Markup:
+def _svg(draw: Callable[[Axes], None], height: float = 2.6) -> Markup:
     with matplotlib.rc_context(_STYLE):
         figure, text = Figure((7.5, height), layout="constrained"), io.StringIO()
         draw(figure.subplots())
@@ -29,7 +31,7 @@ def _svg(draw: Callable[[Any], None], height: float = 2.6) -> Markup:
 
 
 def lengths(edges: np.ndarray, counts: dict[str, np.ndarray]) -> Markup:
-    def draw(axes: Any) -> None:
+    def draw(axes: Axes) -> None:
         below = np.zeros(len(edges) - 1)
         for name, histogram in counts.items():
             axes.stairs(below + histogram, edges, baseline=below, fill=True, label=name)
@@ -41,10 +43,10 @@ def lengths(edges: np.ndarray, counts: dict[str, np.ndarray]) -> Markup:
     return _svg(draw)
 
 
-def coverage(teachers: dict[str, dict[str, Any]]) -> Markup:
-    def draw(axes: Any) -> None:
+def coverage(teachers: dict[str, TeacherSummary]) -> Markup:
+    def draw(axes: Axes) -> None:
         for name, teacher in teachers.items():
-            axes.plot(*zip(*teacher["mass_by_k"].items(), strict=True), marker="o", label=name)
+            axes.plot(list(teacher.mass_by_k), list(teacher.mass_by_k.values()), marker="o", label=name)
         axes.set_xscale("log", base=2)
         axes.set(xlabel="k", ylabel="probability covered")
         axes.xaxis.set_major_formatter("{x:g}")
@@ -54,10 +56,11 @@ def coverage(teachers: dict[str, dict[str, Any]]) -> Markup:
     return _svg(draw)
 
 
-def scores(results: list[dict[str, Any]]) -> Markup:
-    def draw(axes: Any) -> None:
-        values, errors = ([result["metrics"][key] for result in results] for key in ("accuracy", "stderr"))
-        axes.barh([f"{result['task']}: {result['model']}" for result in results], values, 0.6, xerr=errors, capsize=3)
+def scores(results: list[ScoreSummary]) -> Markup:
+    def draw(axes: Axes) -> None:
+        values = [result.metrics.accuracy for result in results]
+        errors = [result.metrics.stderr for result in results]
+        axes.barh([f"{result.task}: {result.model}" for result in results], values, 0.6, xerr=errors, capsize=3)
         axes.set(xlim=(0, 1), xlabel="accuracy ± one standard error", ylim=(len(results) - 0.4, -0.6))
         axes.xaxis.set_major_formatter(PercentFormatter(1))
 

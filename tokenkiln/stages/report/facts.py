@@ -1,20 +1,70 @@
 """Gathers the figures of a run from its manifests and indexes."""
 
-import json
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 
-from tokenkiln.artifacts.examples import Examples
-from tokenkiln.artifacts.folder import Artifact
-from tokenkiln.artifacts.packed import Packed
+from tokenkiln.artifacts.examples import Examples, ExamplesManifest
+from tokenkiln.artifacts.packed import Packed, PackedSource
+from tokenkiln.artifacts.results import Headline, Results, ResultsManifest
 from tokenkiln.artifacts.site import Site
-from tokenkiln.artifacts.teacher import TeacherLogits
+from tokenkiln.artifacts.students import TrainedStudent
+from tokenkiln.artifacts.teacher import TeacherLogits, TeacherManifest
 from tokenkiln.config.plans import ReportPlan
 from tokenkiln.evaluation.statistics import paired_difference
 
 _BINS = 30
+
+
+@dataclass(frozen=True)
+class SourceSummary:
+    formatted: ExamplesManifest
+    packed: PackedSource
+    share: float  # of the training tokens
+
+
+@dataclass(frozen=True)
+class TeacherSummary:
+    """Means over the targets of all of a teacher's sources."""
+
+    targets: int
+    loss: float
+    mass: float
+    shard_bytes_per_target: float
+    mass_by_k: dict[int, float]
+
+    @classmethod
+    def of(cls, parts: Sequence[TeacherManifest]) -> "TeacherSummary":
+        def mean(values: list[float]) -> float:
+            return float(np.average(values, weights=[part.targets for part in parts]))
+
+        return cls(
+            targets=sum(part.targets for part in parts),
+            loss=mean([part.loss for part in parts]),
+            mass=mean([part.mass for part in parts]),
+            shard_bytes_per_target=mean([part.shard_bytes_per_target for part in parts]),
+            mass_by_k={int(k): mean([part.mass_by_k[k] for part in parts]) for k in parts[0].mass_by_k},
+        )
+
+
+@dataclass(frozen=True)
+class ScoreSummary:
+    model: str
+    task: str
+    metrics: Headline
+    manifest: ResultsManifest
+
+
+@dataclass(frozen=True)
+class Comparison:
+    task: str
+    first: str
+    second: str
+    difference: float
+    stderr: float
+    n: int
 
 
 class Facts:
@@ -22,19 +72,18 @@ class Facts:
         self.packed = Packed(site.input("packed"))
         self.sources = {name: Examples(site.input("formatted", name)) for name in plan.sources}
         self.logits = {t: {s: TeacherLogits(site.input("logits", t, s)) for s in plan.sources} for t in plan.teachers}
-        self.students = {name: Artifact(site.input("students", name)).manifest for name in plan.students}
+        self.students = {name: TrainedStudent(site.input("students", name)).manifest for name in plan.students}
         self._scored, self._tasks = [*plan.models, *plan.students], plan.tasks
-        self._evals = {(m, k): Artifact(site.input("eval", m, k)) for k in plan.tasks for m in self._scored}
+        self._results = {(m, k): Results(site.input("eval", m, k)) for k in plan.tasks for m in self._scored}
         for covered in self.logits.values():
             for source, logits in covered.items():
                 logits.require_tokens(self.sources[source].tokens_hash)
 
-    def mix(self) -> list[dict[str, Any]]:
-        total = max(self.packed.manifest["splits"]["train"]["tokens"], 1)
+    def mix(self) -> list[SourceSummary]:
+        total = max(self.packed.manifest.splits["train"].tokens, 1)
         return [
-            self.sources[packed["name"]].manifest
-            | {"packed": packed, "name": packed["name"], "share": packed["train"]["tokens"] / total}
-            for packed in self.packed.manifest["sources"]
+            SourceSummary(self.sources[packed.name].manifest, packed, packed.train.tokens / total)
+            for packed in self.packed.manifest.sources
         ]
 
     def lengths(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
@@ -44,41 +93,24 @@ class Facts:
         edges = np.arange(_BINS + 1) * step
         return edges, {name: np.histogram(each, edges)[0] for name, each in lengths.items()}
 
-    def teachers(self) -> dict[str, dict[str, Any]]:
-        """Means over all of a teacher's sources, by target."""
+    def teachers(self) -> dict[str, TeacherSummary]:
         summaries = {}
         for name, covered in self.logits.items():
             if parts := [logits.manifest for logits in covered.values() if len(logits)]:
-                weights = [part["targets"] for part in parts]
-                means = {
-                    key: float(np.average([p[key] for p in parts], weights=weights))
-                    for key in ("loss", "mass", "shard_bytes_per_target")
-                }
-                curve = {
-                    int(k): float(np.average([p["mass_by_k"][k] for p in parts], weights=weights))
-                    for k in parts[0]["mass_by_k"]
-                }
-                summaries[name] = means | {"targets": sum(weights), "mass_by_k": curve}
+                summaries[name] = TeacherSummary.of(parts)
         return summaries
 
-    def scores(self) -> list[dict[str, Any]]:
+    def scores(self) -> list[ScoreSummary]:
         return [
-            {
-                "model": model,
-                "task": task,
-                "metrics": json.loads(result.file("metrics.json").read_bytes()),
-                **result.manifest,
-            }
-            for (model, task), result in self._evals.items()
+            ScoreSummary(model, task, results.headline(), results.manifest)
+            for (model, task), results in self._results.items()
         ]
 
-    def comparisons(self) -> list[dict[str, Any]]:
+    def comparisons(self) -> list[Comparison]:
         found = []
         for task in self._tasks:
-            records = {model: list(self._evals[model, task].records("records.jsonl")) for model in self._scored}
+            outcomes = {model: self._results[model, task].outcomes() for model in self._scored}
             for second, first in combinations(self._scored, 2):
-                found.append(
-                    {"task": task, "first": first, "second": second}
-                    | paired_difference(records[first], records[second])
-                )
+                paired = paired_difference(outcomes[first], outcomes[second])
+                found.append(Comparison(task, first, second, paired.difference, paired.stderr, paired.n))
         return found

@@ -1,16 +1,19 @@
 """Writes one page about the whole run, and its main figures for DVC."""
 
+import dataclasses
 from pathlib import Path
-from typing import Any
 
 import jinja2
+import numpy as np
 
-from tokenkiln.artifacts.folder import Artifact, writing
+from tokenkiln.artifacts.folder import writing
+from tokenkiln.artifacts.packed import PackedManifest
 from tokenkiln.artifacts.site import Site
+from tokenkiln.artifacts.tasks import TaskItems
 from tokenkiln.config.plans import ReportPlan
 from tokenkiln.evaluation import overlap
 from tokenkiln.stages.report import charts
-from tokenkiln.stages.report.facts import Facts
+from tokenkiln.stages.report.facts import Comparison, Facts, ScoreSummary, SourceSummary, TeacherSummary
 from tokenkiln.stages.report.samples import Samples
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.files import to_json
@@ -18,15 +21,16 @@ from tokenkiln.util.tables import to_csv
 from tokenkiln.util.terminal import say
 
 _HITS_SHOWN = 50
+_FAMILIES_SAID = 8
 
 
 def report(plan: ReportPlan, site: Site) -> None:
-    facts, tasks = Facts(plan, site), [Artifact(site.input("tasks", name)) for name in plan.tasks]
+    facts, tasks = Facts(plan, site), [TaskItems(site.input("tasks", name)) for name in plan.tasks]
     private = overlap.Matcher([task.array("ngrams.bin", overlap.INDEX) for task in tasks if task.private])
     samples = Samples(facts, Tokenizer(site.input("tokenizer")), private)
     mix, teachers, scores, comparisons = facts.mix(), facts.teachers(), facts.scores(), facts.comparisons()
     edges, histograms = facts.lengths()
-    hits = [entry for entry in facts.packed.records("removed.jsonl") if entry["reason"] == "contaminated"]
+    hits = [removal for removal in facts.packed.removals() if removal.reason == "contaminated"]
 
     source = Path(__file__).with_name("run.html.j2").read_text(encoding="utf-8")
     environment = jinja2.Environment(
@@ -48,22 +52,17 @@ def report(plan: ReportPlan, site: Site) -> None:
         coverage_chart=teachers and charts.coverage(teachers),
         scores_chart=scores and charts.scores(scores),
     )
+    totals = np.sum(list(histograms.values()), axis=0).tolist() if histograms else []
+    coverage = [(name, k, mass) for name, teacher in teachers.items() for k, mass in teacher.mass_by_k.items()]
+    accuracies = [(f"{score.model}-{score.task}", score.metrics.accuracy, score.metrics.stderr) for score in scores]
     files = {
         "index.html": page.encode(),
         "metrics.json": to_json(_metrics(facts.packed.manifest, mix, teachers)),
-        "comparisons.json": to_json(comparisons),
-        "mix.csv": to_csv(("source", "tokens"), [(row["name"], row["packed"]["train"]["tokens"]) for row in mix]),
-        "lengths.csv": to_csv(
-            ("tokens", "examples"), zip(edges, map(sum, zip(*histograms.values(), strict=True)), strict=False)
-        ),
-        "coverage.csv": to_csv(
-            ("teacher", "k", "mass"),
-            [(name, *point) for name, t in teachers.items() for point in t["mass_by_k"].items()],
-        ),
-        "scores.csv": to_csv(
-            ("run", "accuracy", "stderr"),
-            [(f"{s['model']}-{s['task']}", s["metrics"]["accuracy"], s["metrics"]["stderr"]) for s in scores],
-        ),
+        "comparisons.json": to_json([dataclasses.asdict(comparison) for comparison in comparisons]),
+        "mix.csv": to_csv(("source", "tokens"), [(source.packed.name, source.packed.train.tokens) for source in mix]),
+        "lengths.csv": to_csv(("tokens", "examples"), zip(edges, totals, strict=False)),
+        "coverage.csv": to_csv(("teacher", "k", "mass"), coverage),
+        "scores.csv": to_csv(("run", "accuracy", "stderr"), accuracies),
     }
     with writing(site, "report") as draft:
         for name, content in files.items():
@@ -72,21 +71,21 @@ def report(plan: ReportPlan, site: Site) -> None:
     _say_scores(scores, comparisons)
 
 
-def _metrics(pack: dict[str, Any], mix: list[dict[str, Any]], teachers: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def _metrics(pack: PackedManifest, mix: list[SourceSummary], teachers: dict[str, TeacherSummary]) -> dict[str, object]:
     """Few, since each one is a column of `dvc exp show`."""
-    train = pack["splits"]["train"]
-    dropped = sum(sum(row["dropped"].values()) + sum(row["packed"]["dropped"].values()) for row in mix)
-    figures = {name: {key: round(teacher[key], 4) for key in ("mass", "loss")} for name, teacher in teachers.items()}
-    return {"tokens": train["tokens"], "fill": round(train["fill"], 5), "dropped": dropped, "teachers": figures}
+    train = pack.splits["train"]
+    dropped = sum(sum(source.formatted.dropped.values()) + sum(source.packed.dropped.values()) for source in mix)
+    figures = {name: {"mass": round(each.mass, 4), "loss": round(each.loss, 4)} for name, each in teachers.items()}
+    return {"tokens": train.tokens, "fill": round(train.fill, 5), "dropped": dropped, "teachers": figures}
 
 
-def _say_scores(scores: list[dict[str, Any]], comparisons: list[dict[str, Any]]) -> None:
-    for result in scores:
-        metrics = result["metrics"]
-        families = ", ".join(f"{family} {value:.2f}" for family, value in list(metrics["by_family"].items())[:8])
-        say(
-            f"  {result['model']} on {result['task']}: accuracy {metrics['accuracy']:.3f} ± {metrics['stderr']:.3f}, "
-            f"n = {metrics['n']:,}{f' ({families})' if families else ''}"
-        )
+def _say_scores(scores: list[ScoreSummary], comparisons: list[Comparison]) -> None:
+    for score in scores:
+        metrics = score.metrics
+        line = f"  {score.model} on {score.task}: accuracy {metrics.accuracy:.3f} ± {metrics.stderr:.3f}"
+        line += f", n = {metrics.n:,}"
+        if families := list(metrics.by_family.items())[:_FAMILIES_SAID]:
+            line += " (" + ", ".join(f"{family} {value:.2f}" for family, value in families) + ")"
+        say(line)
     for pair in comparisons:
-        say("  {first} against {second} on {task}: {difference:+.3f} ± {stderr:.3f}".format(**pair))
+        say(f"  {pair.first} against {pair.second} on {pair.task}: {pair.difference:+.3f} ± {pair.stderr:.3f}")

@@ -1,8 +1,8 @@
 """The examples that the page shows, token by token."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
@@ -15,11 +15,29 @@ _EACH_SOURCE, _LEAST_LIKELY, _ALTERNATIVES = 2, 5, 5
 _TOKENS_SHOWN, _PROMPT_SHOWN = 400, 150
 
 
+@dataclass(frozen=True)
+class ShownToken:
+    text: str
+    target: bool
+    tip: str | None  # what the teacher expected in its place
+
+
+@dataclass(frozen=True)
+class ShownExample:
+    source: str
+    row: int
+    teacher: str | None
+    loss: float | None
+    tokens: list[ShownToken]
+    skipped: int  # tokens before those shown
+    remaining: int  # and after them
+
+
 class Samples:
     def __init__(self, facts: Facts, tokenizer: Tokenizer, private: Matcher) -> None:
         self._facts, self._tokenizer, self._private = facts, tokenizer, private
 
-    def first_of_each_source(self) -> list[dict[str, Any]]:
+    def first_of_each_source(self) -> list[ShownExample]:
         shown = []
         for source, examples in self._facts.sources.items():
             for index in islice(self._public(source, range(len(examples))), _EACH_SOURCE):
@@ -29,12 +47,12 @@ class Samples:
                 shown.append(self._sample(source, index, teacher))
         return shown
 
-    def least_likely(self, teacher: str) -> list[dict[str, Any]]:
+    def least_likely(self, teacher: str) -> list[ShownExample]:
         worst = []
         for source, logits in self._facts.logits[teacher].items():
             if len(logits):
                 losses = np.concatenate(
-                    [logits.shard(n).arrays["losses"].copy() for n in range(len(logits.manifest["shards"]))]
+                    [logits.shard(n).arrays["losses"].copy() for n in range(len(logits.manifest.shards))]
                 )
                 ranked = islice(self._public(source, np.argsort(-losses, kind="stable")), _LEAST_LIKELY)
                 worst += [(-losses[index], source, index) for index in ranked]
@@ -47,7 +65,7 @@ class Samples:
             if not self._private.find(text, np.array([0, len(text)])):
                 yield int(index)
 
-    def _sample(self, source: str, index: int, teacher: str | None) -> dict[str, Any]:
+    def _sample(self, source: str, index: int, teacher: str | None) -> ShownExample:
         example = self._facts.sources[source][index]
         start = max(0, int(example.mask.argmax()) - _PROMPT_SHOWN)
         end, tips, loss = min(len(example.tokens), start + _TOKENS_SHOWN), {}, None
@@ -55,16 +73,13 @@ class Samples:
             logits = self._facts.logits[teacher][source]
             rows = logits[index]
             described = zip(logits.row_positions(example.mask).tolist(), rows.ids, rows.logprobs, strict=True)
-            tips, loss = (
-                {at: self._tip(ids, logprobs) for at, ids, logprobs in described if start <= at < end},
-                rows.loss,
-            )
+            tips = {at: self._tip(ids, logprobs) for at, ids, logprobs in described if start <= at < end}
+            loss = rows.loss
         tokens = [
-            {"text": printable(text), "target": bool(example.mask[at]), "tip": tips.get(at)}
+            ShownToken(printable(text), bool(example.mask[at]), tips.get(at))
             for at, text in enumerate(self._tokenizer.token_texts(example.tokens[start:end]), start)
         ]
-        cuts = {"skipped": start, "remaining": len(example.tokens) - end}
-        return {"source": source, "row": example.row, "teacher": teacher, "loss": loss, "tokens": tokens, **cuts}
+        return ShownExample(source, example.row, teacher, loss, tokens, start, len(example.tokens) - end)
 
     def _tip(self, ids: np.ndarray, logprobs: np.ndarray) -> str:
         pairs = zip(ids[:_ALTERNATIVES], np.exp(logprobs), strict=False)

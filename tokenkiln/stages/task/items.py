@@ -4,13 +4,13 @@ import string
 from pathlib import PurePosixPath
 from typing import Any
 
+from tokenkiln.artifacts.tasks import TaskItem
 from tokenkiln.config.plans import TaskPlan
 from tokenkiln.rows.reader import ReadRow
 from tokenkiln.rows.templates import row_templates
 from tokenkiln.rows.values import EXACT, as_text, cell
 from tokenkiln.util.errors import KilnError
 
-Item = dict[str, Any]
 _USUAL_GROUPS = ("template", "depth")
 
 
@@ -19,7 +19,7 @@ class ItemMaker:
         self._plan, self._key = plan, f"tasks.{plan.task}"
         self._templates = row_templates(self._key, plan.items, plan.request == "choices")
 
-    def __call__(self, read: ReadRow, number: int) -> Item:
+    def __call__(self, read: ReadRow, number: int) -> TaskItem:
         try:
             return self._make(read, number)
         except KilnError as error:
@@ -30,7 +30,7 @@ class ItemMaker:
         values = (cell(read.row, column) for column in self._templates["prompt"].columns.values())
         return [value for value in values if isinstance(value, str)]
 
-    def _make(self, read: ReadRow, number: int) -> Item:
+    def _make(self, read: ReadRow, number: int) -> TaskItem:
         settings = self._plan.items
         subtask = self._plan.rows.reading.name or PurePosixPath(read.file).name.partition(".")[0]
         filled = {name: template(read.row, subtask) for name, template in self._templates.items()}
@@ -44,25 +44,25 @@ class ItemMaker:
             raise KilnError("the prompt is empty.")
         groups = {"family": _text(filled["family"], "family") if "family" in filled else column("family")}
         groups |= {name: column(name) for name in (*_USUAL_GROUPS, *settings.group_by) if name != "family"}
-        item: Item = {
-            "id": column("id") or column("uid") or str(number),
-            "description": _text(filled["description"], "the description"),
-            "prompt": prompt,
-            "groups": {name: value for name, value in groups.items() if value},
-        }
         gold = filled["answer"] if isinstance(filled["answer"], list) else [filled["answer"]]
-        answers = [text for answer in gold if (text := _text(answer, "the answer")).strip()]
-        if not answers:
+        item = TaskItem(
+            id=column("id") or column("uid") or str(number),
+            description=_text(filled["description"], "the description"),
+            prompt=prompt,
+            groups={name: value for name, value in groups.items() if value},
+            answers=[text for answer in gold if (text := _text(answer, "the answer")).strip()],
+        )
+        if not item.answers:
             raise KilnError("the answer is empty.")
         if "choices" in filled:
-            item["choices"] = _choices(filled["choices"])
-            answers = [self._chosen(answer, item["choices"]) for answer in answers]
-        return item | {"answers": answers}
+            item.choices = _choices(filled["choices"])
+            item.answers = [self._chosen(answer, item.choices) for answer in item.answers]
+        return item
 
     def _chosen(self, answer: str, choices: list[str]) -> str:
         label = answer.strip().strip("()").upper()
         readings = {
-            "text": dict(zip(choices, choices, strict=True)).get(answer),
+            "text": answer if answer in choices else None,
             "index": {str(i): choice for i, choice in enumerate(choices)}.get(label),
             "letter": dict(zip(string.ascii_uppercase, choices, strict=False)).get(label),
         }

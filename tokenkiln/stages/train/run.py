@@ -5,7 +5,7 @@ import errno
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,14 +14,17 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from tokenkiln.artifacts.folder import Artifact, writing
+from tokenkiln.artifacts.folder import writing
 from tokenkiln.artifacts.packed import SPLITS, Packed
 from tokenkiln.artifacts.site import Site
+from tokenkiln.artifacts.students import StudentManifest
+from tokenkiln.artifacts.teacher import TeacherLogits
 from tokenkiln.config.plans import TrainPlan
+from tokenkiln.config.schema import Template
 from tokenkiln.engines.devices import pick_device, pick_dtype
 from tokenkiln.engines.loading import load_weights
 from tokenkiln.inference.model import context_length
-from tokenkiln.loading.dataset import PackedDataset
+from tokenkiln.loading.dataset import PackedDataset, Tensors
 from tokenkiln.loading.loss import target_losses
 from tokenkiln.stages.train.trainer import (
     DistillingTrainer,
@@ -57,10 +60,12 @@ def train(plan: TrainPlan, site: Site) -> None:
     model = _load(plan, site, tokenizer, packed).to(device)
     collate = partial(data.collate, unpack=not isolates_packed_examples(model))
 
-    inputs = [packed, *(Artifact(logits / source["name"]) for source in packed.manifest["sources"] if logits)]
-    key = digest([dataclasses.asdict(plan), [artifact.manifest["checksum"] for artifact in inputs]])
+    checksums = [packed.manifest.checksum]
+    if logits:
+        checksums += [TeacherLogits(logits / source.name).manifest.checksum for source in packed.manifest.sources]
+    key = digest([dataclasses.asdict(plan), checksums])
     side = site.work / "resume" / f"train-{plan.student}-{key[:16]}"
-    history: list[dict[str, Any]] = []
+    losses: list[tuple[int, float]] = []  # by step
     steps = 0
     if plan.training.args.get("max_steps") != 0:  # an untrained baseline; to Trainer, 0 would mean no limit
         arguments = _arguments(plan, side, device)
@@ -70,26 +75,38 @@ def train(plan: TrainPlan, site: Site) -> None:
         trainer = DistillingTrainer(plan.training.alpha, model=model, args=arguments, **options)
         with _disk_errors():
             trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-        history, steps = [entry for entry in trainer.state.log_history if "loss" in entry], trainer.state.global_step
+        losses = [(entry["step"], entry["loss"]) for entry in trainer.state.log_history if "loss" in entry]
+        steps = trainer.state.global_step
         if not all(parameter.isfinite().all() for parameter in model.parameters()):
             shutil.rmtree(side, ignore_errors=True)
             raise KilnError(f"students.{plan.student}: training diverged. Lower args.learning_rate.")
 
-    metrics = {"steps": steps} | _held_out(model, held_out, collate, plan.student)
+    measured = _held_out(model, held_out, collate, plan.student)
+    metrics = {"steps": steps, **measured}
     with writing(site, "students", plan.student) as draft, _disk_errors():
         model.config.use_cache = True
         model.save_pretrained(draft.path / "model")
-        bos = "{{ bos_token }}" * (plan.template.add_bos and tokenizer.bos_id is not None)
-        template = bos + plan.template.jinja if plan.template.jinja else tokenizer.spec["chat_templates"].get("default")
-        save_for_transformers(tokenizer, draft.path / "model", template)
+        save_for_transformers(tokenizer, draft.path / "model", _chat_template(plan.template, tokenizer))
         (draft.path / "metrics.json").write_bytes(to_json(metrics))
-        (draft.path / "loss.csv").write_bytes(
-            to_csv(("step", "loss"), [(entry["step"], entry["loss"]) for entry in history])
+        (draft.path / "loss.csv").write_bytes(to_csv(("step", "loss"), losses))
+        draft.manifest = StudentManifest(
+            steps=steps,
+            val_loss=measured.get("val_loss"),
+            val_kl=measured.get("val_kl"),
+            tokenizer=tokenizer.fingerprint,
         )
-        draft.manifest.update(metrics, tokenizer=tokenizer.fingerprint)
     shutil.rmtree(side, ignore_errors=True)
     figures = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
     say(f"train {plan.student}: {figures} → {site.shown('students', plan.student)}")
+
+
+def _chat_template(template: Template, tokenizer: Tokenizer) -> str | None:
+    """The one that the student was trained on, in a form that needs none of our settings."""
+    if not template.jinja:
+        return tokenizer.spec.chat_templates.get("default")
+    if template.add_bos and tokenizer.bos_id is not None:
+        return "{{ bos_token }}" + template.jinja
+    return template.jinja
 
 
 @contextmanager
@@ -106,7 +123,7 @@ def _disk_errors() -> Iterator[None]:
 
 def _load(plan: TrainPlan, site: Site, tokenizer: Tokenizer, packed: Packed) -> Any:
     key = plan.model.origin.key
-    if not packed.manifest["splits"]["train"]["rows"]:
+    if not packed.manifest.splits["train"].rows:
         raise KilnError(f"{key}: there is nothing to train on. Add a source.")
     require_same_tokenizer(tokenizer, plan.tokenizer, site, key)
     if site.runtime.threads:
@@ -115,7 +132,7 @@ def _load(plan: TrainPlan, site: Site, tokenizer: Tokenizer, packed: Packed) -> 
     model = load_weights(plan.model, site.locate_model(plan.model.origin), torch.float32, None)
     if (size := model.get_input_embeddings().weight.shape[0]) < tokenizer.vocab_size:
         raise KilnError(f"{key}: it has {size:,} tokens, and the data's tokenizer has {tokenizer.vocab_size:,}.")
-    longest = min(packed.manifest["seq_len"], max(packed.index(split)["length"].max(initial=0) for split in SPLITS))
+    longest = min(packed.manifest.seq_len, max(packed.index(split)["length"].max(initial=0) for split in SPLITS))
     if longest > context_length(model.config):
         raise KilnError(f"{key}: its context is {context_length(model.config):,} tokens. Lower pack.seq_len to that.")
     return model
@@ -141,7 +158,9 @@ def _arguments(plan: TrainPlan, side: Path, device: torch.device) -> Any:
 
 
 @torch.no_grad()
-def _held_out(model: Any, data: PackedDataset, collate: Any, name: str) -> dict[str, float]:
+def _held_out(
+    model: Any, data: PackedDataset, collate: Callable[[list[Tensors]], Tensors], name: str
+) -> dict[str, float]:
     sums, counts = torch.zeros(2, dtype=torch.float64), torch.zeros(2)
     with progress(f"validate {name}", len(data), "rows") as advance:
         for item in data:

@@ -43,7 +43,7 @@ class _Skeleton:
 
 class Renderer:
     def __init__(self, tokenizer: Tokenizer, settings: Template, own_templates: dict[str, str] | None = None) -> None:
-        own = tokenizer.spec["chat_templates"] if own_templates is None else own_templates
+        own = tokenizer.spec.chat_templates if own_templates is None else own_templates
         self._tokenizer, self._add_bos = tokenizer, settings.add_bos
         self.template = ChatTemplate(settings, own, tokenizer.named_tokens)
         self.habits = learn(self.template, tokenizer)

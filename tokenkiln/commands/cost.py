@@ -1,0 +1,61 @@
+"""What a teacher pass would take, for `tokenkiln status`."""
+
+import contextlib
+import io
+from collections.abc import Container
+
+import numpy as np
+
+from tokenkiln.artifacts.examples import Examples
+from tokenkiln.artifacts.folder import MANIFEST, token_dtype
+from tokenkiln.artifacts.site import Site
+from tokenkiln.artifacts.teacher import TeacherLogits
+from tokenkiln.config.plans import DownloadPlan, LogitsPlan
+from tokenkiln.config.schema import Storing
+from tokenkiln.stages.configure.run import Resolved
+from tokenkiln.stages.logits.run import finished_shards, side_folder
+from tokenkiln.stages.logits.sharding import shards
+from tokenkiln.stages.logits.work import Work
+from tokenkiln.stages.table import STAGES
+from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.terminal import size
+
+_ROW_BYTES = 10  # beside a row's entries: its count, its log-sum-exp and its real token's log-probability
+_HEADER_BYTES = 1000
+
+
+def teacher_cost(plan: LogitsPlan, resolved: Resolved, site: Site, stale: Container[str]) -> str:
+    """Formats the source into the site's scratch folder if it must, which is quick beside a teacher pass."""
+    assert plan.scoring
+    for name, run in [("tokenizer", ""), ("download", plan.source), ("format", plan.source)]:
+        stage, step = STAGES[name], resolved.plans[name, run]
+        if stage.address(step) not in stale or site.output(*stage.output(step)).exists():
+            continue
+        if isinstance(step, DownloadPlan) and step.rows.origin.repo:
+            return f"its cost is known once `dvc repro {stage.address(step)}` has fetched the rows"
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                stage.run(step, site)
+        except KilnError as error:
+            return f"its cost is not known: {error}"
+
+    vocab_size, storing = Tokenizer(site.input("tokenizer")).vocab_size, plan.scoring.storing
+    works = list(shards(Examples(site.input("formatted", plan.source)), plan.scoring, vocab_size))
+    have = set(finished_shards(side_folder(site, plan)))
+    earlier = site.data.joinpath(*STAGES["logits"].output(plan))
+    if (earlier / MANIFEST).exists():
+        have.update(TeacherLogits(earlier).manifest.files)
+    needed = [work for work in works if work.file not in have]
+    tokens = sum(len(work.tokens) for work in needed)
+    n_bytes = sum(_shard_bytes(work, storing, vocab_size) for work in needed)
+    return (
+        f"teacher pass: {len(needed):,} of {len(works):,} shards, {tokens:,} tokens, "
+        f"{'at most' if storing.min_prob else 'about'} {size(n_bytes)} on disk, and as much again in DVC's cache"
+    )
+
+
+def _shard_bytes(work: Work, storing: Storing, vocab_size: int) -> int:
+    rows = len(work.tokens) - len(work.rows) if storing.positions == "all" else int(np.count_nonzero(work.mask))
+    entry_bytes = token_dtype(vocab_size).itemsize + (4 if storing.store_dtype == "float32" else 2)
+    return rows * (min(storing.top_k, vocab_size) * entry_bytes + _ROW_BYTES) + _HEADER_BYTES
