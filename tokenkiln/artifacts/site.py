@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
+
 from tokenkiln.config.plans import Pinned
 from tokenkiln.config.schema import Runtime
-from tokenkiln.config.typed import build
 from tokenkiln.util import hub
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.files import HashCache, to_json, write_atomic
@@ -46,7 +47,7 @@ class Site:
     def load(cls, root: Path) -> "Site":
         path = cls(root).work / "site.json"
         saved = json.loads(path.read_bytes()) if path.exists() else {"runtime": {}, "locations": {}}
-        return cls(root, with_environment(build(Runtime, saved["runtime"], "runtime")), saved["locations"])
+        return cls(root, with_environment(msgspec.convert(saved["runtime"], Runtime)), saved["locations"])
 
     def save(self) -> None:
         saved = {"runtime": dataclasses.asdict(self.runtime), "locations": self.locations}
@@ -88,16 +89,22 @@ class Site:
 
 def with_environment(runtime: Runtime) -> Runtime:
     """TOKENKILN_DEVICE and its like override `runtime`, so that a shared params.yaml fits every machine."""
-    values = dataclasses.asdict(runtime)
+    values, overrides = dataclasses.asdict(runtime), {}
     for name in values:
-        text = os.environ.get(f"TOKENKILN_{name.upper()}")
-        if text and name == "servers":
-            values[name] = text.replace(",", " ").split()
-        elif text:
-            values[name] = int(text) if text.isdecimal() else {"true": True, "false": False}.get(text.lower(), text)
-    runtime = build(Runtime, values, "runtime")
+        if text := os.environ.get(f"TOKENKILN_{name.upper()}"):
+            overrides[name] = text.replace(",", " ").split() if name == "servers" else _scalar(text)
+    if overrides:
+        from tokenkiln.config.validation import validate  # most stages never need pydantic, which is slow to import
+
+        runtime = validate(Runtime, values | overrides, "runtime")
     _check_servers(runtime.servers)
     return runtime
+
+
+def _scalar(text: str) -> int | bool | str:
+    if text.isdecimal():
+        return int(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 def _check_servers(urls: list[str]) -> None:

@@ -3,43 +3,41 @@
 An entry such as `Source` is the sum of small classes, one for each stage that reads it. A plan takes only its own.
 """
 
+import dataclasses
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from tokenkiln.config.typed import Range
+from tokenkiln.config.kinds import Choice, Count, Many, Natural, Range, Settings, Share
 
-Count = Annotated[int, Range(1)]
-Natural = Annotated[int, Range(0)]
-Share = Annotated[float, Range(0, 1)]
-Overlong = Literal["drop", "truncate", "error"]
-Mode = Literal["auto", "chat", "plain", "raw", "train"]
-FileType = Literal["json", "jsonl", "csv", "tsv", "parquet", "arrow", "txt"]
+Overlong = Choice[Literal["drop", "truncate", "error"]]
+Mode = Choice[Literal["auto", "chat", "plain", "raw", "train"]]
+FileType = Choice[Literal["json", "jsonl", "csv", "tsv", "parquet", "arrow", "txt"]]
 
 DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Origin:
+class Origin(Settings):
     repo: str | None = None
     revision: str | None = None
     path: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Synthetic:
+class Synthetic(Settings):
     n: Annotated[int, Range(1, 10_000_000)] = 200
-    families: list[Literal["sum", "reverse", "sort", "chain"]] = field(
+    families: Many[Choice[Literal["sum", "reverse", "sort", "chain"]]] = field(
         default_factory=lambda: ["sum", "reverse", "sort", "chain"]
     )
-    templates: list[Literal["terse", "question", "command"]] = field(
+    templates: Many[Choice[Literal["terse", "question", "command"]]] = field(
         default_factory=lambda: ["terse", "question", "command"]
     )
-    depths: list[Annotated[int, Range(1, 20)]] = field(default_factory=lambda: [1, 2, 3])
+    depths: Many[Annotated[int, Range(1, 20)]] = field(default_factory=lambda: [1, 2, 3])
     seed: Natural = 0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class Reading(Settings):
     name: str | None = None
     split: str | None = None
     limit: Count | None = None
@@ -47,7 +45,7 @@ class Reading:
     encoding: str = "utf-8"
     delimiter: str | None = None
     rows_at: str | None = None
-    sample_by: Literal["line", "paragraph", "document"] = "line"
+    sample_by: Choice[Literal["line", "paragraph", "document"]] = "line"
     synthetic: Synthetic | None = None
 
 
@@ -57,8 +55,8 @@ class Rows(Origin, Reading):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Continuation:
-    cut: Literal["tokens", "words"] = "tokens"
+class Continuation(Settings):
+    cut: Choice[Literal["tokens", "words"]] = "tokens"
     prompt_fraction: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = 0.3
     min_tokens: Annotated[int, Range(2)] = 8
     min_words: Count = 50
@@ -71,14 +69,14 @@ class Formatting(Continuation):
     format: str
     fields: dict[str, str] = field(default_factory=dict)
     system: str | None = None
-    train_on: Literal["assistant", "last", "all"] = "assistant"
-    special_tokens: Literal["text", "parse"] = "text"
+    train_on: Choice[Literal["assistant", "last", "all"]] = "assistant"
+    special_tokens: Choice[Literal["text", "parse"]] = "text"
     reasoning_as: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mix:
+class Mix(Settings):
     weight: Annotated[float, Range(0, 1000)] | None = None
     tokens: Count | None = None
 
@@ -89,7 +87,7 @@ class Source(Rows, Formatting, Mix):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenizerOptions:
+class TokenizerOptions(Settings):
     tiktoken: str | None = None
     char: bool = False
     eos_token: str | None = None
@@ -103,7 +101,7 @@ class TokenizerSpec(Origin, TokenizerOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Template:
+class Template(Settings):
     jinja: str | None = None
     args: dict[str, Any] = field(default_factory=dict)
     date: str = "2025-01-01"
@@ -112,15 +110,15 @@ class Template:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Format:
+class Format(Settings):
     max_tokens: Annotated[int, Range(2)] | None = 2048
     overlong: Overlong = "drop"
     max_unmaskable: Share = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pack:
-    strategy: Literal["best_fit", "concat"] = "best_fit"
+class Pack(Settings):
+    strategy: Choice[Literal["best_fit", "concat"]] = "best_fit"
     seq_len: Annotated[int, Range(2, 2**24)] = 2048
     overlong: Overlong = "drop"
     shuffle: bool = True
@@ -131,62 +129,62 @@ class Pack:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Loading:
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+class Loading(Settings):
+    dtype: Choice[Literal["auto", "float32", "bfloat16", "float16"]] = "auto"
     trust_remote_code: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class Serving:
-    engine: Literal["transformers", "vllm"] = "transformers"
+class Serving(Settings):
+    engine: Choice[Literal["transformers", "vllm"]] = "transformers"
     served_as: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Storing:
+class Storing(Settings):
     top_k: Count = 100
     min_prob: Annotated[float, Range(0, 1, open_high=True)] = 0.0
     temperature: Annotated[float, Range(0, open_low=True)] = 1.0
-    positions: Literal["targets", "all"] = "targets"
-    store_dtype: Literal["float16", "bfloat16", "float32"] = "float16"
+    positions: Choice[Literal["targets", "all"]] = "targets"
+    store_dtype: Choice[Literal["float16", "bfloat16", "float32"]] = "float16"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Teacher(Origin, Loading, Serving, Storing):
-    sources: list[str] | None = None
+    sources: Many[str] | None = None
     limit: Count | None = None
     shard_rows: Annotated[int, Range(2)] = 100
 
 
 @dataclass(frozen=True, kw_only=True)
-class Items:
+class Items(Settings):
     fields: dict[str, str] = field(default_factory=dict)
     description: str = ""
     prompt: str = "{{ prompt }}"
     answer: str = "{{ answer }}"
     choices: str = "{{ choices }}"
-    answer_is: Literal["auto", "text", "index", "letter"] = "auto"
+    answer_is: Choice[Literal["auto", "text", "index", "letter"]] = "auto"
     family: str | None = None
-    group_by: list[str] = field(default_factory=list)
+    group_by: Many[str] = field(default_factory=list)
     fewshot: Natural = 0
-    fewshot_sampler: Literal["fixed", "first", "per_item"] = "fixed"
+    fewshot_sampler: Choice[Literal["fixed", "first", "per_item"]] = "fixed"
     subset: Count | None = None
     seed: Natural = 1234
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decoding:
+class Decoding(Settings):
     max_new_tokens: Count = 32
-    stop: list[str] = field(default_factory=list)
-    too_long: Literal["error", "wrong"] = "error"
+    stop: Many[str] = field(default_factory=list)
+    too_long: Choice[Literal["error", "wrong"]] = "error"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scoring:
+class Scoring(Settings):
     score: str = "exact_match"
     extract: str | None = None
-    extract_match: Literal["first", "last"] = "first"
-    ignore: list[str] = field(default_factory=list)
+    extract_match: Choice[Literal["first", "last"]] = "first"
+    ignore: Many[str] = field(default_factory=list)
     ignore_case: bool = False
     ignore_punctuation: bool = False
 
@@ -210,7 +208,7 @@ class Model(Origin, Loading, Serving):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Training:
+class Training(Settings):
     teacher: str | None = None
     alpha: Share = 0.5
     args: dict[str, Any] = field(default_factory=dict)
@@ -222,23 +220,23 @@ class Student(Origin, Loading, Training):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Runtime:
+class Runtime(Settings):
     device: str = "auto"
     device_map: str | None = None
     workers: Count | None = None
     threads: Count | None = None
     batch_tokens: Count | None = None
     cache_tokens: Count | None = None
-    engine: Literal["local", "ray"] = "local"
+    engine: Choice[Literal["local", "ray"]] = "local"
     ray_address: str | None = None
-    servers: list[str] = field(default_factory=list)
+    servers: Many[str] = field(default_factory=list)
     fast_tokenizer: bool = True
-    prompt_cache: Literal["use", "rebuild", "off"] = "use"
+    prompt_cache: Choice[Literal["use", "rebuild", "off"]] = "use"
     prompt_cache_dir: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Params:
+class Params(Settings):
     tokenizer: TokenizerSpec = field(default_factory=TokenizerSpec)
     template: Template = field(default_factory=Template)
     template_args: dict[str, Any] = field(default_factory=dict)
@@ -250,3 +248,12 @@ class Params:
     models: dict[str, Model] = field(default_factory=dict)
     students: dict[str, Student] = field(default_factory=dict)
     runtime: Runtime = field(default_factory=Runtime)
+
+
+Part = TypeVar("Part", bound=Settings)
+
+
+def project(kind: type[Part], entry: Settings) -> Part:
+    """One stage's part of an entry: `project(Storing, teacher)` has `top_k`, but not `repo`."""
+    names = [part.name for part in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    return kind(**{name: getattr(entry, name) for name in names})

@@ -29,12 +29,19 @@ def nearest(word: object, valid: Iterable[str]) -> str:
     return f"Choose from: {', '.join(options)}." if options else "There are none."
 
 
-def choose(key: str, value: object, valid: Iterable[str]) -> str:
+def spelling(value: object, valid: Iterable[str]) -> str | None:
     """The valid option that `value` spells, in any letter case."""
-    options = list(valid)
-    for option in options:
+    for option in valid:
         if isinstance(value, str) and value.strip().lower() == option.lower():
             return option
+    return None
+
+
+def choose(key: str, value: object, valid: Iterable[str]) -> str:
+    """The same, but it is an error if there is none."""
+    options = list(valid)
+    if (found := spelling(value, options)) is not None:
+        return found
     raise KilnError(f'{key}: "{value}" is not known. {nearest(value, options)}')
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenkiln.config import schema
-from tokenkiln.config.typed import project
+from tokenkiln.config.schema import project
 from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.rows.formats import FORMATS
 from tokenkiln.tokenization.chat.template import NO_CHAT_TEMPLATE, compile_template

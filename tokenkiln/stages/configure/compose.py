@@ -14,8 +14,9 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 from yaml import YAMLError as HydraYAMLError
 
+from tokenkiln.config.interpolation import literal
 from tokenkiln.config.schema import Params
-from tokenkiln.config.typed import build, literal
+from tokenkiln.config.validation import validate
 from tokenkiln.util.errors import KilnError, choose, nearest
 
 GROUPS = ("sources", "teachers", "tasks", "models", "students")
@@ -37,7 +38,7 @@ def load_params(root: Path, overrides: Sequence[str] = ()) -> Params:
         merged = _compose(root / "conf", user)
     except (HydraException, OmegaConfBaseException, HydraYAMLError) as error:
         raise KilnError(f"the settings cannot be composed with conf/: {error}") from None
-    return build(Params, merged, "")
+    return validate(Params, merged)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -80,7 +81,9 @@ def _check_names(user: dict[str, Any]) -> None:
         for name in user.get(group, {}):
             # DVC silently skips a key such as 2024, and joins the names in a matrix with "-".
             if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)):
-                valid = re.sub(r"^(?![a-z])", f"{group[:-1]}_", re.sub(r"[^a-z0-9_]", "_", str(name).lower()))
+                valid = re.sub(r"[^a-z0-9_]", "_", str(name).lower())
+                if not valid[:1].isalpha():
+                    valid = f"{group.removesuffix('s')}_{valid}"
                 raise KilnError(f'{group}.{name}: names must match [a-z][a-z0-9_]*. Did you mean "{valid}"?')
 
 
@@ -114,7 +117,6 @@ def _compose(conf: Path, user: dict[str, Any]) -> Any:
     for task in merged.get("tasks", {}).values():
         shots = task.get("fewshot_from") if isinstance(task, dict) else None
         if isinstance(shots, dict) and not shots.keys() & _ORIGINS:  # another split of the task's own data
-            task["fewshot_from"] = {
-                key: task[key] for key in ("repo", "revision", "name", "path") if key in task
-            } | shots
+            origin = {key: task[key] for key in ("repo", "revision", "name", "path") if key in task}
+            task["fewshot_from"] = origin | shots
     return merged

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenkiln.config import plans, schema
-from tokenkiln.config.typed import project
+from tokenkiln.config.schema import project
 from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.rows.formats import FORMATS
 from tokenkiln.rows.listing import list_files

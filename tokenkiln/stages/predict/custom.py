@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tokenkiln.artifacts.predictions import Prediction
-from tokenkiln.config.typed import literal
+from tokenkiln.config.interpolation import literal
 from tokenkiln.stages.predict.endings import Endings
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError

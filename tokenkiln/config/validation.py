@@ -1,0 +1,55 @@
+"""Checks typed-in settings with pydantic, and words a mistake by its key in params.yaml."""
+
+from functools import cache
+from typing import TypeVar
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from tokenkiln.config.kinds import Mistake, Settings
+from tokenkiln.util.errors import KilnError
+
+SomeSettings = TypeVar("SomeSettings", bound=Settings)
+
+_MAPPING = "a mapping such as {key: value}, or {}"
+_WANTED = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "string_type": "text (put it in quotes)",
+    "dict_type": _MAPPING,
+    "dataclass_type": _MAPPING,
+}
+
+
+@cache
+def _adapter(kind: type) -> TypeAdapter:
+    # Strict, so that `shuffle: no` and `seq_len: true` are refused. pydantic takes a config only for a container.
+    return TypeAdapter(list[kind], config=ConfigDict(strict=True))  # type: ignore[valid-type]
+
+
+def validate(kind: type[SomeSettings], values: object, key: str = "") -> SomeSettings:
+    """`key` is where `values` stand in params.yaml."""
+    try:
+        return _adapter(kind).validate_python([values])[0]
+    except ValidationError as error:
+        raise KilnError(_message(error.errors()[0], key)) from None
+
+
+def _message(error: ErrorDetails, key: str) -> str:
+    for part in error["loc"][1:]:
+        key += f"[{part}]" if isinstance(part, int) else f".{part}"
+    mistake, value = error.get("ctx", {}).get("error"), error["input"]
+    if isinstance(mistake, Mistake):
+        problem = str(mistake)
+        if mistake.below:
+            key += f".{mistake.below}"
+    elif error["type"] == "missing":
+        problem = "this key is required."
+    elif error["type"] in _WANTED:
+        problem = f"must be {_WANTED[error['type']]}, but is {'empty' if value is None else repr(value)}."
+        if "${" in str(value):
+            problem += " ${...} is expanded only in conf/."
+    else:
+        problem = f"{error['msg']}."
+    return f"{key.removeprefix('.')}: {problem}"
