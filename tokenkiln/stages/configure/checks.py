@@ -3,15 +3,14 @@
 import codecs
 import dataclasses
 import datetime
-import importlib.util
 import re
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection
 
 from tokenkiln.config import schema
 from tokenkiln.config.schema import project
 from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.rows.formats import FORMATS
+from tokenkiln.stages.configure.training_args import check_training_args
 from tokenkiln.tokenization.chat.template import NO_CHAT_TEMPLATE, compile_template
 from tokenkiln.util.errors import KilnError, choose, nearest
 
@@ -45,7 +44,7 @@ def check(params: schema.Params) -> None:
         _one_origin(f"students.{name}", student, "repo", "path")
         if name in params.models:
             raise KilnError(f"students.{name}: a model has this name too, and their scores would collide. Rename one.")
-        _training_args(f"students.{name}.args", student.args)
+        check_training_args(f"students.{name}.args", student.args)
         if student.teacher:
             _refers(f"students.{name}.teacher", student.teacher, params.teachers)
     _no_secrets("", dataclasses.asdict(params))
@@ -56,7 +55,7 @@ def _serving(key: str, entry: schema.Serving) -> None:
         raise KilnError(f"{key}.served_as: applies only with engine: vllm.")
 
 
-def _refers(key: str, name: str, group: dict[str, Any]) -> None:
+def _refers(key: str, name: str, group: Collection[str]) -> None:
     if name not in group:
         raise KilnError(f'{key}: there is no "{name}". {nearest(name, group)}')
 
@@ -74,7 +73,7 @@ def _tokenizer(key: str, spec: schema.TokenizerSpec, required: bool = True) -> N
     if spec.tiktoken:
         import tiktoken
 
-        _refers(f"{key}.tiktoken", spec.tiktoken, dict.fromkeys(tiktoken.list_encoding_names()))
+        _refers(f"{key}.tiktoken", spec.tiktoken, tiktoken.list_encoding_names())
 
 
 def _template(params: schema.Params) -> None:
@@ -109,12 +108,13 @@ def _source(key: str, source: schema.Source) -> None:
     _rows(key, source)
     name = choose(f"{key}.format", source.format, FORMATS)
     for renamed in source.fields:
-        _refers(f"{key}.fields", renamed, dict.fromkeys(FORMATS[name].fields))
+        _refers(f"{key}.fields", renamed, FORMATS[name].fields)
     if source.weight is not None and source.tokens is not None:
         raise KilnError(f"{key}: set weight or tokens, not both.")
     defaults = dataclasses.asdict(schema.Continuation())
     given = dataclasses.asdict(project(schema.Continuation, source))
-    for option in (option for option in defaults if given[option] != defaults[option]):
+    changed = [option for option in defaults if given[option] != defaults[option]]
+    for option in changed:
         if name != "continuation":
             raise KilnError(f"{key}.{option}: applies only to format continuation. To rename a column, use fields.")
         if option.endswith(("_words", "_tokens")) and not option.endswith(source.cut):
@@ -149,22 +149,10 @@ def _model(key: str, model: schema.Model, tasks: dict[str, schema.Task]) -> None
             raise KilnError(f"{key}: tasks.{name} is scored by likelihood, which needs weights. Set repo or path.")
 
 
-def _training_args(key: str, args: dict[str, Any]) -> None:
-    """Reads the names from transformers' source, since importing it would take seconds."""
-    package = importlib.util.find_spec("transformers")
-    if not (args and package and package.origin):
+def _no_secrets(key: str, value: object) -> None:
+    if not isinstance(value, dict):
         return
-    source = Path(package.origin).with_name("training_args.py").read_text(encoding="utf-8")
-    known = dict.fromkeys(re.findall(r"^    ([a-z]\w*): .+ = ", source, re.MULTILINE))
-    for name in args:
-        if name in ("output_dir", "resume_from_checkpoint", "remove_unused_columns", "use_cpu"):
-            raise KilnError(f"{key}.{name}: the train stage sets this itself.")
-        if known and name not in known:
-            raise KilnError(f"{key}.{name}: TrainingArguments has no such option. {nearest(name, known)}")
-
-
-def _no_secrets(key: str, value: Any) -> None:
-    for name, item in value.items() if isinstance(value, dict) else ():
+    for name, item in value.items():
         if isinstance(item, str) and _SECRET.search(str(name).lower()) and not key.endswith("fields."):
             raise KilnError(f"{key}{name}: params and plans are shared, so pass secrets in the environment instead.")
         _no_secrets(f"{key}{name}.", item)
