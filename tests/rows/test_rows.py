@@ -52,6 +52,15 @@ def zipped(files):
     return buffer.getvalue()
 
 
+def with_a_long_window(content):
+    """The header that `zstd --long=31` writes for a stream."""
+    packer = zstandard.ZstdCompressor().compressobj()
+    frame = bytearray(packer.compress(content) + packer.flush())
+    frame[5] = (31 - 10) << 3
+    assert zstandard.get_frame_parameters(bytes(frame)).window_size == 2**31
+    return bytes(frame)
+
+
 FIRST_LINE, _, OTHER_LINES = JSONL.partition("\n")
 FILES = {
     "clean.jsonl": JSONL,
@@ -71,6 +80,9 @@ FILES = {
     "tabs.tsv": 'prompt\tanswer\na, b; c\t007\n"two\n""lines"""\tNA\np\t1.10\n',
     "rows.jsonl.gz": gzip.compress(JSONL.encode(), mtime=0),
     "frames.csv.zst": zstandard.compress(CSV[:20].encode()) + zstandard.compress(CSV[20:].encode()),
+    "long.jsonl.zst": with_a_long_window(JSONL.encode()),
+    "padded.jsonl.gz": gzip.compress(JSONL.encode(), mtime=0) + bytes(512),
+    "rows.parquet.zst": zstandard.compress(arrow(pq.write_table)),
     "rows.jsonl.bz2": bz2.compress(JSONL.encode()),
     "rows.csv.XZ": lzma.compress(CSV.encode()),
     "rows.csv.zip": zipped({"rows.csv": CSV, "__MACOSX/._rows.csv": "junk", "README.txt": "About the rows."}),

@@ -6,9 +6,9 @@ import re
 from pathlib import Path, PurePosixPath
 
 from tokenkiln.config.schema import Reading
+from tokenkiln.rows import compression
 from tokenkiln.util.errors import KilnError, nearest
 
-COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 _TYPES = {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet", "feather": "arrow", "text": "txt", "md": "txt"} | {
     name: name for name in ("json", "jsonl", "csv", "tsv", "parquet", "arrow", "txt")
 }
@@ -17,7 +17,7 @@ _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?)(\.|$)|~
 
 def uncompressed(name: str) -> PurePosixPath:
     path = PurePosixPath(name)
-    return path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
+    return path.with_suffix("") if path.suffix.lower() in compression.OPENERS else path
 
 
 def file_type(name: str, reading: Reading) -> str | None:

@@ -1,27 +1,21 @@
 """The one way in for rows: opens each file, picks its reader, and enforces the columns and the limits."""
 
-import bz2
 import codecs
 import dataclasses
-import gzip
 import io
-import lzma
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, nullcontext
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
-
-import zstandard
+from typing import IO, TextIO
 
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import RowsPlan
-from tokenkiln.rows import synthetic
+from tokenkiln.rows import compression, synthetic
 from tokenkiln.rows.hub_files import Opener, hub_files
-from tokenkiln.rows.json_files import read_json, read_jsonl
+from tokenkiln.rows.json_files import Located, read_json, read_jsonl
 from tokenkiln.rows.listing import file_type, holds_rows, is_archive
 from tokenkiln.rows.text_files import Header, read_table, read_text
 from tokenkiln.rows.values import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Row, missing_columns, serialize, too_deep
@@ -62,7 +56,7 @@ def read_rows(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[ReadRo
         raise KilnError(f"{origin.key}: there are no rows in {origin.repo or ', '.join(origin.files)}.")
 
 
-def _files(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[tuple[str, Any]]:
+def _files(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[tuple[str, Generator[Located, None, None]]]:
     if plan.reading.synthetic:
         rows = synthetic.generate(plan.reading.synthetic, for_training)
         yield "synthetic", ((f"row {number}", row) for number, row in enumerate(rows, 1))
@@ -99,15 +93,14 @@ def _open_local(path: Path) -> IO[bytes]:
     return path.open("rb")
 
 
-def _read_file(name: str, opener: Opener, plan: RowsPlan, header: Header | None) -> Iterator[tuple[str, Any]]:
+def _read_file(name: str, opener: Opener, plan: RowsPlan, header: Header | None) -> Generator[Located, None, None]:
     kind, encoding = file_type(name, plan.reading), plan.reading.encoding
     if kind is None:
         raise KilnError("is of no known kind. Set file_type.")
     try:
-        with ExitStack() as stack:
-            file: Any = stack.enter_context(opener())
-            file = _decompressed(name, file)
-            readers: dict[str, Any] = {
+        with opener() as packed:
+            file = compression.decompressed(name, packed)
+            readers: dict[str, Callable[[TextIO, RowsPlan], Iterator[Located]]] = {
                 "json": read_json,
                 "jsonl": read_jsonl,
                 "csv": partial(read_table, given=header),
@@ -120,10 +113,10 @@ def _read_file(name: str, opener: Opener, plan: RowsPlan, header: Header | None)
             else:
                 from tokenkiln.rows.arrow_files import read_columnar
 
-                yield from read_columnar(file if file.seekable() else io.BytesIO(file.read()), kind)
+                yield from read_columnar(file if file is packed else io.BytesIO(file.read()), kind)
     except UnicodeError:
         raise KilnError(f"is not {encoding} text. Set {plan.origin.key}.encoding, such as cp1252 or utf-16.") from None
-    except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError, lzma.LZMAError, zipfile.BadZipFile) as error:
+    except (*compression.ERRORS, zipfile.BadZipFile) as error:
         raise KilnError(f"{_DAMAGED}: {error}") from None
     except NotImplementedError as error:  # a zip archive's rarer methods, such as Deflate64
         raise KilnError(f"cannot be decompressed: {error}. Unpack it first.") from None
@@ -133,40 +126,7 @@ def _read_file(name: str, opener: Opener, plan: RowsPlan, header: Header | None)
         raise
 
 
-def _decompressed(name: str, file: IO[bytes]) -> Any:
-    ending = name.lower().rpartition(".")[2]
-    if ending in ("zst", "zstd"):
-        return io.BufferedReader(_Zstd(file))
-    openers: dict[str, Callable[[IO[bytes]], Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
-    return openers[ending](file) if ending in openers else file
-
-
-class _Zstd(io.RawIOBase):
-    """zstandard's own stream reader takes a file that was cut short for a whole one."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._ready = file, memoryview(b"")
-        self._frame = zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._ready:
-            packed = (self._frame.eof and self._frame.unused_data) or self._file.read(4096)
-            if not packed:
-                if self._frame.eof:
-                    return 0
-                raise EOFError("it ends inside a frame")
-            if self._frame.eof:
-                self._frame = zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
-            self._ready = memoryview(self._frame.decompress(packed))
-        size = min(len(buffer), len(self._ready))
-        buffer[:size], self._ready = self._ready[:size], self._ready[size:]
-        return size
-
-
-def _checked(name: str, place: str, row: Any, plan: RowsPlan) -> ReadRow:
+def _checked(name: str, place: str, row: object, plan: RowsPlan) -> ReadRow:
     if not isinstance(row, dict):
         raise KilnError(f"{place} is not an object with named fields.")
     if missing := missing_columns(row, plan.columns):

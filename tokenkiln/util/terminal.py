@@ -27,12 +27,10 @@ def tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{reason}: {count:,}" for reason, count in counts.items())
 
 
-def size(n_bytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if n_bytes < 1000:
-            return f"{n_bytes:.3g} {unit}"
-        n_bytes /= 1000
-    return f"{n_bytes:.3g} TB"
+def size(n_bytes: int) -> str:
+    from rich.filesize import decimal  # the GPU check imports this module where rich may be absent
+
+    return decimal(n_bytes)
 
 
 @contextmanager
