@@ -13,6 +13,7 @@ test: lint
 lint: install
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
+	"$(BIN)/lint-imports" --no-cache
 	"$(BIN)/mypy"
 
 # The tools that the benchmarks and `pytest -m peers` compare with. Only axolotl's loss code is used, hence --no-deps.
