@@ -108,9 +108,8 @@ def _lengths_agree(shard: Shard, rows: int) -> bool:
     arrays = shard.arrays
     for_each_row = [arrays[name] for name in ("counts", "logsumexp", "actual") if name in arrays]
     entries = int(arrays["counts"].sum(dtype=np.int64))
-    return all(len(array) == rows for array in for_each_row) and entries == len(arrays["ids"]) == len(
-        arrays["logprobs"]
-    )
+    entries_agree = entries == len(arrays["ids"]) == len(arrays["logprobs"])
+    return entries_agree and all(len(array) == rows for array in for_each_row)
 
 
 def _rows_are_ranked_distributions(shard: Shard) -> bool:

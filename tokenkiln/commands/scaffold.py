@@ -11,9 +11,8 @@ from tokenkiln.util.files import file_sha256, to_json, write_atomic
 from tokenkiln.util.terminal import say
 
 _PIPELINE, _STARTER = ("dvc.yaml", "conf", "stages"), ("params.yaml", "data/sample")
-_RECORD = (
-    ".tokenkiln.json"  # the hashes of the files as they were shipped, which tell later whether the user edited them
-)
+# Holds the hashes of the files as they were shipped, which tell later whether the user edited them.
+_RECORD = ".tokenkiln.json"
 _IGNORED = {
     ".gitignore": ["/.venv/", "/data/*", "!/data/sample/", "__pycache__/"],
     ".dvcignore": ["/.venv/", "/data/.work/", "/data/scratch/", "__pycache__/"],
@@ -64,7 +63,8 @@ def upgrade(directory: Path) -> None:
         if path.exists() and new in (file_sha256(path), before.get(name)):
             continue
         if path.exists() and file_sha256(path) != before.get(name):
-            backup = next(other for n in count(1) if not (other := path.with_name(f"{path.name}.old{n}")).exists())
+            backups = (path.with_name(f"{path.name}.old{number}") for number in count(1))
+            backup = next(other for other in backups if not other.exists())
             path.rename(backup)
             say(f"{name} had your edits, which are now in {backup.name}")
         write_atomic(path, content)

@@ -1,7 +1,7 @@
 """What each stage is told. A plan holds no absolute path, time, package version or runtime setting."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from tokenkiln.config import schema
 
@@ -131,7 +131,7 @@ class PredictPlan:
     student: bool
     tokenizer: TokenizerPlan | None
     decoding: schema.Decoding
-    generator: dict[str, Any] | None
+    generator: schema.Options | None
     generator_code: str | None
     private: bool
 

@@ -12,6 +12,7 @@ from tokenkiln.config.kinds import Choice, Count, Many, Natural, Range, Settings
 Overlong = Choice[Literal["drop", "truncate", "error"]]
 Mode = Choice[Literal["auto", "chat", "plain", "raw", "train"]]
 FileType = Choice[Literal["json", "jsonl", "csv", "tsv", "parquet", "arrow", "txt"]]
+Options = dict[str, Any]  # handed on as they are, to a template, a generator or transformers
 
 DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -72,7 +73,7 @@ class Formatting(Continuation):
     train_on: Choice[Literal["assistant", "last", "all"]] = "assistant"
     special_tokens: Choice[Literal["text", "parse"]] = "text"
     reasoning_as: str | None = None
-    template_args: dict[str, Any] = field(default_factory=dict)
+    template_args: Options = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +104,7 @@ class TokenizerSpec(Origin, TokenizerOptions):
 @dataclass(frozen=True, kw_only=True)
 class Template(Settings):
     jinja: str | None = None
-    args: dict[str, Any] = field(default_factory=dict)
+    args: Options = field(default_factory=dict)
     date: str = "2025-01-01"
     add_bos: bool = False
     continue_instruction: str = "Continue the following text."
@@ -195,7 +196,7 @@ class Task(Rows, Items, Decoding, Scoring):
     fewshot_from: Rows | None = None
     mode: Mode = "auto"
     answer_prefix: str | None = None
-    template_args: dict[str, Any] = field(default_factory=dict)
+    template_args: Options = field(default_factory=dict)
     private: bool = False
 
 
@@ -203,15 +204,15 @@ class Task(Rows, Items, Decoding, Scoring):
 class Model(Origin, Loading, Serving):
     tokenizer: TokenizerSpec | None = None
     mode: Mode | None = None
-    template_args: dict[str, Any] = field(default_factory=dict)
-    generator: dict[str, Any] | None = None
+    template_args: Options = field(default_factory=dict)
+    generator: Options | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Training(Settings):
     teacher: str | None = None
     alpha: Share = 0.5
-    args: dict[str, Any] = field(default_factory=dict)
+    args: Options = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -239,7 +240,7 @@ class Runtime(Settings):
 class Params(Settings):
     tokenizer: TokenizerSpec = field(default_factory=TokenizerSpec)
     template: Template = field(default_factory=Template)
-    template_args: dict[str, Any] = field(default_factory=dict)
+    template_args: Options = field(default_factory=dict)
     sources: dict[str, Source] = field(default_factory=dict)
     format: Format = field(default_factory=Format)
     pack: Pack = field(default_factory=Pack)

@@ -6,7 +6,9 @@ from tokenkiln.util.errors import KilnError
 
 
 def pick_device(name: str) -> torch.device:
-    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise KilnError(
             f"runtime.device: {name} was asked for, but torch sees {torch.cuda.device_count()} CUDA devices. "

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import aiohttp
 
@@ -53,10 +53,10 @@ class Client:
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
         return aiohttp.ClientSession(connector=connector, headers=headers, timeout=_TIMEOUT, read_bufsize=2**20)
 
-    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def submit(self, work: Coroutine[object, object, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    async def request(self, url: str, body: dict[str, Any] | None = None) -> bytes:
+    async def request(self, url: str, body: dict[str, object] | None = None) -> bytes:
         """One attempt. A redirect is not followed, since it would take the key and the data somewhere else."""
         method, timeout = ("POST", _TIMEOUT) if body else ("GET", aiohttp.ClientTimeout(total=30))
         try:
@@ -69,13 +69,14 @@ class Client:
         if status == 200:
             return content
         reason = self._reason(content)
+        answer = f"HTTP {status}: {reason}" if reason else f"HTTP {status}"
         if status in (408, 429) or status >= 500:
             wait = min(float(after), _LONGEST_RETRY_AFTER_S) if after.isdecimal() else 0
-            raise Passing(f"HTTP {status}{reason and f': {reason}'}", status, wait)
+            raise Passing(answer, status, wait)
         if status in (401, 403):
             advice = "The key was not accepted: check" if self._key else "It needs a key: set"
             raise Refused(f"{url} answered HTTP {status}. {advice} {KEY_NAMES[0]}.", status, reason)
-        raise Refused(f"{url} answered HTTP {status}{reason and f': {reason}'}", status, reason)
+        raise Refused(f"{url} answered {answer}", status, reason)
 
     def _reason(self, content: bytes) -> str:
         try:

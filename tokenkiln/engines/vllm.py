@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -118,7 +118,7 @@ class VllmEngine(Engine):
                     "new one an entry with another name."
                 )
 
-    async def _complete(self, server: pool.Server, body: dict[str, Any], read: Callable[[bytes], T]) -> T:
+    async def _complete(self, server: pool.Server, body: dict[str, object], read: Callable[[bytes], T]) -> T:
         try:
             return read(await self._client.request(f"{server.url}/v1/completions", {"model": server.model, **body}))
         except replies.BadReply as error:
@@ -179,18 +179,16 @@ class VllmEngine(Engine):
             yield from (indices[start : start + size] for start in range(0, len(indices), size))
 
     async def _generate_on(self, prompts: list[np.ndarray], stopping: Stopping, server: pool.Server) -> list[list[int]]:
-        body = (
-            _GREEDY
-            | {
-                "prompt": [prompt.tolist() for prompt in prompts],
-                "max_tokens": self._room(prompts[0], stopping),
-                "ignore_eos": True,  # the ids below end it, and no others
-                "stop_token_ids": sorted(stopping.end_ids),
-                "stop": list(stopping.strings[:_MOST_STOPS]),
-                "skip_special_tokens": False,
-                "return_token_ids": True,
-            }
-        )
+        body = {
+            **_GREEDY,
+            "prompt": [prompt.tolist() for prompt in prompts],
+            "max_tokens": self._room(prompts[0], stopping),
+            "ignore_eos": True,  # the ids below end it, and no others
+            "stop_token_ids": sorted(stopping.end_ids),
+            "stop": list(stopping.strings[:_MOST_STOPS]),
+            "skip_special_tokens": False,
+            "return_token_ids": True,
+        }
         return await self._complete(server, body, partial(replies.read_tokens, count=len(prompts)))
 
     def _cut(self, tokens: list[int], stopping: Stopping, vocab_size: int) -> list[int]:
@@ -209,7 +207,7 @@ def _whole(tokens: list[int]) -> Request:
     return Request(np.array(tokens), np.arange(1, len(tokens)))
 
 
-def _scoring(requests: Sequence[Request], k: int) -> dict[str, Any]:
+def _scoring(requests: Sequence[Request], k: int) -> dict[str, object]:
     prompts = [tokens[: at[-1] + 1].tolist() for tokens, at in requests]
     return {"prompt": prompts, "max_tokens": 1, "temperature": 0, "prompt_logprobs": k}
 

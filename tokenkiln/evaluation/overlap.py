@@ -16,6 +16,7 @@ _COMMON_COUNT, _COMMON_SHARE = 10, 0.25
 _FILTER_BITS = 24
 _SIGNS = b"+-*/=<>"  # without them, 12 + 5 would be 12 - 5
 _IS_SIGN = np.isin(np.arange(256), list(_SIGNS))
+# Each byte in lower case, or 0 if it is no part of a word.
 _FOLD = np.array([c if c >= 128 or chr(c).isalnum() or c in _SIGNS else 0 for c in bytes(range(256)).lower()], "u1")
 _powers = np.ones((2, 1), np.uint64)
 
@@ -24,9 +25,8 @@ def _powers_up_to(n: int) -> np.ndarray:
     """The base's powers and their inverses, modulo 2**64."""
     global _powers
     if _powers.shape[1] <= n:
-        _powers = np.repeat(np.array([[_BASE], [pow(_BASE, -1, 2**64)]], np.uint64), n + n // 4 + 1, axis=1).cumprod(
-            axis=1
-        )
+        bases = np.array([[_BASE], [pow(_BASE, -1, 2**64)]], np.uint64)
+        _powers = np.repeat(bases, n + n // 4 + 1, axis=1).cumprod(axis=1)
     return _powers
 
 
@@ -38,7 +38,11 @@ def scramble(values: np.ndarray) -> np.ndarray:
 
 
 class Words:
-    """The words of several texts that lie back to back in `data`, each starting at its entry of `bounds`."""
+    """The words of several texts that lie back to back in `data`, each starting at its entry of `bounds`.
+
+    The hash of a run of words is the sum of its letters, each times a power of the base. Running totals of those terms
+    are kept, so any run's hash is one subtraction, and one multiplication that makes its powers start from the first.
+    """
 
     def __init__(self, data: bytes | memoryview, bounds: np.ndarray) -> None:
         raw = np.frombuffer(data, "u1")
@@ -47,7 +51,8 @@ class Words:
         folded[np.concatenate([marks, marks + 1, marks + 2])] = 0
         kept = folded != 0
         sign = _IS_SIGN[folded]
-        starts = kept & np.roll(~kept | sign, 1) | sign | (folded >= 0xE3)  # a sign or a CJK character is a word
+        after_a_gap = kept & np.roll(~kept | sign, 1)
+        starts = after_a_gap | sign | (folded >= 0xE3)  # a sign or a CJK character is a word of its own
         starts[bounds] = kept[bounds]
         letters = folded[kept]
         self._at = np.append(np.flatnonzero(starts[kept]), len(letters))
@@ -79,7 +84,9 @@ def build_index(questions: Sequence[Sequence[str]], answers: Sequence[Sequence[s
 
     starts = words.fitting(np.arange(len(words.text)), SHORT_RUN)
     kinds, which = np.unique(words.hashes(starts, SHORT_RUN), return_inverse=True)
-    counts = np.bincount(np.unique(words.text[starts] * len(kinds) + which) % max(len(kinds), 1), minlength=len(kinds))
+    # In how many texts each short run stands. A text and a run are made one number, so that each pair counts once.
+    pairs = np.unique(words.text[starts] * len(kinds) + which)
+    counts = np.bincount(pairs % max(len(kinds), 1), minlength=len(kinds))
     common = (counts > _COMMON_COUNT) | (counts > max(1, _COMMON_SHARE * len(questions)))
     own = np.ones(len(words.text), bool)
     own[(starts[common[which]][:, None] + np.arange(SHORT_RUN)).ravel()] = False
@@ -116,6 +123,7 @@ class Matcher:
         order = np.argsort(index["hash"], kind="stable")
         self._hashes, self._items, self._tasks = index["hash"][order], index["item"][order], tasks[order]
         self._lengths = np.unique(index["words"]).tolist()
+        # Rules out nearly every place in a text by its first few words, before any search.
         self._maybe = np.zeros(2**_FILTER_BITS, bool)
         self._maybe[index["anchor"] >> (64 - _FILTER_BITS)] = True
 

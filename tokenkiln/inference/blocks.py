@@ -1,5 +1,6 @@
 """Attention over a forest on any device: short runs of nodes, each against the keys that it can see."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -81,7 +82,7 @@ def _runs(forest: Forest, most: int) -> Iterator[tuple[np.ndarray, int]]:
     for path, added in zip(forest.paths, forest.added, strict=True):
         if not added:
             continue
-        for piece in np.array_split(np.arange(len(path) - added, len(path)), -(-added // most)):
+        for piece in np.array_split(np.arange(len(path) - added, len(path)), math.ceil(added / most)):
             if size and size + len(piece) > most:
                 yield ancestors, size
                 size = 0

@@ -1,6 +1,7 @@
 """Attention over a forest on CUDA: one variable-length FlashAttention call a layer."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -54,7 +55,7 @@ class FlashAttention(BlockAttention):
         nodes, layout = self._layouts[query.device, layer.reach]
         key, value = (tensor.transpose(0, 1).index_select(0, nodes) for tensor in (key, value))
         # The kernel needs one head size, a multiple of 8. Zeros change neither the scores nor the real outputs.
-        size = -(-max(layer.key_size, layer.value_size) // 8) * 8
+        size = math.ceil(max(layer.key_size, layer.value_size) / 8) * 8
         padded = [_widen(tensor, size) for tensor in (query.transpose(0, 1), key, value)]
         output, logsumexp = kernel(padded[0], padded[1], padded[2], layout, call.scale, layer.reach.window)
         output = output.narrow(2, 0, layer.value_size)

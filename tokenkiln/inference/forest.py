@@ -1,4 +1,18 @@
-"""Sequences laid out flat, with every shared prefix stored once."""
+"""The prefix forest: sequences laid out flat, with every shared prefix stored once.
+
+Two questions on one context, `A B C` and `A B D E`, and an unrelated `F G` make two trees. Each token is a node:
+
+    A ── B ─┬─ C            node       0  1  2  3  4  5  6
+            └─ D ── E       token      A  B  C  D  E  F  G
+    F ── G                  position   0  1  2  2  3  0  1
+                            end        5  5  3  5  5  7  7
+
+The model runs once on these 7 nodes, in place of 9 tokens and their padding. Each node gets the position that it has
+in its own sequence, and attends only to itself and its ancestors, so its result is that of a pass on its own sequence.
+
+Nodes are numbered depth first, so a node's descendants follow it without a gap, up to its `end`. That makes the
+attention mask one comparison: D (3) sees B because 1 <= 3 < 5, and does not see C because C's end is 3.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -38,9 +52,7 @@ def batches(sequences: Sequence[np.ndarray], order: Sequence[int], budget: int) 
 
 @dataclass(frozen=True)
 class Forest:
-    """Nodes are numbered depth first, after `past` nodes whose keys and values are known already."""
-
-    past: int
+    past: int  # nodes that come before all others, and whose keys and values are known already
     tokens: np.ndarray
     positions: np.ndarray
     paths: list[np.ndarray]  # each sequence's nodes, the past included
@@ -49,6 +61,7 @@ class Forest:
 
     @classmethod
     def grow(cls, sequences: Sequence[np.ndarray], past: int = 0) -> "Forest":
+        """Each sequence shares what it can with the one before it, so give them in `lexical_order`."""
         ends = np.empty(past + sum(map(len, sequences)), np.int64)
         tokens, positions, paths, added = [], [], [], []
         path, previous, count = np.arange(past), np.empty(0), past

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
@@ -131,7 +130,7 @@ class Generator:
         model, start = self._model.model, batch.shape[1]
         ended: dict[int, list[int]] = {}
 
-        def stop(ids: Tensor, scores: Any, **_: Any) -> Tensor:
+        def stop(ids: Tensor, scores: Tensor, **_: object) -> Tensor:
             for row, tokens in enumerate(ids[:, start:].tolist()):
                 if row not in ended and self._finished(tokens):
                     ended[row] = tokens
@@ -167,7 +166,11 @@ def _prefix_groups(prompts: Sequence[np.ndarray], order: list[int]) -> Iterator[
     enough = common(order) + _OWN_GROUP_TOKENS
     cuts = [n for n, (a, b) in enumerate(pairwise(order), 1) if shared_length(prompts[a], prompts[b]) < enough]
     runs = [order[start:end] for start, end in pairwise([0, *cuts, len(order)])]
-    rest = [i for run in runs if len(run) < _OWN_GROUP_ROWS for i in run]
-    yield from (
-        (common(group), group) for group in [*(run for run in runs if len(run) >= _OWN_GROUP_ROWS), rest] if group
-    )
+    rest = []
+    for run in runs:
+        if len(run) >= _OWN_GROUP_ROWS:
+            yield common(run), run
+        else:
+            rest += run
+    if rest:
+        yield common(rest), rest

@@ -39,7 +39,7 @@ class Reach:
             return (positions - self.window + 1).clip(0)
         if self.chunk:
             return positions - positions % self.chunk
-        return positions * 0
+        return positions * 0  # zeros, as an array or a tensor
 
     def __getitem__(self, rows: object) -> "Reach":
         """Gemma 4 slices its masks, so a stand-in for one must allow that."""

@@ -9,7 +9,9 @@ _BLOCK = 32
 def _ranked(values: Tensor, ids: Tensor, k: int) -> Tensor:
     """Columns of the k best. torch.topk breaks ties at will, so rank on one integer made of the value and the id."""
     bits = (values + 0.0).view(torch.int32)  # -0.0 becomes 0.0
-    keys = ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() << 32) - ids
+    # Read as integers, positive floats keep their order and negative ones reverse it. Flipping their bits mends that.
+    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    keys = (ordered.long() << 32) - ids
     if keys.device.type == "mps":  # before torch 2.13, its topk is wrong for int64
         return keys.cpu().topk(k).indices.to(keys.device)
     return keys.topk(k).indices

@@ -125,6 +125,6 @@ class _Probe:
         return float(torch.stack([errors.median() for errors in by_sequence]).max())
 
 
-def _change_last_bit(module: Any, inputs: Any, embeddings: Tensor) -> Tensor:
+def _change_last_bit(module: object, inputs: object, embeddings: Tensor) -> Tensor:
     signs = torch.randint(-1, 2, embeddings.shape, generator=torch.Generator().manual_seed(0)).to(embeddings)
     return embeddings + embeddings * signs * torch.finfo(embeddings.dtype).eps

@@ -17,7 +17,8 @@ def sparse_kl(logits: Tensor, ids: Tensor, logprobs: Tensor) -> Tensor:
     # Summing the others, rather than subtracting from 1, stays exact when the student's tail is tiny.
     student_tail = student.scatter(1, ids, torch.finfo(student.dtype).min).logsumexp(-1, keepdim=True)
     probs = logprobs.float().exp()
-    tail = (1 - probs.sum(-1, keepdim=True)).clamp(min=0) * (stored.sum(-1, keepdim=True) < logits.shape[-1])
+    tail = (1 - probs.sum(-1, keepdim=True)).clamp(min=0)
+    tail = tail.masked_fill(stored.sum(-1, keepdim=True) >= logits.shape[-1], 0)  # no token is left for a tail
     teacher = torch.cat([probs, tail], -1)
     teacher = teacher / teacher.sum(-1, keepdim=True)  # rounding for storage can leave a sum above 1
     buckets = torch.cat([student.gather(1, ids), student_tail], -1).masked_fill(teacher == 0, 0)
@@ -52,7 +53,8 @@ def distillation_loss(
     if not 0 <= alpha <= 1:
         raise KilnError(f"alpha: must be from 0 to 1, but is {alpha}.")
     cross_entropy, covered, kl = target_losses(logits, batch, with_kl=alpha > 0)
-    total = (cross_entropy * (1 - alpha * covered.float())).sum() + alpha * batch.get(
-        "teacher_temperature", 1.0
-    ) ** 2 * kl.sum()
-    return total / (max(len(cross_entropy), 1) if num_items is None else num_items)
+    from_labels = (cross_entropy * (1 - alpha * covered.float())).sum()
+    from_teacher = alpha * batch.get("teacher_temperature", 1.0) ** 2 * kl.sum()
+    if num_items is None:
+        num_items = max(len(cross_entropy), 1)
+    return (from_labels + from_teacher) / num_items

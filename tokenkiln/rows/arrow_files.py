@@ -1,16 +1,17 @@
 """Parquet and Arrow."""
 
+import math
 from collections.abc import Iterator
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenkiln.rows.values import EXACT, Number
+from tokenkiln.rows.values import EXACT, Located, Number
 from tokenkiln.util.errors import KilnError
 
 
-def read_columnar(file: IO[bytes], kind: str) -> Iterator[tuple[str, Any]]:
+def read_columnar(file: IO[bytes], kind: str) -> Iterator[Located]:
     number = 0
     try:
         for batch in _batches(file, kind):
@@ -47,7 +48,7 @@ def _plain(value: Any, kind: pa.DataType) -> Any:
         return {str(key): _plain(item, kind.item_type) for key, item in value}
     if isinstance(value, list):
         return [_plain(item, kind.value_type) for item in value]
-    if pa.types.is_float32(kind) and value == value:
+    if pa.types.is_float32(kind) and not math.isnan(value):
         return Number(pa.scalar(value, kind).cast(pa.string()).as_py())  # 0.1, not 0.10000000149
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")

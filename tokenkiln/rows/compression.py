@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO, cast
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -18,7 +18,7 @@ else:
 # Large dumps are packed with `zstd --long=31`, which readers refuse by default. pyarrow's cannot be told to accept it.
 _open_zstd = partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
 
-OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {
+OPENERS: dict[str, Callable[[IO[bytes]], object]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
@@ -30,4 +30,4 @@ ERRORS = (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError, lzma.LZMAError
 
 def decompressed(name: str, file: IO[bytes]) -> IO[bytes]:
     opener = OPENERS.get(PurePosixPath(name).suffix.lower())
-    return opener(file) if opener else file
+    return cast(IO[bytes], opener(file)) if opener else file

@@ -2,15 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, TextIO
 
 from tokenkiln.config.plans import RowsPlan
 from tokenkiln.rows.text_files import lines
-from tokenkiln.rows.values import EXACT, TOO_DEEP, missing_columns, parse
+from tokenkiln.rows.values import EXACT, TOO_DEEP, Located, Row, missing_columns, parse
 from tokenkiln.util.errors import KilnError, nearest
-
-Located = tuple[str, Any]  # where in the file, and the row
 
 
 def _broken(error: Exception, line: int) -> KilnError:
@@ -36,7 +34,7 @@ def read_json(file: TextIO, plan: RowsPlan) -> Iterator[Located]:
     """One document, or several in a row: many tools write JSON Lines under the name .json."""
     text = file.read()
     documents = _documents(text)
-    first = [document for _, document in zip(range(2), documents, strict=False)]
+    first = list(islice(documents, 2))
     if len(first) == 1:
         yield from ((f"row {i}", row) for i, row in enumerate(_rows(first[0][1], plan), 1))
     else:
@@ -75,7 +73,7 @@ def _rows(document: Any, plan: RowsPlan) -> Iterator[Any]:
             yield row
 
 
-def _squad_questions(article: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _squad_questions(article: Row) -> Iterator[Row]:
     """A row for each question, with the columns of the Hub's copy of SQuAD."""
     try:
         for paragraph in article["paragraphs"]:

@@ -9,9 +9,8 @@ from tokenkiln.config.schema import Reading
 from tokenkiln.rows import compression
 from tokenkiln.util.errors import KilnError, nearest
 
-_TYPES = {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet", "feather": "arrow", "text": "txt", "md": "txt"} | {
-    name: name for name in ("json", "jsonl", "csv", "tsv", "parquet", "arrow", "txt")
-}
+_TYPES = {name: name for name in ("json", "jsonl", "csv", "tsv", "parquet", "arrow", "txt")}  # by a file's ending
+_TYPES |= {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet", "feather": "arrow", "text": "txt", "md": "txt"}
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?)(\.|$)|~\$", re.IGNORECASE)
 
 

@@ -15,10 +15,10 @@ from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import RowsPlan
 from tokenkiln.rows import compression, synthetic
 from tokenkiln.rows.hub_files import Opener, hub_files
-from tokenkiln.rows.json_files import Located, read_json, read_jsonl
+from tokenkiln.rows.json_files import read_json, read_jsonl
 from tokenkiln.rows.listing import file_type, holds_rows, is_archive
 from tokenkiln.rows.text_files import Header, read_table, read_text
-from tokenkiln.rows.values import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Row, missing_columns, serialize, too_deep
+from tokenkiln.rows.values import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Located, Row, missing_columns, serialize, too_deep
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.hub import hub_errors
 
@@ -69,7 +69,8 @@ def _files(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[tuple[str
         folder = site.locate(plan.origin)
         openers = {name: partial(_open_local, folder / name) for name in plan.origin.files}
     for name, opener in openers.items():
-        for member, open_member in _members(name, opener, plan) if is_archive(name) else [(name, opener)]:
+        members = _members(name, opener, plan) if is_archive(name) else [(name, opener)]
+        for member, open_member in members:
             yield member, _read_file(member, open_member, plan, header)
 
 

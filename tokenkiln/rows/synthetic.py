@@ -45,6 +45,11 @@ _FAMILIES: dict[str, tuple[Callable[[random.Random, int], tuple[str, str]], str,
 }
 
 
+def _is_for_training(puzzle: str) -> bool:
+    """Three puzzles in four are."""
+    return hashlib.sha256(puzzle.encode()).digest()[0] >= 64
+
+
 def generate(spec: Synthetic, for_training: bool) -> Iterator[Row]:
     rng = random.Random(spec.seed)
     seen: set[str] = set()
@@ -54,13 +59,11 @@ def generate(spec: Synthetic, for_training: bool) -> Iterator[Row]:
         for _ in range(_ATTEMPTS):
             puzzle, answer = make(rng, depth)
             name = f"{family}: {puzzle}"
-            if name not in seen and (hashlib.sha256(name.encode()).digest()[0] >= 64) == for_training:
+            if name not in seen and _is_for_training(name) == for_training:
                 break
         else:
             raise KilnError(f"has run out of {family} puzzles of depth {depth}. Lower n, or add depths.")
         seen.add(name)
-        prompt = {"terse": f"{name} =", "question": question.format(puzzle), "command": command.format(puzzle)}[
-            template
-        ]
+        prompts = {"terse": f"{name} =", "question": question.format(puzzle), "command": command.format(puzzle)}
         about = {"family": family, "template": template, "depth": depth}
-        yield {"id": f"{family}-{number}", "prompt": prompt, "answer": answer, **about}
+        yield {"id": f"{family}-{number}", "prompt": prompts[template], "answer": answer, **about}

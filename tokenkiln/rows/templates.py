@@ -1,7 +1,7 @@
 """A task's Jinja templates over its rows. The row's values are data, and are never themselves rendered."""
 
 import re
-from typing import Any
+from collections.abc import Callable
 
 from jinja2 import StrictUndefined, TemplateError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -13,11 +13,18 @@ from tokenkiln.util.errors import KilnError
 _EXPRESSION = re.compile(r"\{\{((?:(?!\{\{|\}\}).)*)\}\}", re.DOTALL)
 
 
-def _finalize(value: Any) -> Any:
+def _finalize(value: object) -> object:
+    """Jinja would print null as None, and true as True."""
     return as_text(value) if value is None or isinstance(value, bool) else value
 
 
 _JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_finalize)
+
+
+def _compile(source: str) -> Callable[..., object]:
+    if sole := _EXPRESSION.fullmatch(source):
+        return _JINJA.compile_expression(sole[1], undefined_to_none=False)
+    return _JINJA.from_string(source).render
 
 
 class RowTemplate:
@@ -26,14 +33,13 @@ class RowTemplate:
     def __init__(self, key: str, source: str, renamed: dict[str, str]) -> None:
         try:
             names = meta.find_undeclared_variables(_JINJA.parse(source))
-            sole = _EXPRESSION.fullmatch(source)
-            self._run: Any = _JINJA.compile_expression(sole[1], False) if sole else _JINJA.from_string(source).render
+            self._run = _compile(source)
         except TemplateError as error:
             raise KilnError(f"{key}: not a valid Jinja template: {error}") from None
         self._key = key
         self.columns = {name: renamed.get(name, name) for name in sorted(names - {"subtask"})}
 
-    def __call__(self, row: Row, subtask: str) -> Any:
+    def __call__(self, row: Row, subtask: str) -> object:
         values = {name: cell(row, column) for name, column in self.columns.items()}
         try:
             value = self._run(subtask=subtask, **values)
@@ -43,13 +49,18 @@ class RowTemplate:
 
 
 def row_templates(key: str, items: Items, with_choices: bool) -> dict[str, RowTemplate]:
-    names = ["prompt", "answer", "description", *["choices"] * with_choices, *["family"] * bool(items.family)]
+    names = ["prompt", "answer", "description"]
+    if with_choices:
+        names.append("choices")
+    if items.family:
+        names.append("family")
     return {name: RowTemplate(f"{key}.{name}", getattr(items, name), items.fields) for name in names}
 
 
 def required_columns(key: str, items: Items, with_choices: bool) -> list[str]:
     templates = row_templates(key, items, with_choices).values()
     used = {name: column for template in templates for name, column in template.columns.items()}
-    for name in items.fields.keys() - {*used, "id", "family", *items.group_by}:
-        raise KilnError(f"{key}.fields.{name}: no template uses it. They use: {', '.join(used)}.")
+    for name in items.fields:
+        if name not in {*used, "id", "family", *items.group_by}:
+            raise KilnError(f"{key}.fields.{name}: no template uses it. They use: {', '.join(used)}.")
     return list(dict.fromkeys([*used.values(), *(items.fields.get(name, name) for name in items.group_by)]))

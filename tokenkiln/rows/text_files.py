@@ -4,10 +4,10 @@ import csv
 import re
 from collections.abc import Iterator
 from itertools import chain, groupby, islice
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
 from tokenkiln.config.plans import RowsPlan
-from tokenkiln.rows.values import MAX_ROW_CHARS, TOO_LARGE, fold
+from tokenkiln.rows.values import MAX_ROW_CHARS, TOO_LARGE, Located, fold
 from tokenkiln.util.errors import KilnError
 
 _DELIMITERS = ",;\t|"
@@ -28,20 +28,24 @@ def lines(file: TextIO) -> Iterator[str]:
         yield line
 
 
-def read_text(file: TextIO, plan: RowsPlan) -> Iterator[tuple[str, Any]]:
+def read_text(file: TextIO, plan: RowsPlan) -> Iterator[Located]:
     if plan.reading.sample_by == "document":
         yield "line 1", {"text": file.read(MAX_ROW_CHARS + 1)}
         return
     for blank, run in groupby(enumerate(lines(file), 1), key=lambda numbered: numbered[1].isspace()):
         if blank:
             continue
-        for part in [list(run)] if plan.reading.sample_by == "paragraph" else ([line] for line in run):
-            yield f"line {part[0][0]}", {"text": "".join(line for _, line in part).removesuffix("\n")}
+        if plan.reading.sample_by == "paragraph":
+            numbers, texts = zip(*run, strict=True)
+            yield f"line {numbers[0]}", {"text": "".join(texts).removesuffix("\n")}
+        else:
+            for number, line in run:
+                yield f"line {number}", {"text": line.removesuffix("\n")}
 
 
 def read_table(
     file: TextIO, plan: RowsPlan, usual: str = ",", given: Header | None = None
-) -> Iterator[tuple[str, Any]]:
+) -> Iterator[Located]:
     csv.field_size_limit(MAX_ROW_CHARS)
     rest = lines(file)
     top = list(islice(rest, _HEADER_WITHIN))
@@ -86,7 +90,11 @@ def _is_spaced(top: list[str], delimiter: str) -> bool:
 
 
 def _find_header(top: list[str], plan: RowsPlan, usual: str) -> tuple[int, str]:
-    """The line and delimiter that give most of the wanted columns, and then most columns. Above it lies a title."""
+    """The header's line, counted from 0, and its delimiter. Any lines above it are a title.
+
+    Each of the top lines is tried with each delimiter. The pair that names most of the wanted columns wins. Among
+    equals, a line that looks like a table goes before one that does not, then the earliest, then the one with most cells.
+    """
     wanted = [set(map(fold, option)) for option in plan.columns]
     declared = re.fullmatch(r"sep=(.)\n", top[0])  # Excel's hint
     delimiters = plan.reading.delimiter or (declared[1] if declared else usual + _DELIMITERS)

@@ -16,6 +16,7 @@ TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARS:,} characters for a row
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, which is the limit."
 
 Row = dict[str, Any]
+Located = tuple[str, object]  # where in a file, such as "line 7", and what stands there
 
 
 class Number(float):
@@ -50,6 +51,7 @@ def parse(line: str | bytes) -> Any:
 
 
 def _may_be_respelled(value: Any) -> bool:
+    """orjson is quick, but turns 1.10 into 1.1 and -0 into 0. A row with such a number is parsed again."""
     for item in value.values() if type(value) is dict else value:
         kind = type(item)
         if kind is float or (kind is int and item == 0) or (kind in (dict, list) and _may_be_respelled(item)):
@@ -57,7 +59,7 @@ def _may_be_respelled(value: Any) -> bool:
     return False
 
 
-def serialize(value: Any) -> bytes:
+def serialize(value: object) -> bytes:
     try:
         return orjson.dumps(value)
     except TypeError:  # a Number, a very large integer or a lone surrogate
@@ -73,13 +75,15 @@ def too_deep(value: Any, room: int = MAX_DEPTH) -> bool:
     return room == 0 or any(too_deep(item, room - 1) for item in items if isinstance(item, dict | list))
 
 
-def as_text(value: Any) -> str | None:
+def as_text(value: object) -> str | None:
     """A scalar as it was written. Null is empty; a list or an object is None."""
     if isinstance(value, str):
         return value
     if isinstance(value, bool):
         return "true" if value else "false"
-    return "" if value is None else None if isinstance(value, dict | list) else str(value)
+    if isinstance(value, dict | list):
+        return None
+    return "" if value is None else str(value)
 
 
 @lru_cache(maxsize=4096)

@@ -26,11 +26,8 @@ def evaluate(plan: EvaluatePlan, site: Site) -> None:
         raise KilnError(f"{predicted.path} was made for other items or another score. Run `dvc repro`.")
     scored = [_score(scorer, item, prediction, plan) for item, prediction in zip(items, predictions, strict=True)]
 
-    overall, extras, breakdowns = (
-        accuracy([item.correct for item in scored]),
-        scorer.summarize(scored),
-        _breakdowns(scored),
-    )
+    overall = accuracy([item.correct for item in scored])
+    extras, breakdowns = scorer.summarize(scored), _breakdowns(scored)
     metrics: dict[str, object] = {**msgspec.to_builtins(overall), **extras, "by_family": {}}
     for name, groups in breakdowns.items():
         metrics[f"by_{name}"] = {value: group.accuracy for value, group in groups.items()}

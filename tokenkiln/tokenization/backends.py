@@ -4,16 +4,20 @@ import base64
 import json
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import fastokens
+
+if TYPE_CHECKING:  # `format` forks its workers only while these have not been imported
+    import tiktoken
+    import tokenizers
 
 
 class HuggingFace:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def _load(self, text: str, controls_as_text: bool) -> Any:
+    def _load(self, text: str, controls_as_text: bool) -> "tokenizers.Tokenizer":
         import tokenizers
 
         loaded = tokenizers.Tokenizer.from_str(text)
@@ -21,15 +25,15 @@ class HuggingFace:
         return loaded
 
     @cached_property
-    def _whole(self) -> Any:
+    def _whole(self) -> "tokenizers.Tokenizer":
         return self._load(self._path.read_text(encoding="utf-8"), False)
 
     @cached_property
-    def _opening(self) -> Any:
+    def _opening(self) -> "tokenizers.Tokenizer":
         return self._load(self._path.read_text(encoding="utf-8"), True)
 
     @cached_property
-    def _inner(self) -> Any:
+    def _inner(self) -> "tokenizers.Tokenizer":
         """For text in the middle of other text, where a SentencePiece prefix space would be a stray one."""
         graph = json.loads(self._path.read_bytes())
         steps = {name: _without_prefix(graph[name]) for name in ("normalizer", "pre_tokenizer")}
@@ -48,19 +52,24 @@ class HuggingFace:
     def decode(self, ids: list[int]) -> str:
         return self._whole.decode(ids, skip_special_tokens=False)
 
-    def fast(self) -> Any:
+    def fast(self) -> fastokens.Tokenizer:
         return fastokens.Tokenizer.from_file(str(self._path))
 
 
 def _without_prefix(step: Any) -> Any:
+    """A part of tokenizer.json, less each of the three ways in which it can put a space before a text."""
     if isinstance(step, list):
-        return [
-            _without_prefix(item) for item in step if not (isinstance(item, dict) and item.get("type") == "Prepend")
-        ]
+        return [_without_prefix(item) for item in step if not _prepends(item)]
     if not isinstance(step, dict):
         return step
+    if _prepends(step):
+        return None
     off = {"prepend_scheme": "never", "add_prefix_space": False}
-    return None if step.get("type") == "Prepend" else {key: off.get(key, _without_prefix(step[key])) for key in step}
+    return {key: off[key] if key in off else _without_prefix(value) for key, value in step.items()}
+
+
+def _prepends(step: object) -> bool:
+    return isinstance(step, dict) and step.get("type") == "Prepend"
 
 
 class Tiktoken:
@@ -68,7 +77,7 @@ class Tiktoken:
         self._path, self._pattern, self._controls = path, pattern, controls
 
     @cached_property
-    def _encoding(self) -> Any:
+    def _encoding(self) -> "tiktoken.Encoding":
         import tiktoken
 
         words = self._path.read_bytes().split()
@@ -87,7 +96,7 @@ class Tiktoken:
     def decode(self, ids: list[int]) -> str:
         return self._encoding.decode(ids)
 
-    def fast(self) -> Any:
+    def fast(self) -> fastokens.Tokenizer:
         # fastokens recognises gpt2's pattern, and scans it without a regex, in its tokenizer.json form.
         if (twin := self._path.with_name("tokenizer.json")).exists():
             return fastokens.Tokenizer.from_file(str(twin))

@@ -100,13 +100,13 @@ def encode_exactly(tokenizer: Tokenizer, marked: Marked, strict: bool = True) ->
 
     def extend(tokens: list[int], position: int) -> None:
         ids.extend(tokens)
-        mask.extend([bisect_right(edges, position) % 2] * len(tokens))
+        is_target = bisect_right(edges, position) % 2  # an odd number of edges lies before a target
+        mask.extend([is_target] * len(tokens))
 
     for before, after in pairwise([None, *found, None]):
         start, end = before.end() if before else 0, after.start() if after else len(text)
-        if (
-            before and tokenizer.controls[before[0]].rstrip
-        ):  # it may swallow a header's newline, but not an answer's indent
+        if before and tokenizer.controls[before[0]].rstrip:
+            # That token swallows the whitespace after it. It may take a header's newline, but not an answer's indent.
             answers = [edges[i] for i in range(bisect_left(edges, start), bisect_left(edges, end)) if i % 2 == 0]
             start = min([end - len(text[start:end].lstrip()), *answers])
         if after and tokenizer.controls[after[0]].lstrip:

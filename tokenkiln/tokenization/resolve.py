@@ -82,7 +82,8 @@ def _name_tokens(plan: TokenizerPlan, named: dict[str, str], vocabulary: dict[st
             hint = nearest(chosen, [token for token in vocabulary if token[:1] in "<["][:500])
             raise KilnError(f'{plan.origin.key}.{name}: the tokenizer has no token "{chosen}". {hint}')
         found = chosen or named.get(name) or next((token for token in usual if token in vocabulary), None)
-        if not (found := found or named.get("eos_token")):
+        found = found or named.get("eos_token")  # the end token serves for padding too
+        if not found:
             raise KilnError(f"{plan.origin.key}: the tokenizer names no end token. Set {plan.origin.key}.eos_token.")
         named[name] = found
     return dict(sorted(named.items()))
@@ -134,14 +135,14 @@ def _tiktoken(plan: TokenizerPlan, site: Site, out: Path) -> tuple[TokenizerTrai
     return spec, [by_id.get(token, b"") for token in range(max(by_id) + 1)]
 
 
-def _characters() -> Any:
+def _characters() -> tokenizers.Tokenizer:
     vocabulary = {token: number for number, token in enumerate(["<|pad|>", "<|endoftext|>", *ALPHABET])}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     backend.decoder = tokenizers.decoders.Fuse()
     return backend
 
 
-def _load(plan: TokenizerPlan, site: Site) -> tuple[Any, Any]:
+def _load(plan: TokenizerPlan, site: Site) -> tuple[tokenizers.Tokenizer, Any]:
     """The `tokenizers` object and, where the files describe one, transformers' wrapper of it."""
     if plan.options.char:
         return _characters(), None
@@ -201,6 +202,7 @@ def _pieces(graph: dict[str, Any], vocabulary: dict[str, int]) -> tuple[list[byt
     """Each id's bytes, and whether joining them gives the text back, as it does not for WordPiece."""
     steps = json.dumps([graph["pre_tokenizer"], graph["decoder"]], ensure_ascii=False)
     byte_level, spaces = '"ByteLevel"' in steps, "\u2581" in steps
+    # A byte-level vocabulary spells each byte as one character: a visible byte as itself, and the others from U+0100 on.
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
     hidden = {256 + i: byte for i, byte in enumerate(sorted(set(range(256)) - set(visible)))}
     added = {token["content"] for token in graph["added_tokens"]}

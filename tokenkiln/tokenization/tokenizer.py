@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
 
+import fastokens
 import msgspec
 import numpy as np
 
@@ -46,7 +46,7 @@ class Tokenizer(Artifact[TokenizerManifest]):
         return HuggingFace(self.file("tokenizer.json"))
 
     @cached_property
-    def _fast(self) -> Any:
+    def _fast(self) -> fastokens.Tokenizer | None:
         try:
             return self.backend.fast() if self._use_fast else None
         except ValueError:
@@ -98,16 +98,16 @@ class Tokenizer(Artifact[TokenizerManifest]):
                 pass  # it refuses some bytes that the vocabulary lacks
             else:
                 if self._cross_checks:
-                    self._cross_check(texts)
+                    self._cross_check(self._fast, texts)
                 return np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")
         lists = self.backend.encode_batch(texts)
         return np.fromiter(chain.from_iterable(lists), "<u4"), np.cumsum([0, *map(len, lists)])
 
-    def _cross_check(self, texts: Sequence[str]) -> None:
+    def _cross_check(self, fast: fastokens.Tokenizer, texts: Sequence[str]) -> None:
         unusual = next((text for text in texts if not text.isascii()), texts[len(texts) // 2])
         sample = [text[:_CROSS_CHECKED_CHARS] for text in (texts[0], unusual, texts[-1])]
         expected = list(chain.from_iterable(self.backend.encode_batch(sample)))
-        if np.frombuffer(self._fast.encode_batch_flat(sample)[0], "<u4").tolist() != expected:
+        if np.frombuffer(fast.encode_batch_flat(sample)[0], "<u4").tolist() != expected:
             raise FastTokenizerDiffers
 
     def require_same_ids(self, other: "Tokenizer", key: str) -> None:

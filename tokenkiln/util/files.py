@@ -5,14 +5,13 @@ import json
 import os
 import uuid
 from pathlib import Path
-from typing import Any
 
 
-def to_json(value: Any) -> bytes:
+def to_json(value: object) -> bytes:
     return (json.dumps(value, indent=1, allow_nan=False) + "\n").encode()
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """SHA-256 of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
@@ -50,14 +49,15 @@ class HashCache:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._known: dict[str, list[Any]] = json.loads(path.read_bytes()) if path.exists() else {}
+        # A path → its size, its two times and its hash.
+        self._known: dict[str, list[int | str]] = json.loads(path.read_bytes()) if path.exists() else {}
 
     def sha256(self, file: Path) -> str:
         stat = file.stat()
         stamp = [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
         if self._known.get(str(file), [])[:3] != stamp:
             self._known[str(file)] = [*stamp, file_sha256(file)]
-        return self._known[str(file)][3]
+        return str(self._known[str(file)][3])
 
     def save(self) -> None:
         write_atomic(self._path, to_json(self._known))

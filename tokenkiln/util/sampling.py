@@ -14,11 +14,12 @@ def covering_subset(families: Sequence[Hashable], size: int | None, seed: int) -
     members: defaultdict[Hashable, list[tuple[float, int]]] = defaultdict(list)
     for index, family in enumerate(families):
         members[family].append((rng.random(), index))
-    ranked = [
-        (rank and (rank + 0.5) / len(group), draw, index)
-        for group in members.values()
-        for rank, (draw, index) in enumerate(sorted(group))
-    ]
+    # Each family is spread evenly from 0 to 1, with its first member at 0. The lowest places are taken.
+    ranked = []
+    for group in members.values():
+        for rank, (draw, index) in enumerate(sorted(group)):
+            place = (rank + 0.5) / len(group) if rank else 0
+            ranked.append((place, draw, index))
     return sorted(index for *_, index in sorted(ranked)[:size])
 
 

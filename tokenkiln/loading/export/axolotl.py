@@ -1,18 +1,17 @@
 """For axolotl's distillation loss, which pairs row i with the student's position i, and so with token i + 1."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tokenkiln.loading.export.base import NO_PROBABILITY, USUAL_COLUMNS, Selection, Table, by_position, nested
+from tokenkiln.loading.export.base import NO_PROBABILITY, USUAL_COLUMNS, Selection, Table, TableRow, by_position, nested
 
 
 def export(selection: Selection) -> Table:
     losses = {"axolotl has no tail bucket, so each row is renormalised over its entries."}
 
-    def rows() -> Iterator[dict[str, Any]]:
+    def rows() -> Iterator[TableRow]:
         for columns, ids, logprobs in by_position(selection, losses):
             stored = logprobs > -np.inf
             filled = stored.any(1)
@@ -26,7 +25,10 @@ def export(selection: Selection) -> Table:
             }
             yield columns | values
 
-    kinds = {"target_logprobs": pa.float32(), "target_token_ids": pa.int32(), "target_mask": pa.int8()}
-    return Table(
-        pa.schema([*USUAL_COLUMNS, *((name, nested(kind, 2)) for name, kind in kinds.items())]), rows(), losses
-    )
+    columns = [
+        *USUAL_COLUMNS,
+        ("target_logprobs", nested(pa.float32(), 2)),
+        ("target_token_ids", nested(pa.int32(), 2)),
+        ("target_mask", nested(pa.int8(), 2)),
+    ]
+    return Table(pa.schema(columns), rows(), losses)

@@ -1,16 +1,19 @@
 """What an exporter is given and gives back, and the layout that two distillation tools share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from tokenkiln.loading.dataset import PackedDataset
 from tokenkiln.loading.workspace import Workspace
 from tokenkiln.util.errors import KilnError
 
 NO_PROBABILITY = -1e4  # finite, since these tools multiply it by its own exponential
+
+Cell = np.ndarray | list[np.ndarray]  # a list holds arrays of different lengths
+TableRow = Mapping[str, Cell]
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Selection:
             raise KilnError("this format has no packed form. Leave out --packed.")
         return self.teacher
 
-    def dataset(self, teacher: str | None) -> Any:
+    def dataset(self, teacher: str | None) -> PackedDataset:
         if self.source:
             raise KilnError("this format holds a whole split of the pack. Leave out --source.")
         return self.workspace.dataset(self.split, teacher, packed=self.packed)
@@ -37,15 +40,18 @@ class Selection:
 @dataclass(frozen=True)
 class Table:
     schema: pa.Schema
-    rows: Iterator[dict[str, Any]]
-    losses: set[str]  # complete once the rows have been read
+    rows: Iterator[TableRow]
+    losses: set[str]  # sentences on what the layout cannot hold. Complete only once the rows have been read
 
 
 Exporter = Callable[[Selection], Table]
 
 
 def nested(kind: pa.DataType, depth: int) -> pa.DataType:
-    return pa.list_(nested(kind, depth - 1)) if depth else kind
+    """With a depth of 2, lists of lists of `kind`."""
+    for _ in range(depth):
+        kind = pa.list_(kind)
+    return kind
 
 
 def by_position(

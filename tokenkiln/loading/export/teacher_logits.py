@@ -5,12 +5,11 @@ Position i predicts token i + 1, and `responses_mask` marks the answer's own tok
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tokenkiln.loading.export.base import NO_PROBABILITY, Selection, Table, nested
+from tokenkiln.loading.export.base import NO_PROBABILITY, Selection, Table, TableRow, nested
 from tokenkiln.util.errors import KilnError
 
 _SCHEMA = pa.schema(
@@ -33,13 +32,13 @@ def export(selection: Selection) -> Table:
             f"this format holds raw logits, and the rows of {selection.teacher} come from a server, which gives no "
             "log-sum-exp to recover them with. Use another format, or a teacher with engine: transformers."
         )
-    losses = (
-        {f"only the {len(logits):,} examples that the teacher covers are written."}
-        if len(logits) < len(examples)
-        else set()
-    )
+    losses = set()
+    if len(logits) < len(examples):
+        losses.add(f"only the {len(logits):,} examples that the teacher covers are written.")
+    stored = "any position but the last" if logits.manifest.positions == "all" else "positions that predict a target"
+    losses.add(f"logits are stored for {stored}; other cells, and those below min_prob, hold {NO_PROBABILITY:g}.")
 
-    def entry(index: int) -> tuple[np.ndarray, ...]:
+    def entry(index: int) -> dict[str, np.ndarray]:
         example, rows, width = examples[index], logits[index], logits.manifest.top_k
         assert rows.logsumexp is not None
         ids, logprobs = rows.dense(width)
@@ -47,14 +46,16 @@ def export(selection: Selection) -> Table:
         values, positions = np.full(shape, NO_PROBABILITY, np.float32), np.zeros(shape, np.int32)
         raw = logits.manifest.temperature * (logprobs + rows.logsumexp[:, None])
         values[0, at], positions[0, at] = np.maximum(raw, NO_PROBABILITY), ids
-        stored = (
-            "any position but the last" if logits.manifest.positions == "all" else "positions that predict a target"
-        )
-        losses.add(f"logits are stored for {stored}; other cells, and those below min_prob, hold {NO_PROBABILITY:g}.")
-        return example.tokens.astype(np.int32), values, positions, example.mask == 1
+        return {
+            "input_ids": example.tokens.astype(np.int32),
+            "labels_logits_values": values,
+            "labels_logits_positions": positions,
+            "responses_mask": example.mask == 1,
+        }
 
-    def rows() -> Iterator[dict[str, Any]]:
-        for _, group in groupby(range(len(logits)), key=examples.groups.__getitem__):
-            yield dict(zip(_SCHEMA.names, map(list, zip(*map(entry, group), strict=True)), strict=True))
+    def rows() -> Iterator[TableRow]:
+        for _, questions in groupby(range(len(logits)), key=lambda index: examples.groups[index]):
+            entries = [entry(index) for index in questions]
+            yield {name: [each[name] for each in entries] for name in _SCHEMA.names}
 
     return Table(_SCHEMA, rows(), losses)

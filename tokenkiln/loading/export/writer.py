@@ -2,19 +2,18 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
 
-from tokenkiln.loading.export.base import Table
+from tokenkiln.loading.export.base import Cell, Table
 from tokenkiln.util.errors import KilnError
 
 _BATCH_BYTES = 2**26
 
 
-def _column(value: Any) -> pa.Array:
+def _column(value: Cell) -> pa.Array:
     """An array of one row, made without a Python object for each number."""
     if isinstance(value, list):
         return pa.ListArray.from_arrays([0, len(value)], pa.concat_arrays([_column(item) for item in value]))

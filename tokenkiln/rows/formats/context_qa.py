@@ -2,23 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 from tokenkiln.rows.formats.samples import Chat, Fields, RowFormat, Sample, exchange, text_of, unwrap_json
 from tokenkiln.util.errors import DroppedRow
 
 
-def _listed(value: Any) -> list[Any]:
+def _listed(value: object) -> list[object]:
     if isinstance(value, str) and value.lstrip().startswith("["):
         with suppress(DroppedRow):
             return unwrap_json(value, "")
     return value if isinstance(value, list) else [value]
 
 
-def _first_answer(answers: Any) -> Any:
+def _first_answer(answers: object) -> object:
+    """From {"text": [...]} as on the Hub, from [{"text": ...}] as in SQuAD's files, or from plain text."""
     if isinstance(answers, str) and answers.lstrip().startswith("{"):
         answers = unwrap_json(answers, "answers")
-    first = next(iter(_listed(answers.get("text") if isinstance(answers, dict) else answers)), None)
+    if isinstance(answers, dict):
+        answers = answers.get("text")
+    first = next(iter(_listed(answers)), None)
     return first.get("text") if isinstance(first, dict) else first
 
 

@@ -18,9 +18,14 @@ def _continuation(row: Fields) -> list[Chat | Passage]:
         raise DroppedRow("too short", f"{len(spaces) + 1} words")
     kept = min(len(spaces) + 1, options.max_words)
     asked = int(kept * options.prompt_fraction)
-    middle, end = spaces[asked - 1] if asked else -1, spaces[kept - 1] if kept <= len(spaces) else None
+    # spaces[n - 1] is the space after the first n words.
+    end = spaces[kept - 1] if kept <= len(spaces) else len(text)
+    if asked:
+        given, answer = text[: spaces[asked - 1]], text[spaces[asked - 1] + 1 : end]
+    else:
+        given, answer = "", text[:end]
     instruction = _WORDS_INSTRUCTION if options.instruction is None else options.instruction
-    return [Chat(exchange(instruction, text[: max(middle, 0)], text[middle + 1 : end]))]
+    return [Chat(exchange(instruction, given, answer))]
 
 
 CONTINUATION = RowFormat(("text",), (("text",),), _continuation)

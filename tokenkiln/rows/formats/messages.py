@@ -1,12 +1,17 @@
 """`messages`: chats in the OpenAI and transformers style, brought to the one form that templates expect."""
 
 import json
-from typing import Any
 
-from tokenkiln.rows.formats.samples import MALFORMED, Chat, Fields, RowFormat, text_of, unwrap_json
+from tokenkiln.rows.formats.samples import MALFORMED, Chat, Fields, Message, RowFormat, text_of, unwrap_json
+from tokenkiln.rows.values import Row
 from tokenkiln.util.errors import DroppedRow
 
-_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
+_ROLES = {
+    "system": "system",
+    "developer": "developer",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
     "human": "user",
     "gpt": "assistant",
     "chatgpt": "assistant",
@@ -20,16 +25,18 @@ _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "t
 _MAX_CALLS = 1000  # in one message
 
 
-def objects(value: Any, name: str) -> list[dict[str, Any]]:
+def objects(value: object, name: str) -> list[Row]:
+    """A list of objects. The list or its objects may be JSON text, and a single object needs no list around it."""
     value = unwrap_json(value, name)
-    items = [] if value is None else value if isinstance(value, list) else [value]
-    items = [unwrap_json(item, name) for item in items]
+    if value is None:
+        return []
+    items = [unwrap_json(item, name) for item in (value if isinstance(value, list) else [value])]
     if not all(isinstance(item, dict) for item in items):
         raise DroppedRow(MALFORMED, f"{name} is not a list of objects")
     return items
 
 
-def _call(call: dict[str, Any]) -> dict[str, Any]:
+def _call(call: Row) -> Row:
     function = call.get("function", call)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
         raise DroppedRow(MALFORMED, "a tool call has no name")
@@ -38,7 +45,7 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
     return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
 
 
-def _join_parts(message: dict[str, Any]) -> None:
+def _join_parts(message: Message) -> None:
     texts, reasoning, calls = [], [], []
     for part in message["content"]:
         part = part if isinstance(part, dict) else {"text": part}
@@ -59,7 +66,7 @@ def _join_parts(message: dict[str, Any]) -> None:
         message["tool_calls"] = calls
 
 
-def normalize(raw: dict[str, Any], reasoning_as: str | None) -> dict[str, Any]:
+def normalize(raw: Row, reasoning_as: str | None) -> Message:
     message = {key: value for key, value in raw.items() if value is not None}
     role = str(message.get("role", "")).strip().lower()
     if role not in _ROLES:
@@ -76,9 +83,9 @@ def normalize(raw: dict[str, Any], reasoning_as: str | None) -> dict[str, Any]:
         raise DroppedRow(MALFORMED, f"a {role} message has {len(calls)} tool calls")
     if calls:
         message["tool_calls"] = [_call(call) for call in calls]
-    for key in ("reasoning_content", "thinking", "reasoning") if reasoning_as else ():
-        if key in message:
-            message[str(reasoning_as)] = message.pop(key)
+    for key in ("reasoning_content", "thinking", "reasoning"):
+        if reasoning_as and key in message:
+            message[reasoning_as] = message.pop(key)
     return message
 
 

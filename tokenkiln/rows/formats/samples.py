@@ -10,11 +10,15 @@ from tokenkiln.util.errors import DroppedRow
 
 MALFORMED = "malformed"
 
+# Chat templates read any key that they like, so these stay the mappings that the user wrote.
+Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None
+
 
 @dataclass(slots=True)
 class Chat:
-    messages: list[dict[str, Any]]
-    tools: list[Any] | None = None
+    messages: list[Message]
+    tools: Tools = None
     group: str | None = None  # examples with the same group stay in one split
     cut: bool = False  # the last answer is incomplete, so no terminator may follow it
 
@@ -56,7 +60,7 @@ class RowFormat:
     convert: Callable[[Fields], Iterable[Sample]]
 
 
-def text_of(value: Any, name: str, needed: bool = True) -> str:
+def text_of(value: object, name: str, needed: bool = True) -> str:
     text = as_text(value)
     if text is None:
         raise DroppedRow(MALFORMED, f"{name} is a list or an object, not text")
@@ -65,7 +69,7 @@ def text_of(value: Any, name: str, needed: bool = True) -> str:
     return text
 
 
-def unwrap_json(value: Any, name: str) -> Any:
+def unwrap_json(value: object, name: str) -> Any:
     """A list or an object, which CSV files and many data sets hold as a JSON string."""
     if not isinstance(value, str):
         return value
@@ -78,7 +82,7 @@ def unwrap_json(value: Any, name: str) -> Any:
     return parsed
 
 
-def exchange(instruction: str, given: str, answer: str) -> list[dict[str, Any]]:
+def exchange(instruction: str, given: str, answer: str) -> list[Message]:
     """One user turn and its answer. The built-in templates lay out `instruction` and `input` themselves."""
     if instruction.strip() and given and not given.isspace():
         user = {"role": "user", "content": f"{instruction}\n\n{given}", "instruction": instruction, "input": given}

@@ -1,13 +1,14 @@
 """`sharegpt`: turns with `from` and `value`, including `function_call` and `observation`."""
 
-from typing import Any
-
 from tokenkiln.rows.formats.messages import normalize, objects
-from tokenkiln.rows.formats.samples import Chat, Fields, RowFormat
+from tokenkiln.rows.formats.samples import Chat, Fields, Message, RowFormat
+from tokenkiln.rows.values import Row
+
+_KEYS = {"from": "role", "value": "content"}
 
 
-def _message(turn: dict[str, Any]) -> dict[str, Any]:
-    message = {{"from": "role", "value": "content"}.get(key, key): value for key, value in turn.items()}
+def _message(turn: Row) -> Message:
+    message = {_KEYS.get(key, key): value for key, value in turn.items()}
     if str(message.get("role")).strip().lower() == "function_call":
         message |= {"role": "assistant", "content": "", "tool_calls": message.get("content")}
     return message

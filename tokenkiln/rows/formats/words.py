@@ -1,4 +1,4 @@
-"""Words as `str.split` finds them, without making an object for each: that was a quarter of formatting's time."""
+"""Words as `str.split` finds them, without making an object for each, which would take a quarter of `format`'s time."""
 
 import numpy as np
 
@@ -11,7 +11,8 @@ def single_spaced(text: str) -> tuple[str, np.ndarray]:
     narrow = text.isascii()
     codec = "ascii" if narrow else "utf-32-le"
     codes = np.frombuffer(text.encode(codec, "surrogatepass"), "u1" if narrow else "<u4")
-    suspects = (codes <= 32 if narrow else codes - 33 > 99).nonzero()[0]  # below 33 wraps around
+    # No character from 33 to 132 is a space. The subtraction is unsigned, so it turns codes below 33 into huge ones.
+    suspects = (codes <= 32 if narrow else codes - 33 > 99).nonzero()[0]
     found = codes[suspects]
     if np.count_nonzero(found != 32):
         spaces = _SPACE.take(found, mode="clip")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -22,6 +22,8 @@ from tokenkiln.util.errors import KilnError, choose, nearest
 GROUPS = ("sources", "teachers", "tasks", "models", "students")
 _ORIGINS = {"path", "repo", "synthetic"}
 
+Typed = dict[str, Any]  # settings as the user typed them, before they are checked
+
 
 class _DatesAsText(SafeConstructor):
     pass
@@ -33,7 +35,8 @@ _DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.cons
 def load_params(root: Path, overrides: Sequence[str] = ()) -> Params:
     user = _read(root / "params.yaml")
     try:
-        _override(user, overrides)
+        if overrides:
+            _override(user, overrides)
         _check_names(user)
         merged = _compose(root / "conf", user)
     except (HydraException, OmegaConfBaseException, HydraYAMLError) as error:
@@ -41,7 +44,7 @@ def load_params(root: Path, overrides: Sequence[str] = ()) -> Params:
     return validate(Params, merged)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> Typed:
     if not path.exists():
         raise KilnError(f"{path.parent} has no params.yaml. Run `tokenkiln init DIR` to make a workspace.")
     # YAML 1.2, as DVC reads it: to OmegaConf, `no` is false and `010` is 8.
@@ -56,15 +59,17 @@ def _read(path: Path) -> dict[str, Any]:
     return values
 
 
-def _override(user: dict[str, Any], overrides: Sequence[str]) -> None:
-    for override in OverridesParser.create().parse_overrides(list(overrides)) if overrides else ():
+def _override(user: Typed, overrides: Sequence[str]) -> None:
+    for override in OverridesParser.create().parse_overrides(list(overrides)):
         if override.is_sweep_override():
             raise KilnError(f"{override.input_line}: run sweeps with `dvc exp run --queue -S`.")
         *parents, last = override.key_or_group.split(".")
         node = user
         for parent in parents:
-            if not isinstance(node.get(parent), dict):
-                node[parent] = {"name": node[parent]} if parent == "template" and parent in node else {}
+            if parent == "template" and isinstance(node.get(parent), str):  # short for {name: ...}
+                node[parent] = {"name": node[parent]}
+            elif not isinstance(node.get(parent), dict):
+                node[parent] = {}
             node = node[parent]
         if not override.is_delete():
             node[last] = override.value()
@@ -74,7 +79,7 @@ def _override(user: dict[str, Any], overrides: Sequence[str]) -> None:
             del node[last]
 
 
-def _check_names(user: dict[str, Any]) -> None:
+def _check_names(user: Typed) -> None:
     for group in GROUPS:
         if not isinstance(user.get(group, {}), dict):
             raise KilnError(f"{group}: must map names to settings. Write `{group}: {{}}` to turn the group off.")
@@ -91,7 +96,7 @@ def _options(folder: Path) -> list[str]:
     return sorted({path.stem for path in folder.glob("*") if path.suffix in (".yaml", ".jinja")})
 
 
-def _compose(conf: Path, user: dict[str, Any]) -> Any:
+def _compose(conf: Path, user: Typed) -> Typed:
     choices = []
     template = user.get("template", {})
     user["template"] = template = dict(template) if isinstance(template, dict) else {"name": template}
@@ -113,7 +118,7 @@ def _compose(conf: Path, user: dict[str, Any]) -> Any:
         if task.keys() & {"path", "synthetic"}:  # a local copy replaces all that the preset says about the Hub
             for key in (*_ORIGINS, "revision", "name", "split", "fewshot_from"):
                 defaults.tasks[name].pop(key, None)
-    merged: Any = OmegaConf.to_container(OmegaConf.merge(defaults, literal(user)), resolve=True)
+    merged = cast(Typed, OmegaConf.to_container(OmegaConf.merge(defaults, cast(Typed, literal(user))), resolve=True))
     for task in merged.get("tasks", {}).values():
         shots = task.get("fewshot_from") if isinstance(task, dict) else None
         if isinstance(shots, dict) and not shots.keys() & _ORIGINS:  # another split of the task's own data

@@ -64,10 +64,14 @@ class Pins:
             return self._saved_files[name]
         target = self._root / given
         siblings = [other.name for other in target.parent.glob("*")][:1000]
-        hint = nearest(target.name, siblings)
-        hint = " ${...} is expanded only in conf/." if "${" in path else f" {hint}" if hint.startswith("Did") else ""
-        problem = "holds no file that can be used" if target.is_dir() else "does not exist"
-        raise KilnError(f'{key}{"" if key.endswith("chat_template") else ".path"}: "{path}" {problem}.{hint}')
+        problem = "holds no file that can be used." if target.is_dir() else "does not exist."
+        if "${" in path:
+            problem += " ${...} is expanded only in conf/."
+        elif (hint := nearest(target.name, siblings)).startswith("Did you mean"):
+            problem += f" {hint}"
+        if not key.endswith("chat_template"):
+            key += ".path"
+        raise KilnError(f'{key}: "{path}" {problem}')
 
 
 def repo_of(pin: str) -> str:

@@ -5,7 +5,6 @@ import hashlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tokenkiln.config import plans, schema
 from tokenkiln.config.schema import project
@@ -161,5 +160,5 @@ def _request(task: schema.Task) -> plans.RequestKind:
     return SCORERS[choose("score", task.score, SCORERS)].request
 
 
-def _with_args(template: schema.Template, args: dict[str, Any]) -> schema.Template:
+def _with_args(template: schema.Template, args: schema.Options) -> schema.Template:
     return dataclasses.replace(template, args=template.args | args)

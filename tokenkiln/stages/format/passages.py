@@ -15,7 +15,8 @@ def cut_passages(samples: list[Sample], plan: FormatPlan, tokenizer: Tokenizer) 
     instruction = plan.template.continue_instruction if options.instruction is None else options.instruction
     passages = {i: sample.text for i, sample in enumerate(samples) if isinstance(sample, Passage)}
     # A lone surrogate is only measured here. It stays in the text, and is reported when that is encoded.
-    raw = [text[: limit and limit * _CHARS_PER_TOKEN].encode(errors="replace") for text in passages.values()]
+    most_chars = limit * _CHARS_PER_TOKEN if limit else None
+    raw = [text[:most_chars].encode(errors="replace") for text in passages.values()]
     ids, offsets = tokenizer.encode_flat([data.decode() for data in raw])
     sizes = np.diff(tokenizer.array("piece_offsets.bin", "<i8"))
 
@@ -27,14 +28,14 @@ def cut_passages(samples: list[Sample], plan: FormatPlan, tokenizer: Tokenizer) 
         kept = min(end - start, limit or end - start)
         ends = np.cumsum(sizes[ids[start:end]])
         if tokenizer.spec.pieces_are_exact:
-            ends -= ends[-1] > len(data)  # a SentencePiece prefix space
+            if ends[-1] > len(data):  # SentencePiece has put a space before the text
+                ends -= 1
         else:
             ends = ends * len(data) // ends[-1]
-        middle, last = (
-            len(data[: ends[count - 1]].decode(errors="ignore"))
-            for count in (max(1, int(kept * options.prompt_fraction)), kept)
-        )
-        cut = kept < end - start or (limit is not None and len(text) > limit * _CHARS_PER_TOKEN)
+        asked = max(1, int(kept * options.prompt_fraction))
+        middle = len(data[: ends[asked - 1]].decode(errors="ignore"))  # in characters, where `ends` is in bytes
+        last = len(data[: ends[kept - 1]].decode(errors="ignore"))
+        cut = kept < end - start or (most_chars is not None and len(text) > most_chars)
         head, rest = text[:middle], text[middle : last if cut else None]
         result[i] = Chat(exchange(instruction, head, rest), cut=cut) if head.strip() else DroppedRow("too short")
     return result

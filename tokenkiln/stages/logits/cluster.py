@@ -72,7 +72,10 @@ def run_on_ray(label: str, works: Iterable[Work], sink: Sink, plan: TeacherPlan,
 
     address = site.runtime.ray_address or os.environ.get("RAY_ADDRESS")
     try:
-        ray.init(address) if address else ray.init("local", include_dashboard=False)
+        if address:
+            ray.init(address)
+        else:
+            ray.init("local", include_dashboard=False)
     except ConnectionError:
         raise KilnError(f"runtime.ray_address: no Ray cluster answers at {address}.") from None
     try:

@@ -16,7 +16,12 @@ _MAX_TOKENS, _MAX_ENTRIES = 2**18, 2**25
 
 
 def boundaries(groups: np.ndarray, shard_rows: int) -> list[int]:
-    """Cut before each run of equal groups whose hash is the lowest within half a shard on either side."""
+    """Where shards start, and the end. `groups` holds a hash for each example.
+
+    A shard starts at each example whose hash is the lowest within half a shard on either side. That depends only on
+    its neighbours, so adding a row far away moves no cut. Neighbours with one hash, such as questions on one context,
+    stay together.
+    """
     if not len(groups):
         return [0]
     starts = np.flatnonzero(np.append(True, groups[1:] != groups[:-1]))

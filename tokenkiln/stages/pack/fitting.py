@@ -10,8 +10,9 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
     rooms = 0  # bit r is set while some row has exactly r tokens free
     placed, n_rows = [], 0
     for length in lengths[order].tolist():
-        if enough := rooms >> length:
-            room = length + (enough & -enough).bit_length() - 1
+        if enough := rooms >> length:  # without the bits for rooms that are too small
+            lowest_bit = enough & -enough
+            room = length + lowest_bit.bit_length() - 1
             row = rows_with_room[room].pop()
             if not rows_with_room[room]:
                 rooms ^= 1 << room

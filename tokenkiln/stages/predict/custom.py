@@ -6,12 +6,12 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tokenkiln.artifacts.predictions import Prediction
 from tokenkiln.config.interpolation import literal
+from tokenkiln.config.schema import Options
 from tokenkiln.stages.predict.endings import Endings
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
@@ -35,7 +35,7 @@ class GenerationRequest:
 
 def generate_with(
     key: str,
-    settings: dict[str, Any],
+    settings: Options,
     root: Path,
     prompts: Sequence[np.ndarray],
     tokenizer: Tokenizer,

@@ -29,9 +29,8 @@ def tokenize(tokenizer: Tokenizer, prompts: list[Marked], continuations: list[li
         for text, encoded in zip(texts, encode_all(tokenizer, texts), strict=True):
             if isinstance(encoded, DroppedRow):
                 lossy += 1
-                encoded = encode_exactly(
-                    tokenizer, replace(text, text=text.text.encode(errors="replace").decode()), strict=False
-                )
+                without_surrogates = replace(text, text=text.text.encode(errors="replace").decode())
+                encoded = encode_exactly(tokenizer, without_surrogates, strict=False)
                 encoded = with_bos(tokenizer, encoded) if text.add_bos else encoded
             ids, mask = encoded
             sequences.append(ids[mask == 1] if text.edges else ids)

@@ -13,7 +13,9 @@ _PLAIN_SUFFIX = "\n\nAnswer:\n"
 class PromptRenderer:
     def __init__(self, plan: PretokenizePlan, tokenizer: Tokenizer, templates: dict[str, str]) -> None:
         self._plan, self._tokenizer = plan, tokenizer
-        self.mode = ("chat" if templates else "plain") if plan.mode == "auto" else plan.mode
+        self.mode = plan.mode
+        if self.mode == "auto":
+            self.mode = "chat" if templates else "plain"
         if self.mode == "chat" and not templates:
             raise KilnError(
                 f"tasks.{plan.task}.mode: chat needs a chat template, and the tokenizer of {plan.model} has none. "

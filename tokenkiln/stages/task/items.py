@@ -2,7 +2,6 @@
 
 import string
 from pathlib import PurePosixPath
-from typing import Any
 
 from tokenkiln.artifacts.tasks import TaskItem
 from tokenkiln.config.plans import TaskPlan
@@ -77,13 +76,13 @@ class ItemMaker:
         return next(iter(found.values()))
 
 
-def _text(value: Any, name: str) -> str:
+def _text(value: object, name: str) -> str:
     if (text := as_text(value)) is None:
         raise KilnError(f"{name} is a list or an object, not text.")
     return text
 
 
-def _choices(value: Any) -> list[str]:
+def _choices(value: object) -> list[str]:
     try:
         value = EXACT.decode(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

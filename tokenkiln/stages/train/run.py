@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from transformers import TrainingArguments
 
 from tokenkiln.artifacts.folder import writing
 from tokenkiln.artifacts.packed import SPLITS, Packed
@@ -138,7 +139,7 @@ def _load(plan: TrainPlan, site: Site, tokenizer: Tokenizer, packed: Packed) -> 
     return model
 
 
-def _arguments(plan: TrainPlan, side: Path, device: torch.device) -> Any:
+def _arguments(plan: TrainPlan, side: Path, device: torch.device) -> TrainingArguments:
     dtype = pick_dtype(plan.model.loading.dtype, device)
     precision = {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
     fixed = {
@@ -169,6 +170,5 @@ def _held_out(
             sums += torch.stack([cross_entropy.sum(), kl.sum()]).cpu()
             counts += torch.tensor([len(cross_entropy), len(kl)])
             advance(1)
-    return {
-        metric: float(total / n) for metric, total, n in zip(("val_loss", "val_kl"), sums, counts, strict=True) if n
-    }
+    means = zip(("val_loss", "val_kl"), sums, counts, strict=True)
+    return {metric: float(total / count) for metric, total, count in means if count}

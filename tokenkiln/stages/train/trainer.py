@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from tokenkiln.loading.loss import distillation_loss
 
@@ -28,7 +28,7 @@ class _PlacedArguments(TrainingArguments):
         return device
 
 
-def arguments_on(device: torch.device, **options: Any) -> Any:
+def arguments_on(device: torch.device, **options: object) -> TrainingArguments:
     if device.type != "cuda" or not device.index:
         return TrainingArguments(**options)
     os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)  # where accelerate puts the model and the batches
@@ -59,14 +59,14 @@ def isolates_packed_examples(model: Any) -> bool:
 
 
 class DistillingTrainer(Trainer):
-    def __init__(self, alpha: float, **options: Any) -> None:
+    def __init__(self, alpha: float, **options: object) -> None:
         super().__init__(callbacks=[_Checkpoints()], **options)
         self._alpha = alpha
         self.model_accepts_loss_kwargs = True  # the loss is divided by all accumulated batches' targets
 
     def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
+        self, model: Any, inputs: Mapping[str, Tensor], return_outputs: bool = False, num_items_in_batch: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
         logits = student_logits(model, inputs)
         loss = distillation_loss(logits, inputs, self._alpha, num_items_in_batch)
         if self.args.average_tokens_across_devices and num_items_in_batch is not None:
@@ -78,14 +78,14 @@ class _Checkpoints(TrainerCallback):
     def __init__(self) -> None:
         self._saved = time.monotonic()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         overdue = time.monotonic() - self._saved > _SAVE_EVERY_S
         control.should_save = (control.should_save or overdue) and state.global_step < state.max_steps
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         control.should_save = control.should_save and state.global_step < state.max_steps
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         """Older checkpoints go only once this one is whole."""
         newest = Path(args.output_dir) / f"checkpoint-{state.global_step}"
         (newest / _COMPLETE).touch()

@@ -4,7 +4,8 @@ import os
 import re
 from dataclasses import dataclass
 
-from tokenkiln.tokenization.chat.template import ChatTemplate, Message
+from tokenkiln.rows.formats.samples import Message
+from tokenkiln.tokenization.chat.template import ChatTemplate
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tokenkiln.tokenization.chat.template import Message, Tools
+from tokenkiln.rows.formats.samples import Message, Tools
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
 _TAG = "90718263545"
@@ -40,11 +40,14 @@ def mark(kind: int, number: int) -> str:
     return f"{_TAG}{kind}{number:07d}"
 
 
-def strings(value: Any) -> Iterator[str]:
+def strings(value: object) -> Iterator[str]:
+    """Every string in a JSON value, keys included."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from strings([*value.keys(), *value.values()])
+    elif isinstance(value, list):
+        for item in value:
             yield from strings(item)
 
 
@@ -100,14 +103,16 @@ class Marker:
         if role == "system" and not style.mark_system:
             return message
         opening = mark(OPEN, owner) if role != "assistant" or style.mark_answer_starts else ""
-        for key in TEXT_KEYS if style.mark_text_beside_calls or "tool_calls" not in message else ():
-            if isinstance(message.get(key), str) and (message[key].strip() or role == "tool"):
-                message[key] = _wrap(message[key], opening, mark(CLOSE, owner))
+        if style.mark_text_beside_calls or "tool_calls" not in message:
+            for key in TEXT_KEYS:
+                if isinstance(message.get(key), str) and (message[key].strip() or role == "tool"):
+                    message[key] = _wrap(message[key], opening, mark(CLOSE, owner))
         for key in REASONING_KEYS:
             if isinstance(message.get(key), str) and message[key].strip():
                 message[key] = _wrap(message[key], mark(REASONING, owner), "")
-        for number, call in enumerate(message.get("tool_calls", ()) if style.mark_call_names else ()):
-            call["function"]["name"] += mark(CALL, owner * 1000 + number)
+        if style.mark_call_names:
+            for number, call in enumerate(message.get("tool_calls", ())):
+                call["function"]["name"] += mark(CALL, owner * 1000 + number)
         return message
 
     def read(self, rendered: str) -> tuple[str, list[Event], frozenset[int]]:

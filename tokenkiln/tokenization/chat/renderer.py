@@ -1,4 +1,21 @@
-"""One method for every template: render with marks, find the turns, and accept only what equals a plain render."""
+"""The mask finder: where the assistant's turns lie in the text that any chat template makes of a conversation.
+
+A template does not say which part of its output came from which message. Take this render of "Hi" and "Hello":
+
+    <user>Hi</s><bot>Hello</s>
+
+1. The conversation is rendered again with a mark around each message's text (`marks`). Here [1 and 1] stand for marks:
+
+       <user>[0Hi0]</s><bot>[1Hello1]</s>
+
+   That render is trusted only if, with the marks taken out, it equals the first.
+2. The messages before the answer are rendered as a prompt, which gives `<user>[0Hi0]</s><bot>`. The answer's turn
+   starts where that prompt ends (`turns`).
+3. The turn runs through the first terminator after its text. A few made-up conversations have shown that this
+   template's terminator is `</s>` (`habits`).
+
+So the targets are `Hello</s>`. `tokenization.masking` then turns those characters into tokens.
+"""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +26,8 @@ from tokenkiln.config.schema import Template
 from tokenkiln.tokenization.chat import marks
 from tokenkiln.tokenization.chat.habits import learn
 from tokenkiln.tokenization.chat.marks import Marker, Style
-from tokenkiln.tokenization.chat.template import ChatTemplate, Message, Tools
+from tokenkiln.rows.formats.samples import Message, Tools
+from tokenkiln.tokenization.chat.template import ChatTemplate
 from tokenkiln.tokenization.chat.turns import UNMASKABLE, Render, TurnFinder
 from tokenkiln.tokenization.masking import Marked
 from tokenkiln.tokenization.tokenizer import Tokenizer
@@ -33,7 +51,10 @@ Spans = dict[int, tuple[int, int]]  # an assistant message's index → its chara
 
 @dataclass(frozen=True)
 class _Skeleton:
-    """The render of a conversation of some shape, with a slot for each text."""
+    """The render of a conversation of some shape, with a slot for each text: ["<user>", slot, "</s><bot>", slot, "</s>"].
+
+    Finding turns takes several renders, and most rows share a few shapes. So it is done once for each shape.
+    """
 
     parts: list[str]  # the template's own text, with a slot at every odd index
     slots: list[tuple[int, str]]  # message and key
@@ -89,6 +110,7 @@ class Renderer:
         render, marker, marked, marked_tools = next(self._renders(messages, tools, text))
 
         def lead(i: int) -> str:
+            """What the template writes after the earlier messages' text when it asks for message i."""
             asked, events, _ = marker.read(self.template.render(marked[:i], marked_tools, ask=True))
             rest = asked[max((event.position for event in events), default=0) :]
             if i and messages[i - 1]["role"] == "assistant":  # that turn's span already holds its terminator
@@ -104,7 +126,7 @@ class Renderer:
         return spans, render.literals, sorted(finder.notes)
 
     def _fill_skeleton(self, messages: list[Message], text: str) -> tuple[Spans, list[str]] | None:
-        """Most rows share a few shapes. If one's skeleton, filled in, is the real render, its turns are known."""
+        """If the skeleton of this conversation's shape, filled in, is the real render, then its turns are known."""
         shape = tuple((message["role"], *message) for message in messages)
         if shape not in self._skeletons and len(self._skeletons) < _MAX_SKELETONS:
             self._skeletons[shape] = self._skeleton(messages)

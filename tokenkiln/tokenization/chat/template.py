@@ -3,7 +3,7 @@
 import json
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jinja2
 import jinja2.ext
@@ -11,6 +11,7 @@ from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenkiln.config.schema import Template
+from tokenkiln.rows.formats.samples import Message, Tools
 from tokenkiln.util.errors import DroppedRow, KilnError
 
 REFUSED = "the template refuses it"
@@ -18,8 +19,6 @@ NO_CHAT_TEMPLATE = (
     "template: the tokenizer has no chat template. "
     "Set template to instruction, alpaca or raw, or name a file in tokenizer.chat_template."
 )
-Message = dict[str, Any]
-Tools = list[Any] | None
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset(("first", "last", "index", "index0"))
 
@@ -37,7 +36,7 @@ class _Generation(jinja2.ext.Extension):
 class _Sandbox(ImmutableSandboxedEnvironment):
     """The same rules, with a short cut for `message.role` and `loop.first`, whose checks took most of a render."""
 
-    def getattr(self, obj: Any, attribute: str) -> Any:
+    def getattr(self, obj: object, attribute: str) -> object:
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute]
         if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
@@ -50,7 +49,11 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
 ) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tokenkiln.tokenization.chat import marks
 from tokenkiln.tokenization.chat.habits import Habits
 from tokenkiln.tokenization.chat.marks import CALL, CLOSE, OPEN, REASONING, Event, Style
-from tokenkiln.tokenization.chat.template import Message
+from tokenkiln.rows.formats.samples import Message
 from tokenkiln.util.errors import DroppedRow
 
 UNMASKABLE = "its turns cannot be told apart in the template's output"
@@ -37,13 +37,8 @@ class TurnFinder:
         lead: Callable[[int], str],
     ) -> None:
         """`lead(i)` is the text that follows the last message before i when the model is asked for message i."""
-        self._messages, self._render, self._habits, self._controls, self._lead = (
-            messages,
-            render,
-            habits,
-            controls,
-            lead,
-        )
+        self._messages, self._render, self._habits = messages, render, habits
+        self._controls, self._lead = controls, lead
         self._leads: dict[tuple[str, str], str] = {}
         self.notes: set[str] = set()
         self._marks: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
@@ -90,7 +85,7 @@ class TurnFinder:
             else:
                 name = call["function"]["name"]
                 at = self._render.text.find(name, max([cursor, *calls, *self._closes_before_turn(i)]))
-                found = [at + len(name)] * (at >= 0)
+                found = [at + len(name)] if at >= 0 else []
             if not found:
                 raise DroppedRow(LOST_CALL, f"message {i + 1} (assistant)")
             calls += found
@@ -131,7 +126,7 @@ class TurnFinder:
 
     def _end(self, i: int, last: int) -> int:
         text = self._render.text
-        following = bisect_left(self._opens, last + (last in self._marks[OPEN, i]))
+        following = bisect_left(self._opens, last + 1 if last in self._marks[OPEN, i] else last)
         limit = self._opens[following] if following < len(self._opens) else len(text)
         found = []
         for terminator in self._habits.terminators:
@@ -147,4 +142,4 @@ class TurnFinder:
             raise DroppedRow(UNMASKABLE, f"message {i + 1} has no terminator")
         self.notes.add("the template writes no terminator after an answer")
         trailing = message["content"][len(message["content"].rstrip()) :]
-        return last + len(trailing) * text.startswith(trailing, last)
+        return last + len(trailing) if text.startswith(trailing, last) else last
