@@ -49,7 +49,7 @@ class Settings:
             return {name: _with_text_keys(value) for name, value in values.items()}
 
         schema = handler.resolve_ref_schema(handler(source))
-        return _before(tidy, schema | {"strict": False})  # type: ignore[arg-type, operator]  # so that it takes a dict
+        return _before(tidy, schema | {"strict": False})  # type: ignore[operator]  # so that it takes a dict
 
 
 def _with_text_keys(value: object) -> object:

@@ -30,8 +30,9 @@ def _adapter(kind: type) -> TypeAdapter:
 
 def validate(kind: type[SomeSettings], values: object, key: str = "") -> SomeSettings:
     """`key` is where `values` stand in params.yaml."""
+    settings_class: type = kind
     try:
-        return _adapter(kind).validate_python([values])[0]
+        return _adapter(settings_class).validate_python([values])[0]
     except ValidationError as error:
         raise KilnError(_message(error.errors()[0], key)) from None
 

@@ -43,9 +43,7 @@ def read_text(file: TextIO, plan: RowsPlan) -> Iterator[Located]:
                 yield f"line {number}", {"text": line.removesuffix("\n")}
 
 
-def read_table(
-    file: TextIO, plan: RowsPlan, usual: str = ",", given: Header | None = None
-) -> Iterator[Located]:
+def read_table(file: TextIO, plan: RowsPlan, usual: str = ",", given: Header | None = None) -> Iterator[Located]:
     csv.field_size_limit(MAX_ROW_CHARS)
     rest = lines(file)
     top = list(islice(rest, _HEADER_WITHIN))
@@ -93,7 +91,7 @@ def _find_header(top: list[str], plan: RowsPlan, usual: str) -> tuple[int, str]:
     """The header's line, counted from 0, and its delimiter. Any lines above it are a title.
 
     Each of the top lines is tried with each delimiter. The pair that names most of the wanted columns wins. Among
-    equals, a line that looks like a table goes before one that does not, then the earliest, then the one with most cells.
+    equals, a line that looks like a table goes before one that does not, then the earliest, then the widest.
     """
     wanted = [set(map(fold, option)) for option in plan.columns]
     declared = re.fullmatch(r"sep=(.)\n", top[0])  # Excel's hint

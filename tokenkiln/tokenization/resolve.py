@@ -168,7 +168,7 @@ def _hugging_face(plan: TokenizerPlan, site: Site, out: Path) -> tuple[Tokenizer
     probe = backend.encode("a", add_special_tokens=True)
     bos_id = probe.ids[0] if len(probe.ids) > 1 and probe.special_tokens_mask[0] else None
     if bos_id is not None:
-        named.setdefault("bos_token", backend.id_to_token(bos_id))
+        named.setdefault("bos_token", probe.tokens[0])
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
     backend.add_special_tokens([token for token in named.values() if token not in added])
 
@@ -202,7 +202,7 @@ def _pieces(graph: dict[str, Any], vocabulary: dict[str, int]) -> tuple[list[byt
     """Each id's bytes, and whether joining them gives the text back, as it does not for WordPiece."""
     steps = json.dumps([graph["pre_tokenizer"], graph["decoder"]], ensure_ascii=False)
     byte_level, spaces = '"ByteLevel"' in steps, "\u2581" in steps
-    # A byte-level vocabulary spells each byte as one character: a visible byte as itself, and the others from U+0100 on.
+    # A byte-level vocabulary spells a visible byte as itself, and the others as characters from U+0100 on.
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
     hidden = {256 + i: byte for i, byte in enumerate(sorted(set(range(256)) - set(visible)))}
     added = {token["content"] for token in graph["added_tokens"]}

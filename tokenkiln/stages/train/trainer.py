@@ -65,7 +65,11 @@ class DistillingTrainer(Trainer):
         self.model_accepts_loss_kwargs = True  # the loss is divided by all accumulated batches' targets
 
     def compute_loss(
-        self, model: Any, inputs: Mapping[str, Tensor], return_outputs: bool = False, num_items_in_batch: Tensor | None = None
+        self,
+        model: Any,
+        inputs: Mapping[str, Tensor],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
         logits = student_logits(model, inputs)
         loss = distillation_loss(logits, inputs, self._alpha, num_items_in_batch)

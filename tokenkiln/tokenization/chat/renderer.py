@@ -23,10 +23,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from tokenkiln.config.schema import Template
+from tokenkiln.rows.formats.samples import Message, Tools
 from tokenkiln.tokenization.chat import marks
 from tokenkiln.tokenization.chat.habits import learn
 from tokenkiln.tokenization.chat.marks import Marker, Style
-from tokenkiln.rows.formats.samples import Message, Tools
 from tokenkiln.tokenization.chat.template import ChatTemplate
 from tokenkiln.tokenization.chat.turns import UNMASKABLE, Render, TurnFinder
 from tokenkiln.tokenization.masking import Marked
@@ -51,7 +51,7 @@ Spans = dict[int, tuple[int, int]]  # an assistant message's index → its chara
 
 @dataclass(frozen=True)
 class _Skeleton:
-    """The render of a conversation of some shape, with a slot for each text: ["<user>", slot, "</s><bot>", slot, "</s>"].
+    """The render of a conversation of some shape, with a slot for each text: <user>SLOT</s><bot>SLOT</s>.
 
     Finding turns takes several renders, and most rows share a few shapes. So it is done once for each shape.
     """

@@ -7,10 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tokenkiln.rows.formats.samples import Message
 from tokenkiln.tokenization.chat import marks
 from tokenkiln.tokenization.chat.habits import Habits
 from tokenkiln.tokenization.chat.marks import CALL, CLOSE, OPEN, REASONING, Event, Style
-from tokenkiln.rows.formats.samples import Message
 from tokenkiln.util.errors import DroppedRow
 
 UNMASKABLE = "its turns cannot be told apart in the template's output"
