@@ -16,6 +16,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     HF_DATASETS_CACHE=f"{_HOME.name}/datasets",
+    HF_MODULES_CACHE=f"{_HOME.name}/modules",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="dummy-key-id",
     AWS_SECRET_ACCESS_KEY="dummy-secret-key",

@@ -1,6 +1,5 @@
 """Models and tokenizers in the forms in which they are published, through the product's own loader."""
 
-import io
 import json
 import shutil
 import sys
@@ -14,7 +13,7 @@ import torch
 import transformers
 from support.architectures import MULTIMODAL, ROUTES, build, plain_greedy, plain_logits
 from support.kiln import CHARS, pairs
-from support.models import char_ids, save_tiny, scripted
+from support.models import char_ids, save_sentencepiece, save_tiny, scripted
 
 from tokenkiln import KilnError
 from tokenkiln.engines import local
@@ -188,15 +187,7 @@ def test_chat_templates_in_their_own_files(kiln, folder):
 
 @pytest.fixture
 def pieces(tmp_path):
-    """A folder with a SentencePiece model and the name of its class."""
-    model = io.BytesIO()
-    texts = (f"{row['prompt']}{row['answer']} Hello" for row in pairs(200))
-    options = {"vocab_size": 300, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=texts, model_writer=model, **options)
-    (tmp_path / "pieces").mkdir()
-    (tmp_path / "pieces/tokenizer.model").write_bytes(model.getvalue())
-    (tmp_path / "pieces/tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
-    return tmp_path / "pieces"
+    return save_sentencepiece(tmp_path / "pieces")
 
 
 def test_a_sentencepiece_model_is_converted(kiln, pieces):

@@ -205,7 +205,8 @@ def test_under_dvc_an_edit_reuses_shards_and_holds_the_server_to_them(kiln, fold
 
     kiln.source(pairs(60, 1000))  # so that no shard is reused
     server.model, honest = build(seed=1), server.model
-    assert "disagrees with the results stored earlier" in kiln.shell("dvc", "repro", "logits", ok=False)
+    kiln.repro("logits", ok=False)
+    assert "disagrees with the results stored earlier" in kiln.output
     kiln.source([*rows[:-1], rows[-1] | {"answer": " edited"}])
     server.model, server.bodies = honest, []
     kiln.repro("logits")

@@ -36,7 +36,7 @@ def test_rows_and_predictions_agree_with_the_local_ones(kiln, shared, url):
             "runtime": {"servers": [url]},
         }
     )
-    kiln.repro()
+    kiln.real_repro()
     assert "warning: teachers.served" not in kiln.output
     largest = 0
     for source in sources:

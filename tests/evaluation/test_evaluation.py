@@ -12,6 +12,8 @@ from support.models import char_ids, load, save_tiny, scripted
 from transformers import AutoTokenizer
 
 from tokenkiln import KilnError
+from tokenkiln.artifacts.predictions import Prediction
+from tokenkiln.artifacts.tasks import TaskItem
 from tokenkiln.config.schema import Decoding, Scoring, Synthetic
 from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.rows.synthetic import generate
@@ -37,6 +39,11 @@ def evaluate(kiln, model, rows=ROWS, only=None, params=None, **task):
 def prompts(kiln, model, rows=ROWS, params=None, **task):
     evaluate(kiln, model, rows, "tokenizer task pretokenize", params, **task)
     return [prompt.input_ids.tolist() for prompt in kiln.ws.prompts("m", "k")]
+
+
+def exact_match(prediction, answers, **settings):
+    item = TaskItem(id="1", description="", prompt="?", groups={}, answers=answers)
+    return SCORERS["exact_match"].score(item, prediction, Scoring(**settings))
 
 
 def test_predictions_and_metrics(kiln, tiny):
@@ -203,11 +210,9 @@ def test_special_tokens_are_not_skipped_into_a_match(kiln):
     tokenizer = Tokenizer(kiln.data / "tokenizer")
     endings = Endings(tokenizer, Decoding(stop=["END"]), ["<|im_end|>"], [])
     said = endings.read(tokenizer.backend.encode_batch(["4<|im_start|>2<|im_end|>"])[0])
-    assert SCORERS["exact_match"].score({"answers": ["42"]}, said, Scoring()) == {
-        "prediction": "4<|im_start|>2",
-        "correct": False,
-    }
-    assert endings.read(tokenizer.backend.encode_batch(["Eden END x"])[0]) == {"text": "Eden ", "ended": "stop"}
+    scored = exact_match(said, ["42"])
+    assert (scored.prediction, scored.correct) == ("4<|im_start|>2", False)
+    assert endings.read(tokenizer.backend.encode_batch(["Eden END x"])[0]) == Prediction(text="Eden ", ended="stop")
 
 
 def test_the_templates_terminator_stops_generation_though_it_is_not_eos(kiln, tmp_path):
@@ -236,10 +241,7 @@ def test_the_templates_terminator_stops_generation_though_it_is_not_eos(kiln, tm
     ],
 )
 def test_extraction_and_normalising(text, settings, correct):
-    assert (
-        SCORERS["exact_match"].score({"answers": ["Lyon", "Paris"]}, {"text": text}, Scoring(**settings))["correct"]
-        is correct
-    )
+    assert exact_match(Prediction(text=text), ["Lyon", "Paris"], **settings).correct is correct
 
 
 def loglikelihood(model, prompt, ending):
@@ -314,9 +316,8 @@ def test_the_custom_generator_example(kiln):
     shutil.copy(REPO / "examples/custom_generator/swapper.py", kiln.root)
     kiln.run((REPO / "examples/custom_generator/params.yaml").read_text())
     metrics, records = kiln.ws.metrics("swapper", "puzzles"), kiln.lines("eval/swapper/puzzles/records.jsonl")
-    assert (
-        metrics["by_depth"]["1"] == 1 > metrics["by_depth"]["3"]
-    )  # three swaps sort three items, but four not always five
+    # Three swaps sort three items, but four do not always sort five.
+    assert metrics["by_depth"]["1"] == 1 > metrics["by_depth"]["3"]
     assert metrics["edits_per_token"] == pytest.approx(
         np.mean([record["numbers"]["edits_per_token"] for record in records])
     )

@@ -164,7 +164,8 @@ def test_trainer_and_accelerate_take_the_card_that_was_asked_for(monkeypatch, tm
 
 
 def test_the_gpu_check_runs_on_a_cpu_without_the_pipelines_packages(tmp_path):
-    absent = "dvc hydra omegaconf datasets pyarrow orjson msgspec aiohttp fastokens tiktoken xxhash zstandard ruamel"
+    absent = "dvc hydra omegaconf datasets pyarrow orjson msgspec aiohttp fastokens tiktoken xxhash ruamel"
+    absent += " backports.zstd pydantic"
     code = f"import sys; sys.modules.update(dict.fromkeys({absent.split()}))\n"
     code += "from benchmarks.teacher_gpu import main; main()"
     command = [sys.executable, "-c", code, "--smoke", "--out", tmp_path / "check.json"]

@@ -44,6 +44,13 @@ def spy(monkeypatch, model, name, limit=None, error=None):
     return sizes
 
 
+def greedy_until_multiple(model, prompt, count, divisor):
+    """The plain continuation, through its first id that the divisor divides."""
+    tokens = plain_greedy(model, prompt, count)
+    ends = [place + 1 for place, token in enumerate(tokens) if token % divisor == 0]
+    return tokens[: min(ends, default=count)]
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ROUTES)
 def test_scores_and_generations_equal_a_plain_forward_pass(name, device):
@@ -56,9 +63,7 @@ def test_scores_and_generations_equal_a_plain_forward_pass(name, device):
 
     prompts = sequences(1, count=7)
     results = dict(Generator(model, 6, lambda tokens: tokens[-1] % 5 == 0, Budget(model, 64, 200))(prompts))
-    for index, prompt in enumerate(prompts):
-        expected = plain_greedy(reference, prompt, 6)
-        assert results[index] == expected[: next((i + 1 for i, token in enumerate(expected) if token % 5 == 0), 6)]
+    assert results == {i: greedy_until_multiple(reference, prompt, 6, 5) for i, prompt in enumerate(prompts)}
 
 
 @pytest.mark.parametrize("name", [*WINDOWED, "deepseek_v3"])
@@ -122,7 +127,8 @@ def test_shared_prefixes_are_computed_once_and_rows_retire(llama, monkeypatch):
     prompts = [np.append(np.full(100, 5 + i // 20), [10 + i, 7]) for i in range(40)]
     results = dict(Generator(model, 5, lambda tokens: tokens[-1] % 3 == 0, Budget(model, cache_tokens=7 * 8))(prompts))
     assert sum(passes) == 2 * 100 + 40 * 2 + sum(len(tokens) - 1 for tokens in results.values())
-    assert all(results[i] == plain_greedy(llama[1], prompts[i], len(results[i])) for i in range(40))
+    assert results == {i: greedy_until_multiple(llama[1], prompt, 5, 3) for i, prompt in enumerate(prompts)}
+    assert len({len(tokens) for tokens in results.values()}) > 2
 
 
 def test_a_long_example_needs_neither_all_logits_nor_all_masks(llama, monkeypatch):
@@ -161,9 +167,7 @@ def test_generation_goes_on_with_fewer_rows_when_memory_runs_out(llama, monkeypa
     results = list(Generator(model, 8, lambda tokens: tokens[-1] % 7 == 0)(prompts))
     assert steps[2] > 3
     assert sorted(index for index, _ in results) == list(range(20))
-    for index, tokens in results:
-        assert tokens == plain_greedy(llama[1], prompts[index], len(tokens))
-        assert len(tokens) == 8 or tokens[-1] % 7 == 0
+    assert dict(results) == {i: greedy_until_multiple(llama[1], prompt, 8, 7) for i, prompt in enumerate(prompts)}
 
 
 def test_generation_through_transformers_is_retried_smaller(monkeypatch):

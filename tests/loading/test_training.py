@@ -145,7 +145,10 @@ def test_the_loss_equals_a_dense_kl_over_the_same_buckets(seed, spread, k):
     for row, count in enumerate(counts):
         logprobs[row, count:] = -torch.inf
         order = teacher[row].argsort(descending=True)
-        for bucket in [*order[:count, None], *[order[count:]] * (count < 12)]:
+        buckets = list(order[:count, None])
+        if count < 12:
+            buckets.append(order[count:])
+        for bucket in buckets:
             p, q = (values.double().softmax(0)[bucket].sum() for values in (teacher[row], student[row]))
             expected = expected + p * (p / q).log()
     ours = sparse_kl(student, ids, logprobs).sum()
@@ -233,7 +236,7 @@ def test_trl_trains_on_an_export_with_our_loss(kiln, tiny, packed):
     from trl import SFTConfig, SFTTrainer
 
     ws = prepare(kiln, tiny)
-    kiln.cli("export", "out", *["--packed"] * packed)
+    kiln.cli("export", "out", *(["--packed"] if packed else []))
     rows = datasets.load_from_disk(kiln.root / "out")
     options = {
         "packing": False,

@@ -63,6 +63,7 @@ def test_a_format_1_workspace_opens():
     assert (ws.decode(example.tokens), example.mask.tolist()) == ("abc<|endoftext|>", [0, 0, 1, 1])
     assert [ws.decode(ids[:1]) for ids in ws.teacher("t", "s")[0].ids] == ["c", "<|endoftext|>"]
     assert ws.teacher("t", "s")[0].actual is None
+    assert dict(ws.examples("s").manifest) == json.loads((VERSION_1 / "data/formatted/s/manifest.json").read_text())
     item = ws.dataset("train", "t")[0]
     assert (item["boundaries"].tolist(), item["teacher_ids"][:, 0].tolist()) == (
         [0, 4, 7],

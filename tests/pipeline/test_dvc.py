@@ -15,10 +15,10 @@ SECRET = "Which zebra quartz vault opens under the ninth violet moon of the harv
 
 
 def teammate(kiln, folder, *remote):
-    """A fresh clone with no caches, whose Hub is a closed port."""
-    kiln.shell("dvc", "remote", "add", "--default", "--force", "shared", *remote or [folder / "remote"])
+    """A fresh clone with no caches. For the processes that it starts, the Hub is a closed port."""
+    kiln.dvc("remote", "add", "--default", "--force", "shared", *remote or [folder / "remote"])
     kiln.commit()
-    kiln.shell("dvc", "push", "--run-cache")
+    kiln.dvc("push", "--run-cache")
     kiln.shell("git", "clone", "-q", ".", folder / "elsewhere/clone")
     other = Kiln(folder / "elsewhere/clone")
     other.env = {
@@ -70,24 +70,24 @@ def test_only_what_a_change_touches_runs_again(kiln, tiny, tmp_path):
     assert kiln.repro() - {"report"} == {"download@b", "format@b", "logits@t-b", "pack", "evaluate@m-k"}
 
     other = teammate(kiln, tmp_path)
-    other.shell("dvc", "pull", "data/packed", "data/logits/t/a", "data/logits/t/b")
+    other.dvc("pull", "data/packed", "data/logits/t/a", "data/logits/t/b")
     assert not (other.data / "formatted").exists()
     assert (
         other.ws.dataset("train", "t")[0]["teacher_ids"].tolist()
         == kiln.ws.dataset("train", "t")[0]["teacher_ids"].tolist()
     )
-    assert other.repro("--pull") == set()
+    assert other.repro(pull=True) == set()
     assert tree(other.data / "report") == tree(kiln.data / "report")
     assert other.shell("git", "status", "--porcelain") == ""
     edit(other, lambda params: params["pack"].update(seq_len=96))
-    assert other.repro("--pull") == {"pack", "report"}
+    assert other.repro(pull=True) == {"pack", "report"}
 
     # With nothing in its own cache, a teammate who edits a row takes the other shards from the remote.
     other.shell("git", "checkout", ".")
     shutil.rmtree(other.root / ".dvc/cache")
     other.shell("git", "clean", "-xfdq", "data")
     other.write("a.jsonl", [*pairs(100), {"prompt": "edited", "answer": "row"}, *pairs(99, 101)])
-    assert other.repro("--pull") == {"download@a", "format@a", "logits@t-a", "pack", "report"}
+    assert other.repro(pull=True) == {"download@a", "format@a", "logits@t-a", "pack", "report"}
     shards, computed = map(int, re.search(r"in (\d+) shards \((\d+) computed\)", other.output).groups())
     assert computed <= 3 < 15 <= shards
     assert not list(other.data.glob(".work/**/*.safetensors"))
@@ -108,7 +108,7 @@ def test_a_private_task_reaches_neither_git_nor_the_remote(kiln, tmp_path):
     kiln.params(CHARS | {"sources": {"s": kiln.source(pairs(9))}, "tasks": tasks, "models": models})
     kiln.repro()
     other = teammate(kiln, tmp_path)
-    assert other.repro("--pull") == set()
+    assert other.repro(pull=True) == set()
     assert other.ws.metrics("m", "k")["accuracy"] == 0.5
 
     ids = kiln.ws.prompts("m", "k")[0].input_ids[:12]
@@ -128,9 +128,10 @@ def test_a_private_task_reaches_neither_git_nor_the_remote(kiln, tmp_path):
     assert len(tree(tmp_path / "remote")) > 20
     assert [secret for secret in secrets for content in shared if secret in content] == []
     edit(other, lambda params: params.update(pack={"seq_len": 64}))
-    assert other.repro("--pull") == {"pack", "report"}
+    assert other.repro(pull=True) == {"pack", "report"}
     edit(other, lambda params: params["tasks"]["k"].update(ignore_case=True))
-    assert "private task" in other.shell("dvc", "repro", ok=False)
+    other.repro(ok=False)
+    assert "private task" in other.output
 
 
 def test_s3_and_a_teammate_with_no_hub(kiln, tmp_path):
@@ -150,12 +151,12 @@ def test_s3_and_a_teammate_with_no_hub(kiln, tmp_path):
             }
         )
         kiln.repro()
-        kiln.shell("dvc", "config", "--project", "remote.shared.url", "s3://team/kiln")
+        kiln.dvc("config", "--project", "remote.shared.url", "s3://team/kiln")
         kiln.env = {"AWS_ENDPOINT_URL": url}
         other = teammate(kiln, tmp_path, "s3://team/kiln")
         other.env |= kiln.env
         (tmp_path / "outside.jsonl").unlink()
-        assert other.repro("--pull") == set()
+        assert other.real_repro("--pull") == set()
         assert other.texts() == kiln.texts()
         assert not any(os.environ["AWS_SECRET_ACCESS_KEY"].encode() in content for content in tree(other.root).values())
     finally:
@@ -195,7 +196,7 @@ def test_an_edit_or_a_second_run_during_a_run_changes_nothing(kiln):
     print("second run:", second.returncode, second.stderr)
 """
     kiln.write("stages/format.py", (kiln.root / "stages/format.py").read_text() + meddle)
-    kiln.repro("pack")
+    kiln.real_repro("pack")
     assert re.search(r"second run: [1-9].*busy", kiln.output, re.DOTALL)
     assert kiln.json("packed/manifest.json")["seq_len"] == 64
     assert kiln.repro("pack") == {"pack"}
@@ -214,8 +215,7 @@ def test_a_student_goes_through_its_own_stages(kiln, tiny):
     assert "data/eval/u/k/metrics.json" in kiln.shell("dvc", "metrics", "show")
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_runs_the_same_job(kiln, tmp_path, origin):
+def test_an_installed_copy_runs_the_same_job(kiln, tmp_path):
     def run(*command):
         subprocess.run([str(word) for word in command], check=True, capture_output=True, cwd=tmp_path)
 
@@ -223,14 +223,10 @@ def test_an_installed_copy_runs_the_same_job(kiln, tmp_path, origin):
     shutil.copytree(REPO, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "tests", "data", "dist"))
     shutil.copytree(REPO / "data/sample", source / "data/sample")
     shutil.copy(REPO / ".gitignore", source)
-    if origin == "wheel":
-        run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", "dist", source)
-        package = next((tmp_path / "dist").iterdir())
-    else:
-        run("git", "init", source)
-        Kiln(source).commit()
-        package = f"git+file://{source}"
-    run(
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", "dist", source)
+    run("git", "init", source)
+    Kiln(source).commit()
+    install = [
         sys.executable,
         "-m",
         "pip",
@@ -238,10 +234,11 @@ def test_an_installed_copy_runs_the_same_job(kiln, tmp_path, origin):
         "--no-deps",
         "--no-index",
         "--no-build-isolation",
-        "--target",
-        "site",
-        package,
-    )
+        "--no-compile",
+    ]
+    run(*install, "--target", "site", next((tmp_path / "dist").iterdir()))
+    run(*install, "--target", "from_git", f"git+file://{source}")
+    assert tree(tmp_path / "from_git/tokenkiln") == tree(tmp_path / "site/tokenkiln")
     shutil.rmtree(source)
     assert {path.name.partition("-")[0] for path in (tmp_path / "site").iterdir()} == {"tokenkiln", "bin"}
 
@@ -258,7 +255,7 @@ def test_an_installed_copy_runs_the_same_job(kiln, tmp_path, origin):
     assert params == (REPO / "params.yaml").read_text()
     light = re.sub(r"(teachers|models):\n.*\n", r"\1: {}\n", params)
     made.params(light)
-    assert "report" in made.repro()
+    assert "report" in made.real_repro()
     kiln.run(light)
     assert tree(made.data / "packed") == tree(kiln.data / "packed")
     assert tree(made.data / "plans") == tree(kiln.data / "plans")

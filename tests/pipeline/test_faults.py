@@ -6,13 +6,17 @@ import sys
 import time
 
 import numpy as np
+import psutil
 import pytest
+from support import faults
 from support.architectures import build
 from support.kiln import CHARS, Kiln, pairs, tree
 from support.models import save_tiny
 
 from tokenkiln import KilnError
+from tokenkiln.artifacts.examples import Examples
 from tokenkiln.artifacts.folder import drafting
+from tokenkiln.artifacts.packed import Packed
 from tokenkiln.artifacts.site import Site
 from tokenkiln.commands.verify import verify_workspace
 
@@ -31,24 +35,6 @@ OUTPUTS = {
     "evaluate u-k": "eval/u/k",
     "report": "report",
 }
-# Dies by SIGKILL at the nth time that it renames something under data/ into place.
-KILLED = """
-import os, runpy, sys
-left = int(sys.argv.pop(1))
-def hook(event, args):
-    global left
-    notes = ("site.json", "hashes.json", "-setup")
-    if event == "os.rename" and "/data/" in str(args[1]) and not str(args[1]).endswith(notes):
-        left -= 1
-        left or os.kill(os.getpid(), 9)
-sys.addaudithook(hook)
-runpy.run_module("stages." + sys.argv.pop(1), run_name="__main__")
-"""
-LIMITED = """
-import resource, runpy, sys
-resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-runpy.run_module("stages." + sys.argv.pop(1), run_name="__main__")
-"""
 
 
 @pytest.fixture(scope="module")
@@ -77,39 +63,52 @@ def test_kill_9_in_each_stage(finished, copy, stage, capsys):
     output, name = copy.data / OUTPUTS[stage], stage.split()[0]
     whole = tree(output)
     shutil.rmtree(output)
-    with copy.start(
-        sys.executable, "-c", KILLED, {"logits": 4, "configure": 3}.get(name, 1), *stage.split()
-    ) as process:
-        said = process.communicate()[0]
-    assert process.returncode == -signal.SIGKILL, said
+    renames = {"logits": 4, "configure": 3}.get(name, 1)
+    code, said = faults.run_stage_with(copy, stage.split(), faults.kill_at_rename, renames)
+    assert code == -signal.SIGKILL, said
     assert name == "configure" or not output.exists()
+    assert name == "configure" or unfinished(copy)
     copy.run(finished[1], name)
-    assert tree(output) == whole
+    assert (tree(output), unfinished(copy)) == (whole, [])
     resumed = {"logits": f"({len(whole) - 4} computed)", "train": "resuming from checkpoint-2", "predict": "4 resumed"}
-    assert resumed.get(name, name) in capsys.readouterr().out
+    if name in resumed:
+        assert resumed[name] in capsys.readouterr().out
+
+
+def unfinished(kiln):
+    return [*kiln.data.glob(".work/drafts/*"), *kiln.data.glob(".work/resume/*")]
 
 
 def test_format_workers_die_with_their_parent(kiln):
-    import psutil
-
-    kiln.run(
-        CHARS | {"sources": {"s": kiln.source(pairs(1000) * 200)}, "runtime": {"workers": 3}}, "download tokenizer"
-    )
+    kiln.run(CHARS | {"sources": {"s": kiln.source(pairs(1000) * 70)}, "runtime": {"workers": 3}}, "download tokenizer")
     with kiln.start(sys.executable, "-m", "stages.format", "s") as process:
-        while process.poll() is None and len(children := psutil.Process(process.pid).children()) < 2:
-            time.sleep(0.05)
-        process.kill()
-        process.communicate(timeout=60)  # ends only once the workers have closed the pipe too
-    assert process.returncode == -signal.SIGKILL
-    assert children
+        parent = psutil.Process(process.pid)
+        while len(workers := parent.children()) < 2:
+            assert process.poll() is None, process.communicate()[0]
+            time.sleep(0.005)
+        parent.suspend()  # so that it cannot tell them to stop
+        assert all(is_alive(worker) for worker in workers)
+        parent.kill()
+    deadline = time.monotonic() + 30
+    while any(is_alive(worker) for worker in workers):
+        assert time.monotonic() < deadline, "a worker outlived its parent"
+        time.sleep(0.01)
+    assert not (kiln.data / "formatted/s").exists()
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 @pytest.mark.parametrize("stage", ["download s", "format s", "pack", "logits t-s", "train u"])
 def test_a_full_disk(finished, copy, stage):
-    """A limit on file size fails writes as a full disk does, and needs no mount."""
     output = copy.data / OUTPUTS[stage]
     before = tree(output)
-    assert "the disk is full" in copy.shell(sys.executable, "-B", "-c", LIMITED, *stage.split(), ok=False)
+    code, said = faults.run_stage_with(copy, stage.split(), faults.limit_file_size, 1000)
+    assert (code, "the disk is full" in said) == (1, True), said
     assert tree(output) == before
     copy.run(finished[1], stage.split()[0])
     assert tree(output) == before
@@ -124,7 +123,10 @@ def test_a_flipped_cut_or_missing_file_is_always_noticed(copy, capsys):
         content = path.read_bytes()
         middle = len(content) - 20 if path.name == "manifest.json" else len(content) // 2
         for damaged in (content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :], content[:-2], None):
-            path.unlink() if damaged is None else path.write_bytes(damaged)
+            if damaged is None:
+                path.unlink()
+            else:
+                path.write_bytes(damaged)
             assert not verify_workspace(copy.root, 0), path
         path.write_bytes(content)
     assert "FAULT data/packed" in capsys.readouterr().out
@@ -151,14 +153,15 @@ def test_readers_and_stages_refuse_damaged_input(finished, copy):
     ],
 )
 def test_verify_finds_wrong_content_under_right_checksums(copy, capsys, folder, name, dtype, value, fault):
-    files, manifest = tree(copy.data / folder), copy.json(f"{folder}/manifest.json")
+    reader = Packed if folder == "packed" else Examples
+    files, manifest = tree(copy.data / folder), reader(copy.data / folder).manifest
     array = np.frombuffer(files[name], dtype).copy()
     array[0] = value
-    with drafting(copy.data / folder, copy.root / "draft", manifest["kind"]) as draft:
+    with drafting(copy.data / folder, copy.root / "draft", manifest.kind) as draft:
         for file, content in (files | {name: array.tobytes()}).items():
             if file != "manifest.json":
                 (draft.path / file).write_bytes(content)
-        draft.manifest.update({key: value for key, value in manifest.items() if key not in ("files", "checksum")})
+        draft.manifest = manifest
     assert not verify_workspace(copy.root, 0)
     assert fault in capsys.readouterr().out
 

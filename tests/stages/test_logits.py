@@ -104,7 +104,7 @@ def test_the_stage_says_its_route_and_the_manifest_records_it(kiln, tmp_path, ca
 def test_shards_without_actual_are_reused_beside_new_ones(kiln, tiny):
     whole = teach(kiln, tiny, pairs(30), shard_rows=8)
     first = whole.manifest["shards"][0]
-    tensors, facts = safetensors.torch.load_file(whole.path / first["file"]), dict(whole.shard(0).facts)
+    tensors, facts = safetensors.torch.load_file(whole.path / first["file"]), json.loads(whole.shard(0).facts.to_json())
     del tensors["actual"], facts["route"]
     old = safetensors.torch.save(tensors, {"tokenkiln": json.dumps(facts)})
     kiln.write(f"data/.work/resume/logits-t-s/{hashlib.sha256(old).hexdigest()}-{first['file']}", old)

@@ -104,7 +104,7 @@ def test_the_split_follows_content(kiln):
 def test_duplicates_go_across_sources(kiln):
     other_mask = {"prompt": "Say 0", "answer": " twice 0 0"}
     packed = pack(kiln, {"a": kiln.source(pairs(5)), "b": kiln.source([*pairs(4, 3), other_mask], name="b.jsonl")})
-    removed = sorted((entry["source"], entry["row"], entry["detail"]) for entry in packed.records("removed.jsonl"))
+    removed = sorted((entry.source, entry.row, entry.detail) for entry in packed.removals())
     assert removed == [("b", 1, "of a row 4"), ("b", 2, "of a row 5")]
 
 
@@ -118,10 +118,10 @@ QUESTIONS = [
 ]
 
 
-@pytest.mark.parametrize("where", ["template", "rows"])
-def test_decontamination_finds_quotes_and_ignores_boilerplate(kiln, where):
-    rows = [{"prompt": BOILERPLATE * (where == "rows") + question, "answer": "x"} for question in QUESTIONS]
-    task = {"path": kiln.write("task.jsonl", rows), "prompt": BOILERPLATE * (where == "template") + "{{ prompt }}"}
+@pytest.mark.parametrize(("in_rows", "in_template"), [(BOILERPLATE, ""), ("", BOILERPLATE)], ids=["rows", "template"])
+def test_decontamination_finds_quotes_and_ignores_boilerplate(kiln, in_rows, in_template):
+    rows = [{"prompt": in_rows + question, "answer": "x"} for question in QUESTIONS]
+    task = {"path": kiln.write("task.jsonl", rows), "prompt": in_template + "{{ prompt }}"}
     quoting = [
         "Solve: " + QUESTIONS[0].upper().replace(",", " ;\n"),
         BOILERPLATE + QUESTIONS[2][:-1],
@@ -130,11 +130,11 @@ def test_decontamination_finds_quotes_and_ignores_boilerplate(kiln, where):
     clean = [BOILERPLATE + "What is the time?", "A farmer has twelve geese and no ducks.", "Hello there"]
     sources = {"s": kiln.source([{"prompt": text, "answer": " ok"} for text in quoting + clean])}
     extra = {"tokenizer": SMOL, "template": "chat", "tasks": {"k": task}}
-    removed = list(pack(kiln, sources, extra, seq_len=256).records("removed.jsonl"))
-    assert [(entry["row"], entry["detail"]) for entry in removed] == [
+    removed = pack(kiln, sources, extra, seq_len=256).removals()
+    assert [(entry.row, entry.detail) for entry in removed] == [
         (row, f"quotes item {item} of task k") for row, item in [(1, 1), (2, 3), (3, 4)]
     ]
-    assert not list(pack(kiln, sources, extra, seq_len=256, decontaminate=False).records("removed.jsonl"))
+    assert not pack(kiln, sources, extra, seq_len=256, decontaminate=False).removals()
 
 
 def test_a_source_missing_after_a_partial_pull_fails_the_pack(kiln):

@@ -1,10 +1,13 @@
 """A real two-node Ray cluster on loopback."""
 
+import json
 import os
+import shutil
 import signal
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -20,6 +23,21 @@ cluster.add_node(**node)
 open("address.tmp", "w").write(cluster.address)
 os.rename("address.tmp", "address")
 time.sleep(600)
+"""
+# A worker loads its model when it gets its first shard. The first to do so leaves its process id, and never answers.
+STUCK = """
+import os
+import time
+from transformers import LlamaForCausalLM
+
+class Model(LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        try:
+            os.symlink(str(os.getpid()), {claim!r})
+        except FileExistsError:
+            return
+        time.sleep(600)
 """
 
 
@@ -57,32 +75,37 @@ def cluster():
                     member.kill()
 
 
-def test_the_output_equals_the_local_one_though_a_worker_is_killed(kiln, tiny, cluster):
+def test_the_output_equals_the_local_one_though_a_worker_is_killed(kiln, tiny, cluster, tmp_path):
     address, kiln.env, head = cluster
     assert address.startswith("127.0.0.1:")
-    params = CHARS | {
-        "sources": {"s": kiln.source(pairs(2000))},
-        "teachers": {"t": {"path": tiny, "top_k": 4, "shard_rows": 4}},
-    }
+    folder, claim = shutil.copytree(tiny, tmp_path / "m"), tmp_path / "claim"
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoModelForCausalLM": "stuck.Model"}}))
+    (folder / "stuck.py").write_text(STUCK.format(claim=str(claim)))
+    teacher = {"path": folder, "top_k": 4, "shard_rows": 4, "trust_remote_code": True}
+    params = CHARS | {"sources": {"s": kiln.source(pairs(60))}, "teachers": {"t": teacher}}
+    claim.touch()
     kiln.run(params)
-    local = tree(kiln.data / "logits/t/s")
+    claim.unlink()
+    local, shards = tree(kiln.data / "logits/t/s"), len(kiln.ws.teacher("t", "s").manifest.shards)
     kiln.run(params | {"runtime": {"engine": "ray", "ray_address": address, "threads": 1}}, "")
 
-    def workers():
-        found = []
-        for member in head.children(recursive=True):
-            try:
-                found += [member] * member.cmdline()[0].startswith("ray::Worker")
-            except (psutil.Error, IndexError):
-                continue
-        return found
-
     with kiln.start(sys.executable, "-m", "stages.logits", "t-s") as process:
-        wait_for(lambda: list(kiln.data.glob(".work/resume/*/*.safetensors")), process)
-        both = workers()
-        assert len({worker.ppid() for worker in both}) == 2  # one under each node's raylet
-        both[0].kill()
+        # The other worker does all but the two shards that the stuck one was given.
+        wait_for(lambda: len(list(kiln.data.glob(".work/resume/*/*.safetensors"))) == shards - 2, process)
+        stuck = psutil.Process(int(os.readlink(claim)))
+        assert len({worker.ppid() for worker in workers(head)}) == 2  # one under each node's raylet
+        stuck.kill()
         output = process.communicate(timeout=300)[0]
     assert process.returncode == 0, output
     assert "a Ray worker died" in output
     assert tree(kiln.data / "logits/t/s") == local
+
+
+def workers(head):
+    found = []
+    for member in head.children(recursive=True):
+        with suppress(psutil.Error, IndexError):
+            if member.cmdline()[0].startswith("ray::Worker"):
+                found.append(member)
+    return found

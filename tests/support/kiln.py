@@ -1,13 +1,15 @@
-"""A workspace to test in: stages run in this process for speed, or under the real DVC."""
+"""A workspace to test in. Its stages and commands run in the test's own process, unless a test calls `shell`."""
 
 import json
 import os
 import re
 import subprocess
-import sys
 from itertools import groupby
 from pathlib import Path
 
+from dvc.cli import main as dvc_main
+
+from support import inside
 from tokenkiln import Workspace
 from tokenkiln.commands.scaffold import create
 from tokenkiln.stages.configure.run import configure
@@ -27,7 +29,7 @@ def pairs(count, start=0):
 
 def chat(*texts, system=None):
     turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
-    return [{"role": "system", "content": system}] * (system is not None) + turns
+    return turns if system is None else [{"role": "system", "content": system}, *turns]
 
 
 def runs(decode, tokens, mask):
@@ -73,7 +75,8 @@ class Kiln:
         self.params(params)
         resolved = configure(self.root)
         for (stage, _), plan in resolved.plans.items():
-            if stage in only.split() if only is not None else stage != "report":
+            wanted = stage != "report" if only is None else stage in only.split()
+            if wanted:
                 STAGES[stage].run(plan, resolved.site)
         return resolved
 
@@ -107,14 +110,31 @@ class Kiln:
         assert "Traceback" not in output, output
         return output
 
+    def _inside(self, function, arguments, ok):
+        with inside.as_a_process(self.root, self.env) as output:
+            succeeded = function(*arguments)
+        assert succeeded == ok, output.getvalue()
+        return output.getvalue()
+
     def cli(self, *arguments, ok=True):
-        return self.shell("tokenkiln", *arguments, ok=ok)
+        return self._inside(inside.command, arguments, ok)
 
-    def stage(self, name, *arguments, ok=True):
-        return self.shell(sys.executable, "-m", f"stages.{name}", *arguments, ok=ok)
+    def stage(self, *arguments, ok=True):
+        return self._inside(inside.script, arguments, ok)
 
-    def repro(self, *arguments):
-        """The stages that really ran, beside configure."""
+    def dvc(self, *arguments):
+        self._inside(lambda: dvc_main([str(word) for word in arguments]) == 0, (), ok=True)
+
+    def repro(self, *targets, pull=False, ok=True):
+        """The stages that really ran, beside configure. What they said is left in `output`."""
+        with inside.as_a_process(self.root, self.env) as output:
+            ran = inside.repro(targets, pull)
+        self.output = output.getvalue()
+        assert (ran is not None) == ok, self.output
+        return ran and ran - {"configure"}
+
+    def real_repro(self, *arguments):
+        """The same through the `dvc` command, with a process for each stage."""
         self.output = self.shell("dvc", "repro", *arguments)
         return set(re.findall(r"Running stage '(.*)'", self.output)) - {"configure"}
 

@@ -1,11 +1,14 @@
 """Models on disk, over the character tokenizer."""
 
+import io
 import json
 
+import sentencepiece
 import torch
 from transformers import AutoModelForCausalLM
 
 from support.architectures import VOCAB, build
+from support.kiln import pairs
 from tokenkiln.tokenization.resolve import _characters
 
 
@@ -17,6 +20,18 @@ def save_tiny(folder, model=None):
     names = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>", "pad_token": "<|pad|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(names))
     return str(folder)
+
+
+def save_sentencepiece(folder):
+    """A small SentencePiece model, and the name of its class."""
+    model = io.BytesIO()
+    texts = (f"{row['prompt']}{row['answer']} Hello" for row in pairs(200))
+    options = {"vocab_size": 300, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=texts, model_writer=model, **options)
+    folder.mkdir()
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    return folder
 
 
 def load(name):

@@ -98,7 +98,10 @@ class _Handler(BaseHTTPRequestHandler):
         server = self.server
         if self._allowed():
             model = {"id": server.name, "root": server.root, "max_model_len": server.max_model_len}
-            self._send(*(200, {"data": [model]}) if self.path == "/v1/models" else (404, "Not Found"))
+            if self.path == "/v1/models":
+                self._send(200, {"data": [model]})
+            else:
+                self._send(404, "Not Found")
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))

@@ -1,10 +1,12 @@
-"""Twelve real templates and two kinds of tokenizer, against apply_chat_template and TRL's marked templates."""
+"""Our own templates and twelve published ones, against apply_chat_template and TRL's marked templates."""
 
 import copy
 import datetime
 import json
+import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -12,6 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.kiln import REPO, SMOL, Kiln, chat, runs
+from support.models import save_sentencepiece
 from transformers import AutoTokenizer
 
 from tokenkiln.config.schema import Template
@@ -25,6 +28,13 @@ _LINES = re.findall(
 )
 CASES = ("single", "multi", "system", "tools", "reasoning")
 SUPPORT = {name: dict(zip(CASES, map(str.strip, cells.split("|")), strict=True)) for name, cells in _LINES}
+
+OWN = REPO / "tests/fixtures/templates"
+OWN_SUPPORT = {
+    "turns": dict(zip(CASES, ("yes", "yes", "yes", "yes", "reported"), strict=True)),
+    "brackets": dict(zip(CASES, ("yes", "yes", "yes", "dropped", "reported"), strict=True)),
+    "thinker": dict(zip(CASES, ("yes", "yes", "reported", "dropped", "yes"), strict=True)),
+}
 
 PARAMETERS = {
     "type": "object",
@@ -54,18 +64,18 @@ CONVERSATIONS = {
 class Pair:
     ours: Tokenizer
     theirs: Any
-    folder: Any
+    facts: dict  # each template's special tokens, and its folder
 
-    def __post_init__(self):
-        self.facts = json.loads((self.folder / "templates.json").read_text())
+    def source(self, name, subfolder=""):
+        if name not in self.facts:
+            pytest.skip("TOKENKILN_TEST_DATA does not name the folder of public test files")
+        return (self.facts[name]["folder"] / subfolder / f"{name}.jinja").read_text()
 
     def args(self, name):
         return {"bos_token": self.facts[name]["bos_token"] or "", "eos_token": self.facts[name]["eos_token"]}
 
     def renderer(self, name, **args):
-        return Renderer(
-            self.ours, Template(jinja=(self.folder / f"{name}.jinja").read_text(), args=self.args(name) | args)
-        )
+        return Renderer(self.ours, Template(jinja=self.source(name), args=self.args(name) | args))
 
     def encode(self, name, messages, tools=None, **args):
         trained = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
@@ -74,57 +84,65 @@ class Pair:
         assert (ids.tolist(), mask.tolist()) == (exact[0].tolist(), exact[1].tolist())
         return marked, ids.tolist(), mask.tolist()
 
-    def reference(self, name, messages, file=None, **options):
-        source = (self.folder / (file or f"{name}.jinja")).read_text()
+    def reference(self, name, messages, subfolder="", **options):
+        source = self.source(name, subfolder)
         with mock.patch("transformers.utils.chat_template_utils.datetime") as clock:
             clock.now.return_value = datetime.date(2025, 1, 1)
             return self.theirs.apply_chat_template(messages, chat_template=source, **self.args(name), **options)
 
 
-@pytest.fixture(scope="module", params=["byte_level", "sentencepiece"])
-def pair(request, shared, tmp_path_factory):
-    facts = json.loads((shared / "templates/templates.json").read_text())
-    assert sorted(facts) == sorted(SUPPORT)
-    theirs = AutoTokenizer.from_pretrained(
-        SMOL["repo"] if request.param == "byte_level" else shared / "tokenizers/phi3_mini"
-    )
-    new = sorted(
-        {token for entry in facts.values() for token in entry["special_tokens"]} - set(theirs.get_added_vocab())
-    )
-    theirs.add_tokens(new, special_tokens=True)
-    kiln = Kiln.create(tmp_path_factory.mktemp("templates"))
+def read_facts(folder):
+    listed = json.loads((folder / "templates.json").read_text())
+    return {name: entry | {"folder": folder} for name, entry in listed.items()}
+
+
+@pytest.fixture(scope="module", params=["byte_level", "sentencepiece", "phi3"])
+def pair(request, tmp_path_factory):
+    kiln, facts = Kiln.create(tmp_path_factory.mktemp("templates")), read_facts(OWN)
+    if public := os.environ.get("TOKENKILN_TEST_DATA"):
+        facts |= read_facts(Path(public) / "templates")
+        assert sorted(facts) == sorted(OWN_SUPPORT | SUPPORT)
+    if request.param == "byte_level":
+        origin = SMOL["repo"]
+    elif request.param == "sentencepiece":
+        origin = save_sentencepiece(kiln.root / "pieces")
+    else:
+        origin = request.getfixturevalue("shared") / "tokenizers/phi3_mini"
+    theirs = AutoTokenizer.from_pretrained(origin)
+    wanted = {"<|im_end|>", "<|start|>", "<|call|>", "<|eot_id|>"}
+    wanted.update(*(entry["special_tokens"] for entry in facts.values()))
+    theirs.add_tokens(sorted(wanted - set(theirs.get_added_vocab())), special_tokens=True)
     theirs.save_pretrained(kiln.root / "tokenizer")
     kiln.run({"tokenizer": {"path": "tokenizer"}}, "tokenizer")
-    return Pair(
-        Tokenizer(kiln.data / "tokenizer"), AutoTokenizer.from_pretrained(kiln.root / "tokenizer"), shared / "templates"
-    )
+    return Pair(Tokenizer(kiln.data / "tokenizer"), AutoTokenizer.from_pretrained(kiln.root / "tokenizer"), facts)
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("name", SUPPORT)
+@pytest.mark.parametrize("name", OWN_SUPPORT | SUPPORT)
 def test_the_support_table(pair, name, case):
     messages, tools = CONVERSATIONS[case], TOOLS if case == "tools" else None
-    if SUPPORT[name][case] == "dropped":
+    support = (OWN_SUPPORT | SUPPORT)[name][case]
+    if support == "dropped":
         with pytest.raises(DroppedRow, match=r"the template (refuses it|leaves out its tool calls)"):
             pair.encode(name, messages, tools)
         return
     marked, ids, mask = pair.encode(name, messages, tools)
     assert marked.text == pair.reference(name, messages, tools=tools, tokenize=False)
     assert ids == pair.reference(name, messages, tools=tools)["input_ids"]
-    assert bool(marked.notes) == (SUPPORT[name][case] == "reported")
+    assert bool(marked.notes) == (support == "reported")
 
-    trained, answers = (
-        runs(pair.ours.decode, ids, mask),
-        [message for message in messages if message["role"] == "assistant"],
-    )
-    closers = (pair.facts[name]["end_of_turn"], *("<|return|>", "<|call|>") * (name == "gpt_oss"))
+    trained = runs(pair.ours.decode, ids, mask)
+    answers = [message for message in messages if message["role"] == "assistant"]
+    closers = (pair.facts[name]["end_of_turn"],)
+    if name == "gpt_oss":
+        closers += ("<|return|>", "<|call|>")
     for text, answer in zip(trained, answers, strict=True):
         assert text.endswith(closers)
         assert answer["content"] in text
         assert ("get_weather" in text and "Oslo" in text) == ("tool_calls" in answer)
         assert ("Two parts." in text) == (case == "reasoning" and not marked.notes)
         assert not re.search("USER|SYSTEM|RESULT", text)
-        if case != "tools" and name not in ("qwen3", "gpt_oss"):
+        if case != "tools" and name not in ("qwen3", "gpt_oss", "thinker"):
             assert text.removesuffix(closers[0]).strip() == answer["content"]
     if case in ("single", "tools"):  # the first target follows exactly what the model is given when asked
         assert marked.text[: marked.edges[0]] == pair.reference(
@@ -140,7 +158,7 @@ def test_masks_agree_with_the_marked_templates(pair, name):
     ):
         messages, tools = CONVERSATIONS[case], TOOLS if case == "tools" else None
         _, ids, mask = pair.encode(name, messages, tools)
-        theirs = pair.reference(name, messages, f"marked/{name}.jinja", tools=tools, return_assistant_tokens_mask=True)
+        theirs = pair.reference(name, messages, "marked", tools=tools, return_assistant_tokens_mask=True)
         assert ids == theirs["input_ids"]
         assert all(marked or not ours for ours, marked in zip(mask, theirs["assistant_masks"], strict=True))
         only_theirs = runs(
@@ -186,7 +204,7 @@ def test_calls_get_ids_where_the_template_insists(pair):
     assert pair.encode("mistral_nemo", messages, TOOLS)[0].text.count('"call00000"') == 2
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "phi3_5"])
+@pytest.mark.parametrize("name", ["turns", "thinker", "qwen2_5", "llama3_1", "phi3_5"])
 def test_two_answers_in_a_row(pair, name):
     _, ids, mask = pair.encode(name, [*chat("q", "one"), {"role": "assistant", "content": "two"}])
     assert runs(pair.ours.decode, ids, mask) == [text + pair.facts[name]["end_of_turn"] for text in ("one", "two")]
@@ -227,6 +245,8 @@ AWKWARD = [
     "90718263545",
 ]
 AWKWARD += [
+    "<|close|>",
+    "<|done|>",
     "<|im_end|>",
     "<|eot_id|>",
     "<end_of_turn>",
@@ -240,11 +260,9 @@ PIECES = st.lists(st.sampled_from(AWKWARD), max_size=3).map("".join)
 
 
 @settings(max_examples=250)
-@given(
-    name=st.sampled_from(sorted(SUPPORT)),
-    turns=st.lists(st.tuples(PIECES, PIECES, PIECES, PIECES), min_size=1, max_size=3),
-)
-def test_awkward_conversations(pair, name, turns):
+@given(data=st.data(), turns=st.lists(st.tuples(PIECES, PIECES, PIECES, PIECES), min_size=1, max_size=3))
+def test_awkward_conversations(pair, data, turns):
+    name = data.draw(st.sampled_from(sorted(pair.facts)))
     messages = chat(*(text for a, b, c, d in turns for text in (f"{a}USER{b}", f"{c}ANSWER{d}")))
     marked, ids, mask = pair.encode(name, messages)
     assert marked.text == pair.reference(name, messages, tokenize=False)

@@ -40,14 +40,19 @@ def hub(kiln, tmp_path):
         server.shutdown()
 
 
+def stage(kiln, name, *arguments, ok=True):
+    """In a process of its own, since the Hub's clients read their address and their cache's place on import."""
+    return kiln.shell(sys.executable, "-m", f"stages.{name}", *arguments, ok=ok)
+
+
 def configure(kiln, ok=True, **source):
     kiln.params(CHARS | {"sources": {"s": {"repo": "org/data", "format": "prompt_answer"} | source}})
-    return kiln.stage("configure", ok=ok)
+    return stage(kiln, "configure", ok=ok)
 
 
 def download(kiln, **source):
     configure(kiln, **source)
-    kiln.stage("download", "s")
+    stage(kiln, "download", "s")
     return kiln.lines("raw/s/rows.jsonl")
 
 
@@ -68,7 +73,7 @@ def test_subsets_and_splits_are_read_without_retyping(kiln, hub, name):
     assert download(kiln, name=name, **{"sheet": {"split": "test"}, "table": {"limit": 5}}.get(name, {})) == rows
     if name == "sheet":
         configure(kiln, name=name, split="tset")
-        assert 'Did you mean "test"' in kiln.stage("download", "s", ok=False)
+        assert 'Did you mean "test"' in stage(kiln, "download", "s", ok=False)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +103,7 @@ def test_a_zipped_data_set_is_read_through_refusals_and_then_offline(kiln, hub):
     hub.refusals = 2
     assert "trying again" in configure(kiln)
     hub.refusals = 2
-    kiln.stage("download", "s")
+    stage(kiln, "download", "s")
     assert (kiln.lines("raw/s/rows.jsonl"), hub.refusals) == (pairs(5), 0)
 
     requests = hub.requests
@@ -124,11 +129,11 @@ def test_of_a_model_only_what_is_used_is_fetched(kiln, hub, tiny):
         {"tokenizer": model, "template": "raw", "sources": {"s": kiln.source(pairs(3))}, "teachers": {"t": model}}
     )
     stages = (["configure"], ["tokenizer"], ["download", "s"], ["format", "s"])
-    for stage in stages:
-        kiln.stage(*stage)
+    for words in stages:
+        stage(kiln, *words)
     assert hub.fetched == set(needed) - {"model.safetensors"}
     assert kiln.json("tokenizer/spec.json")["chat_templates"] == {"default": "plain", "tool_use": "tools"}
-    kiln.stage("logits", "t-s")
+    stage(kiln, "logits", "t-s")
     assert hub.fetched == set(needed)
 
 
@@ -155,7 +160,7 @@ def test_a_gated_set_needs_the_token_and_never_records_it(kiln, hub):
     assert "HTTP 401" in (refusal := configure(kiln, ok=False))
     assert "HF_TOKEN" in refusal
     kiln.env["HF_TOKEN"] = TOKEN
-    kiln.repro("download")
+    kiln.real_repro("download")
     assert len(kiln.lines("raw/s/rows.jsonl")) == 50
     assert not any(TOKEN.encode() in content for content in [kiln.output.encode(), *tree(kiln.root).values()])
 
@@ -167,7 +172,7 @@ def test_unknown_names_stop_in_configure(kiln, hub):
     )
     assert "HTTP 404" in configure(kiln, ok=False, revision="v9")
     kiln.params(CHARS | {"teachers": {"t": {"repo": "HuggingFaceTB/SmolLM2-135M-Instrct"}}})
-    assert 'Did you mean "HuggingFaceTB/SmolLM2-135M-Instruct"' in kiln.stage("configure", ok=False)
+    assert 'Did you mean "HuggingFaceTB/SmolLM2-135M-Instruct"' in stage(kiln, "configure", ok=False)
 
 
 @pytest.mark.parametrize(

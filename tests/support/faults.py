@@ -1,0 +1,60 @@
+"""Runs a stage in a process that can be killed or limited. It is forked from one that has imported torch already."""
+
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+
+from support import inside
+
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(
+    [
+        "dvc.repo",
+        "tokenkiln.commands.main",
+        "tokenkiln.engines.opening",
+        "tokenkiln.stages.configure.run",
+        "tokenkiln.stages.train.run",
+        "transformers.models.llama.modeling_llama",
+    ]
+)
+
+
+def kill_at_rename(count):
+    """The process dies by SIGKILL when it is about to move its nth result into place under data/."""
+    renames = []
+
+    def watch(event, arguments):
+        if event != "os.rename":
+            return
+        target = str(arguments[1])
+        if "/data/" in target and not target.endswith(("site.json", "hashes.json", "-setup")):
+            renames.append(target)
+            if len(renames) == count:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
+
+
+def limit_file_size(n_bytes):
+    """Writes fail as on a full disk, and no mount is needed."""
+    sys.dont_write_bytecode = True
+    resource.setrlimit(resource.RLIMIT_FSIZE, (n_bytes, n_bytes))
+
+
+def _run(root, words, fault, amount, pipe):
+    with inside.as_a_process(root, {}) as output:
+        fault(amount)
+        succeeded = inside.script(*words)
+    pipe.send(output.getvalue())
+    sys.exit(0 if succeeded else 1)
+
+
+def run_stage_with(kiln, words, fault, amount):
+    """The exit code, and the output if the process lived to give it."""
+    ours, theirs = _PROCESSES.Pipe()
+    process = _PROCESSES.Process(target=_run, args=(kiln.root, words, fault, amount, theirs))
+    process.start()
+    process.join(300)
+    return process.exitcode, ours.recv() if ours.poll() else ""
