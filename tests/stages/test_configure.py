@@ -59,12 +59,27 @@ TASK = BASE + "tasks: {quiz: {path: data/sample/quiz.jsonl%s}}"
             'students.a.args.max_step: .* Did you mean "max_steps"',
         ),
         (BASE + "students: {a: {path: m, args: {hub_token: x}}}", "students.a.args.hub_token: .* secrets"),
+        (BASE + "models: {a: {path: m, tokenizer: {chr: true}}}", 'models.a.tokenizer.chr: .* Did you mean "char"'),
+        (BASE + "tasks: {k: {synthetic: {n: '4'}}}", "tasks.k.synthetic.n: must be a whole number"),
         (BASE + "runtime: {device: cude}", 'runtime.device: .* Did you mean "cuda"'),
     ],
 )
 def test_a_mistake_names_its_key_and_the_fix(kiln, params, message):
     kiln.params(params)
     with pytest.raises(KilnError, match=message):
+        resolve(kiln.root)
+
+
+@pytest.mark.parametrize(
+    "place", ["tasks.k.synthetic", "tasks.k.fewshot_from", "tasks.k.fewshot_from.synthetic", "sources.s.synthetic"]
+)
+def test_an_unknown_key_is_refused_at_any_depth(kiln, place):
+    params = {"sed": 1}
+    for key in reversed(place.split(".")):
+        params = {key: params}
+    params.get("sources", {}).get("s", {})["format"] = "text"
+    kiln.params(params)
+    with pytest.raises(KilnError, match=f"{place}.sed: unknown key"):
         resolve(kiln.root)
 
 

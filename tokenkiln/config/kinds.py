@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, TypeVar, cast, get_args
 
 from tokenkiln.util.errors import nearest, spelling
 
@@ -27,10 +27,10 @@ class Mistake(ValueError):
         self.below = below
 
 
-def _before(tidy: Callable[[object], object], schema: "CoreSchema") -> "CoreSchema":
+def _before(tidy: Callable[[object], object], schema: "CoreSchema", ref: str | None = None) -> "CoreSchema":
     from pydantic_core import core_schema
 
-    return core_schema.no_info_before_validator_function(tidy, schema)
+    return core_schema.no_info_before_validator_function(tidy, schema, ref=ref)
 
 
 class Settings:
@@ -48,8 +48,11 @@ class Settings:
                     raise Mistake(f"unknown key. {nearest(name, known)}", below=str(name))
             return {name: _with_text_keys(value) for name, value in values.items()}
 
-        schema = handler.resolve_ref_schema(handler(source))
-        return _before(tidy, schema | {"strict": False})  # type: ignore[operator]  # so that it takes a dict
+        schema = dict(handler.resolve_ref_schema(handler(source)))
+        schema["strict"] = False  # so that it takes a dict
+        # pydantic finds a class by its `ref` when it meets it again, so that must lead to the whole, with `tidy`.
+        ref = str(schema.pop("ref"))
+        return _before(tidy, cast("CoreSchema", schema), ref)
 
 
 def _with_text_keys(value: object) -> object:
