@@ -269,6 +269,19 @@ def test_a_server_is_matched_by_its_folder_or_its_hub_name(kiln, tiny, folder, s
         teach(kiln, None, serve(root=f"/cache/models--org--model/snapshots/{'b' * 40}"), **hub)
 
 
+@pytest.mark.parametrize("root", ["org/other", f"/cache/models--org--other/snapshots/{'b' * 40}/"])
+def test_a_server_that_was_started_with_another_repository_is_pointed_out(kiln, folder, serve, capsys, root):
+    teach(kiln, folder, serve(root=root), rows=pairs(2))
+    assert "serves tiny (from org/other). Is that the model in its path?" in capsys.readouterr().err
+
+
+def test_a_server_that_is_not_running_is_called_that(kiln, folder, serve):
+    server = serve()
+    server.stop()
+    with pytest.raises(KilnError, match=r"^teachers.t: \S+ cannot be used: nothing answers there. Start vLLM"):
+        teach(kiln, folder, server)
+
+
 def test_a_heads_padding_is_left_out_or_refused(kiln, tmp_path, serve):
     wide = build(vocab_size=128)
     folder, server = save_tiny(tmp_path / "wide", wide), serve(wide, max_logprobs=128)

@@ -201,6 +201,7 @@ BAD = {
     "cut.parquet": (arrow(pq.write_table)[:-9], "cannot be read as parquet"),
     "deep.jsonl": ('{"prompt": "a", "answer": "b", "x": ' + "[" * 64 + "]" * 64 + "}", "nested more than 64"),
     "deeper.jsonl": ('{"x": ' + "[" * 100_000, "nested more than 64"),
+    "rows.tar.xz": (lzma.compress(b""), "is a tar archive, which is not read. Unpack it"),
     "sheet.xlsx": ("PK", "of no known kind"),
 }
 
@@ -210,6 +211,14 @@ def test_a_bad_file_is_refused_with_its_place(kiln, name):
     with pytest.raises(KilnError, match=BAD[name][1]):
         kiln.format(kiln.source(BAD[name][0], name=name))
     assert not (kiln.data / "raw/s").exists()
+
+
+def test_a_folder_of_archives_says_how_to_read_them(kiln):
+    kiln.write("parts/a.zip", zipped({"rows.jsonl": JSONL}))
+    with pytest.raises(KilnError, match=r'to read them, write "parts/\*.zip".$'):
+        kiln.format({"path": "parts", "format": "prompt_answer"})
+    kiln.format({"path": "parts/*.zip", "format": "prompt_answer"})
+    assert kiln.texts() == TEXTS
 
 
 def test_a_row_past_the_limit_is_refused(kiln):

@@ -40,11 +40,13 @@ async def find_servers(client: Client, plan: ModelPlan, site: Site) -> list[pool
         elif served := next((served for served in listing if _is_meant(served, plan, site)), None):
             found.append(_accept(url, served, plan))
         else:
-            others.append(f"{url} serves {', '.join(served.id for served in listing) or 'nothing'}")
+            others.append(f"{url} serves {', '.join(map(_described, listing)) or 'nothing'}")
+    if not found and not others:
+        raise KilnError(printable(f"{key}: {'. '.join(silent)}. Start vLLM there, and wait until it has loaded."))
     if not found:
         wanted = (plan.serving and plan.serving.served_as) or plan.origin.repo or site.locations.get(key)
-        advice = f"If one of them is this model, set {key}.served_as to its name." if others else ""
-        raise KilnError(printable(f"{key}: no server holds {wanted}. {'. '.join(others + silent)}. {advice}".strip()))
+        advice = f"If one of them is this model, set {key}.served_as to its name."
+        raise KilnError(printable(f"{key}: no server holds {wanted}. {'. '.join(others + silent)}. {advice}"))
     for problem in silent:
         warn(f"{key}: {problem}. Going on without it.")
     return found
@@ -72,6 +74,18 @@ async def _ask(client: Client, url: str) -> list[_Served] | str:
         return "its /v1/models is no list of models"
 
 
+def _hub_name(served: _Served) -> str | None:
+    """The repository that the server was started with, by name or by its folder in the Hub's cache."""
+    if cached := re.search(r"models--([\w.-]+?)--([\w.-]+)/snapshots/", served.root or ""):
+        return f"{cached[1]}/{cached[2]}"
+    return served.root if re.fullmatch(r"\w[\w.-]*/[\w.-]+", served.root or "") else None
+
+
+def _described(served: _Served) -> str:
+    origin = _hub_name(served) or served.root
+    return served.id if origin in (None, served.id) else f"{served.id} (from {origin})"
+
+
 def _is_meant(served: _Served, plan: ModelPlan, site: Site) -> bool:
     if plan.serving and plan.serving.served_as:
         return served.id == plan.serving.served_as
@@ -95,6 +109,9 @@ def _accept(url: str, served: _Served, plan: ModelPlan) -> pool.Server:
             f"{origin.key}: {url} serves commit {commit}, but {origin.commit} is pinned. "
             f"Start vLLM with --revision {origin.commit}, or set {origin.key}.revision."
         )
+    # Only a warning, since a quantised copy or a mirror has another name too.
+    if (name := _hub_name(served)) and name.lower() != (origin.repo or "").lower() and not Path(name).is_dir():
+        warn(f"{origin.key}: {url} serves {_described(served)}. Is that {origin.repo or 'the model in its path'}?")
     if not served.max_model_len:
         raise KilnError(f"{origin.key}: {url} gives no max_model_len for its model, so it is not a vLLM server.")
     return pool.Server(url, served.id, served.max_model_len)

@@ -62,7 +62,7 @@ class VllmEngine(Engine):
         self._client.submit(self._start(min(k, self.vocab_size))).result()
         description = (
             f"vLLM at {', '.join(server.url for server in self._servers if not server.lost)}, server route. "
-            "Its rows have no log-sum-exp, and the server's --dtype sets their precision"
+            "The server's --dtype sets the precision, and a teacher's rows have no log-sum-exp"
         )
         self.setup = Setup("vllm", "server", "unknown", description, probe=self._expected[0][0])
         return self.setup

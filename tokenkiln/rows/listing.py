@@ -54,6 +54,8 @@ def list_files(path: Path, reading: Reading) -> tuple[Path, list[Path]]:
         folder = next(parent for parent in path.parents if parent.is_dir() or not glob.has_magic(str(parent)))
         files = _matching(folder, str(path.relative_to(folder)))
     for file in files:
+        if uncompressed(file.name).suffix.lower() in (".tar", ".tgz"):
+            raise KilnError(f"{file.name} is a tar archive, which is not read. Unpack it, and name its files.")
         if not (file_type(file.name, reading) or is_archive(file.name)):
             raise KilnError(
                 f"{file.name} is of no known kind. Set file_type to one of {', '.join(sorted(set(_TYPES.values())))}."

@@ -106,13 +106,13 @@ def _compute(
     key, runtime = plan.model.origin.key, site.runtime
     if runtime.engine == "local" and not plan.model.serving:
         pick_device(runtime.device)
-    require_same_tokenizer(tokenizer, plan.tokenizer, site, key)
 
     def sink(work: Work, content: bytes) -> None:
         write_atomic(side / f"{hashlib.sha256(content).hexdigest()}-{work.file}", content)
         advance(len(work.tokens))
 
     with open_engine(plan.model, site, tokenizer) as engine:
+        require_same_tokenizer(tokenizer, plan.tokenizer, site, key)
         for work in works:
             if (lengths := np.diff(work.offsets)).max() > engine.context:
                 raise KilnError(
