@@ -30,7 +30,8 @@ oldest:
 
 install: .venv/installed
 
+# --no-compile, since most of the installed modules are never imported.
 .venv/installed: pyproject.toml constraints.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
-	"$(BIN)/pip" install --quiet -c constraints.txt torch==2.13.0 -e ".[test,ray,s3]"
+	"$(BIN)/pip" install --quiet --no-compile -c constraints.txt torch==2.13.0 -e ".[test,ray,s3]"
 	touch $@

@@ -1,6 +1,6 @@
 """Evaluation beside the installed lm-eval, in float32 and with start-up left out on both sides. Needs `make peers`.
 
-python -m benchmarks.evaluation [gsm8k] [truthfulqa] [lambada] [lambada_full]
+python -m benchmarks.evaluation [gsm8k] [gsm8k_per_item] [truthfulqa] [lambada] [lambada_full]
 """
 
 import json
@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+from transformers import AutoTokenizer
 
 from benchmarks.common import SMALL, data, run_stages, timed, workspace, write_rows
 from tokenkiln import Workspace
@@ -72,25 +74,34 @@ def _rows(name: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in data(name).open(encoding="utf-8")]
 
 
-def gsm8k(root: Path) -> None:
-    """The first 64 rows, after the same five examples (the file's last rows) on both sides."""
+def _gsm8k(root: Path, count: int, shots: int, sampler: str) -> None:
+    """The file's first `count` rows, with five examples from its last `shots` rows. Both sides get the same prompts."""
     rows = _rows("eval/gsm8k_test.jsonl")
-    paths = {
-        "path": write_rows(root / "test.jsonl", rows[:64]),
-        "fewshot_from": {"path": write_rows(root / "shots.jsonl", rows[-5:])},
+    task = {
+        "preset": "gsm8k",
+        "path": write_rows(root / "test.jsonl", rows[:count]),
+        "fewshot_from": {"path": write_rows(root / "shots.jsonl", rows[-shots:])},
+        "fewshot_sampler": sampler,
+        "max_new_tokens": 128,
     }
-    ours, records = _ours(root, SMALL, {"preset": "gsm8k", "fewshot_sampler": "first", "max_new_tokens": 128} | paths)
+    ours, records = _ours(root, SMALL, task)
     print(f"  tokenkiln: {ours:.1f} s", flush=True)
-    requests = lm_eval_requests("gsm8k", rows[:64], rows[-5:])
-    for request in requests:
-        request.args[1]["max_gen_toks"] = 128
+    requests = lm_eval_requests("gsm8k", rows[:count], rows[-5:])
+    tokenizer = AutoTokenizer.from_pretrained(SMALL)
+    for request, prompt in zip(requests, Workspace(root).prompts("m", "k"), strict=True):
+        request.arguments = (tokenizer.decode(prompt.input_ids.tolist()), request.args[1] | {"max_gen_toks": 128})
     theirs, texts = _theirs(SMALL, requests, (8, 32))
-    _report(
-        "GSM8K",
-        ours,
-        theirs,
-        [record["prediction"] == text.strip() for record, text in zip(records, texts, strict=True)],
-    )
+    same = [record["prediction"] == text.strip() for record, text in zip(records, texts, strict=True)]
+    _report("GSM8K", ours, theirs, same)
+
+
+def gsm8k(root: Path) -> None:
+    _gsm8k(root, count=64, shots=5, sampler="first")
+
+
+def gsm8k_per_item(root: Path) -> None:
+    """Each item has examples of its own, as by lm-eval's default, so prompts share almost nothing."""
+    _gsm8k(root, count=32, shots=500, sampler="per_item")
 
 
 def truthfulqa(root: Path) -> None:
@@ -128,7 +139,7 @@ def lambada_full(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (gsm8k, truthfulqa, lambada, lambada_full)}
+    parts = {part.__name__: part for part in (gsm8k, gsm8k_per_item, truthfulqa, lambada, lambada_full)}
     for part in sys.argv[1:] or parts:
         with workspace() as folder:
             parts[part](folder)

@@ -13,8 +13,7 @@ from support.kiln import CHARS, REPO, SMOL, chat, pairs, tree
 from transformers import AutoTokenizer
 
 from tokenkiln import KilnError
-from tokenkiln.artifacts.examples import Block, example_writer
-from tokenkiln.artifacts.folder import token_dtype
+from tokenkiln.artifacts.examples import Block, example_writer, token_dtype
 from tokenkiln.tokenization.backends import HuggingFace
 
 CHAT = {"tokenizer": SMOL, "template": "chat"}

@@ -14,6 +14,10 @@ from tokenkiln.artifacts.manifest import Manifest
 from tokenkiln.util.files import digest
 
 
+def token_dtype(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
+
+
 @dataclass(frozen=True)
 class Example:
     tokens: np.ndarray

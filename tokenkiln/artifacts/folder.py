@@ -6,25 +6,23 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import msgspec
-import numpy as np
-from numpy.typing import DTypeLike
 
 from tokenkiln.artifacts.manifest import FORMAT_VERSION, FileSum, Manifest
 from tokenkiln.artifacts.site import Site
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.files import digest, file_sha256, to_json, user_cache
 
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import DTypeLike
+
 MANIFEST = "manifest.json"
 
 SomeManifest = TypeVar("SomeManifest", bound=Manifest)
 Line = TypeVar("Line", bound=msgspec.Struct)
-
-
-def token_dtype(vocab_size: int) -> np.dtype:
-    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
 
 
 def json_lines(records: Iterable[msgspec.Struct]) -> bytes:
@@ -156,9 +154,11 @@ class Artifact(Generic[SomeManifest]):
             if name.startswith(prefix):
                 self.file(name)
 
-    def array(self, name: str, dtype: DTypeLike) -> np.ndarray:
+    def array(self, name: str, dtype: "DTypeLike") -> "np.ndarray":
         """A read-only memory map. Plain ndarray views slice several times faster than np.memmap."""
         if name not in self._maps:
+            import numpy as np  # `configure` imports this module too, and is quicker without numpy
+
             path = self.file(name)
             self._maps[name] = np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
         return self._maps[name]

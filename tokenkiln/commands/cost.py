@@ -6,8 +6,8 @@ from collections.abc import Container
 
 import numpy as np
 
-from tokenkiln.artifacts.examples import Examples
-from tokenkiln.artifacts.folder import MANIFEST, token_dtype
+from tokenkiln.artifacts.examples import Examples, token_dtype
+from tokenkiln.artifacts.folder import MANIFEST
 from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.teacher import TeacherLogits
 from tokenkiln.config.plans import DownloadPlan, LogitsPlan

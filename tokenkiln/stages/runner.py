@@ -1,6 +1,8 @@
 """Runs a stage from its script: on its plan under DVC, or with Hydra overrides into a scratch folder."""
 
+import atexit
 import dataclasses
+import gc
 import json
 import sys
 from collections.abc import Callable
@@ -19,16 +21,26 @@ SomePlan = TypeVar("SomePlan")
 
 def run_stage(name: str) -> None:
     """The whole of a script in a workspace's stages/ folder: `python -m stages.STAGE [NAME ...] [key=value ...]`."""
+    atexit.register(gc.freeze)  # otherwise Python searches all objects for garbage just before it exits
     with reported():
         name = choose("stage", name, ["configure", *STAGES])
         if name == "configure":
-            from tokenkiln.stages.configure.run import configure
-
-            configure(Path.cwd())
+            _configure()
             return
         plans, site = _asked_for(name, STAGES[name].plan)
         for plan in plans.values():
             STAGES[name].run(plan, site)
+
+
+def _configure() -> None:
+    """It runs on every `dvc repro`, and mostly imports. Collecting garbage meanwhile would take a fifth of its time."""
+    gc.disable()
+    try:
+        from tokenkiln.stages.configure.run import configure
+
+        configure(Path.cwd())
+    finally:
+        gc.enable()
 
 
 def run(stage: str, kind: type[SomePlan], work: Callable[[SomePlan, Site], None]) -> None:

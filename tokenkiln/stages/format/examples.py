@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tokenkiln.artifacts.examples import Block, Drop
-from tokenkiln.artifacts.folder import token_dtype
+from tokenkiln.artifacts.examples import Block, Drop, token_dtype
 from tokenkiln.config.plans import FormatPlan
 from tokenkiln.rows.formats import FORMATS
 from tokenkiln.rows.formats.samples import MALFORMED, Chat, Document, Fields, Passage, Sample

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from tokenkiln.artifacts.examples import Drop, ExamplesManifest, example_writer
-from tokenkiln.artifacts.folder import json_lines, token_dtype, writing
+from tokenkiln.artifacts.examples import Drop, ExamplesManifest, example_writer, token_dtype
+from tokenkiln.artifacts.folder import json_lines, writing
 from tokenkiln.artifacts.raw import RawRows
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import FormatPlan

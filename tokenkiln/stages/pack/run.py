@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenkiln.artifacts.examples import Examples
-from tokenkiln.artifacts.folder import json_lines, token_dtype, writing
+from tokenkiln.artifacts.examples import Examples, token_dtype
+from tokenkiln.artifacts.folder import json_lines, writing
 from tokenkiln.artifacts.packed import INDEX, Amount, PackedManifest, PackedSource, PackedSplit
 from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.tasks import TaskItems
