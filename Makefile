@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+# Modules are compiled on first use (see install). With this set, every process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint peers oldest install
 
