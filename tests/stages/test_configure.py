@@ -129,6 +129,12 @@ def test_editing_a_script_changes_its_plan_unless_it_is_the_teachers(kiln, tiny)
     ]
 
 
+def test_a_workspace_from_before_a_stage_existed_is_still_planned(kiln):
+    (kiln.root / "stages/train.py").unlink()
+    (kiln.root / "stages/report.py").unlink()
+    assert "data/plans/pack.json" in kiln.run(CHARS, "").plan_files()
+
+
 def test_a_pinned_file_may_be_absent_until_a_stage_needs_it(kiln):
     params = CHARS | {"sources": {"s": kiln.source(pairs(3))}}
     before = kiln.run(params, "").plan_files()

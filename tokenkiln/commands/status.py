@@ -115,6 +115,10 @@ def _differences(key: str, old: object, new: object) -> Iterator[str]:
                 yield f"the file {name} is gone"
             elif old[name] != new[name]:
                 yield f"the file {name} changed"
+    elif isinstance(old, dict) and new is None:
+        yield f"{key} is gone"
+    elif isinstance(new, dict) and old is None:
+        yield f"{key} is new"
     elif key == "code":
         yield "its code changed"
     else:

@@ -6,7 +6,7 @@ from typing import Literal
 from tokenkiln.config import schema
 
 # Stands in for the source hash in teacher plans and shard keys, so that editing a comment costs no GPU hours.
-# Raise it when stored values change: tests/test_logits.py holds the golden output.
+# Raise it when stored values change: tests/stages/test_logits.py holds the golden output.
 LOGITS_VERSION = 1
 
 # What a task needs from a model: new text, or the likelihood of its gold answers or of its choices.

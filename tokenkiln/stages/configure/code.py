@@ -27,7 +27,8 @@ def _read(path: Path) -> tuple[str, list[Path]]:
 
 def code_hash(script: Path, module: str) -> str:
     """`module` holds the stage's function."""
-    own, waiting = _read.__wrapped__(script)  # past the cache, since users edit their scripts
+    # Past the cache, since users edit their scripts. An older workspace has none for a newer stage.
+    own, waiting = _read.__wrapped__(script) if script.exists() else ("", [])
     waiting.append(_PACKAGE.joinpath(*module.split(".")[1:]).with_suffix(".py"))
     hashes: dict[str, str] = {}
     while waiting:

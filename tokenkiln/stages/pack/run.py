@@ -66,7 +66,7 @@ def pack(plan: PackPlan, site: Site) -> None:
         if counts:
             warn(f"left out of the pack from {name} ({tally(counts)}). See `tokenkiln show {name} --dropped`.")
     made = "; ".join(
-        f"{name} {s.examples:,} examples, {s.tokens:,} tokens, {s.rows:,} rows" for name, s in splits.items()
+        f"{name} {s.examples:,} examples, {s.tokens:,} tokens, {s.rows:,} packed rows" for name, s in splits.items()
     )
     say(f"pack: {made}; fill {splits['train'].fill:.2%} → {site.shown('packed')}")
 
