@@ -137,6 +137,23 @@ def test_decontamination_finds_quotes_and_ignores_boilerplate(kiln, in_rows, in_
     assert not pack(kiln, sources, extra, seq_len=256, decontaminate=False).removals()
 
 
+@pytest.mark.parametrize(
+    ("question", "quote"),
+    [
+        ("Почему совы охотятся в основном по ночам?", "ПОЧЕМУ СОВЫ ОХОТЯТСЯ — В ОСНОВНОМ ПО НОЧАМ"),  # noqa: RUF001
+        ("Why do owls hunt mostly at night?", "Why\xa0do\u202fowls hunt most\xadly at «night»"),
+        ("猫为什么在夜里,总是跑来跑去?", "猫为什么在夜里、总是「跑来跑去」。"),
+        ("Où est la grande Straße de la ville?", "OU\u0300 EST LA GRANDE STRASSE DE LA VILLE"),
+        ("What is 12 * 5 - 3 in all?", "What is \uff11\uff12 \u00d7 5 \u2212 3 in all"),
+    ],
+)
+def test_decontamination_folds_every_script(kiln, question, quote):
+    rows = [{"prompt": text, "answer": " ok"} for text in ("Déjà vu… et puis?", quote, "Совы спят днём")]
+    tasks = {"k": {"path": kiln.write("task.jsonl", [{"prompt": question, "answer": "x"}])}}
+    packed = pack(kiln, {"s": kiln.source(rows)}, {"tokenizer": SMOL, "tasks": tasks}, seq_len=256)
+    assert [removal.row for removal in packed.removals()] == [2]
+
+
 def test_a_source_missing_after_a_partial_pull_fails_the_pack(kiln):
     params = CHARS | {"sources": {"a": kiln.source(pairs(5)), "b": kiln.source(pairs(5))}}
     kiln.run(params)

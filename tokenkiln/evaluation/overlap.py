@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tokenkiln.evaluation.folding import fold_texts
+
 LONG_RUN, SHORT_RUN, _LONGEST_RUN = 13, 6, 64  # in words
 INDEX = np.dtype([("anchor", "<u8"), ("hash", "<u8"), ("words", "<i8"), ("item", "<i8")])
 
@@ -45,10 +47,8 @@ class Words:
     """
 
     def __init__(self, data: bytes | memoryview, bounds: np.ndarray) -> None:
-        raw = np.frombuffer(data, "u1")
-        folded = np.append(_FOLD[raw], np.zeros(3, "u1"))
-        marks = np.flatnonzero((folded[:-1] == 0xE2) & (folded[1:] == 0x80))  # curly quotes, dashes and the like
-        folded[np.concatenate([marks, marks + 1, marks + 2])] = 0
+        raw, bounds = fold_texts(np.frombuffer(data, "u1"), bounds)
+        folded = np.append(_FOLD[raw], np.zeros(1, "u1"))
         kept = folded != 0
         sign = _IS_SIGN[folded]
         after_a_gap = kept & np.roll(~kept | sign, 1)

@@ -1,0 +1,44 @@
+"""Removes the differences of case, spacing and punctuation between texts, in any script."""
+
+import re
+import unicodedata
+
+import numpy as np
+
+_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
+_SIGNS = {"\u00d7": "*", "\u00f7": "/", "\u2212": "-", "\u2044": "/"}
+
+
+class _Folded(dict[int, str]):
+    """A table for `str.translate` that fills itself, since Unicode has a million characters."""
+
+    def __missing__(self, code: int) -> str:
+        character = chr(code)
+        category = unicodedata.category(character)
+        if category == "Cf" or "VARIATION SELECTOR" in unicodedata.name(character, ""):  # invisible, as a soft hyphen
+            self[code] = ""
+        else:
+            self[code] = character if category[0] in "LMN" else _SIGNS.get(character, " ")
+        return self[code]
+
+
+_TABLE = _Folded()
+
+
+def _fold(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text)
+    return _BEYOND_ASCII.sub(lambda run: run[0].casefold().translate(_TABLE), text)
+
+
+def fold_texts(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The UTF-8 texts that start at `bounds`, and their new bounds. ASCII is left as it is, for the caller to fold."""
+    beyond = np.unique(np.searchsorted(bounds, np.flatnonzero(data >= 0xC0), "right") - 1)
+    if not len(beyond):
+        return data, bounds
+    lengths, pieces, done = np.diff(bounds), [], 0
+    for number in beyond.tolist():
+        start, end = bounds[number], bounds[number + 1]
+        folded = _fold(str(data[start:end].data, "utf-8", "replace")).encode()
+        pieces += [data[done:start], np.frombuffer(folded, "u1")]
+        lengths[number], done = len(folded), end
+    return np.concatenate([*pieces, data[done:]]), np.append(0, np.cumsum(lengths))
