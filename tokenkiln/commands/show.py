@@ -14,7 +14,8 @@ from tokenkiln.artifacts.packed import Packed, Removal
 from tokenkiln.loading.workspace import Workspace
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
-from tokenkiln.util.terminal import printable, say
+from tokenkiln.util.terminal import say
+from tokenkiln.util.text import printable
 
 
 def show_sources(

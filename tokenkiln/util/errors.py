@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from tokenkiln.util.text import printable
+
 
 class KilnError(Exception):
     """A fault in the settings, the data or the surroundings. The message says where, what and how to fix it."""
@@ -53,7 +55,7 @@ def reported() -> Iterator[None]:
     try:
         yield
     except KilnError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))
     except BrokenPipeError:
         sys.exit(0)
     except OSError as error:
@@ -61,6 +63,6 @@ def reported() -> Iterator[None]:
             sys.exit(
                 f"error: the disk is full ({error.strerror}). Free some space and run again: finished work is kept."
             )
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,18 +1,13 @@
 """What stages print: progress, warnings and a closing line."""
 
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from tokenkiln.util.text import printable
+
 _LOG_EVERY_S = 10
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that data cannot drive the terminal."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def say(text: str) -> None:
