@@ -121,6 +121,22 @@ def test_bad_items_are_refused(kiln, tiny, rows, task, message):
         prompts(kiln, tiny, rows, **task)
 
 
+def test_a_list_in_a_csv_cell_is_named_with_the_setting_that_decides(kiln, capsys):
+    def answers(**task):
+        path = kiln.write("k.csv", 'prompt,answer\nWhere?,"[""Peru"", ""Lima""]"\n')
+        kiln.run(CHARS | {"tasks": {"k": {"path": path} | task}}, "task")
+        return kiln.lines("tasks/k/items.jsonl")[0]["answers"], "from_json" in capsys.readouterr().err
+
+    assert answers() == (['["Peru", "Lima"]'], True)
+    assert answers(answer="{{ answer | string }}") == (['["Peru", "Lima"]'], False)
+    assert answers(answer="{{ answer | from_json }}") == (["Peru", "Lima"], False)
+
+
+def test_terminal_escapes_in_a_family_do_not_reach_the_metrics(kiln, tiny):
+    evaluate(kiln, tiny, [ROWS[0] | {"family": "x\x1b[2J"}])
+    assert list(kiln.ws.metrics("m", "k")["by_family"]) == ["x\\x1b[2J"]
+
+
 def test_statistics_padding_and_token_types_need_no_torch(kiln, tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "m")
     config = json.loads((folder / "tokenizer_config.json").read_text())

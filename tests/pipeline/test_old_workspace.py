@@ -23,7 +23,9 @@ def old(tmp_path, monkeypatch):
 
 
 def stored(kiln):
-    return {folder: tree(kiln.data / folder) for folder in SAME_BYTES}
+    files = {f"{folder}/{name}": content for folder in SAME_BYTES for name, content in tree(kiln.data / folder).items()}
+    del files["formatted/s/manifest.json"], files["logits/t/s/manifest.json"]  # they have gained fields
+    return files
 
 
 def test_it_runs_unchanged_and_after_an_upgrade_with_no_teacher_pass(old):
@@ -31,7 +33,8 @@ def test_it_runs_unchanged_and_after_an_upgrade_with_no_teacher_pass(old):
     assert "from tokenkiln.pack.run import pack" in (old.root / "stages/pack.py").read_text()
     ran = old.repro()
     assert {"format@s", "pack", "train@u", "predict@m-k", "evaluate_student@u-k", "report"} <= ran
-    assert (stored(old), old.ws.metrics("m", "k")) == (before, scores)
+    assert stored(old) == before
+    assert old.ws.metrics("m", "k") == scores
     assert old.cli("status") == "Everything is up to date.\n"
     assert "(0 computed)" in old.stage("logits", "t-s")
 

@@ -14,6 +14,7 @@ import pytest
 import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
+from support.kiln import CHARS
 
 from tokenkiln import KilnError
 from tokenkiln.rows.formats.words import single_spaced
@@ -72,6 +73,8 @@ FILES = {
     "clean.csv": CSV,
     "windows.CSV": "\ufeff" + CSV.replace("\n", "\r\n"),
     "blank.csv": "\n" + CSV.replace("007\n", "007\n\n,\n") + ",\n\n",
+    "joined.csv": CSV.replace("p,1.10", '\ufeff"Prompt","Answer"\np,1.10'),
+    "joined.jsonl": f"\ufeff{FIRST_LINE}\n\ufeff{OTHER_LINES}",
     "semicolons.csv": SEMICOLONS,
     "hint.csv": "sep=;\n" + SEMICOLONS,
     "title.csv": "My data, 2024\nExported from a sheet,\n\n" + CSV,
@@ -202,7 +205,21 @@ BAD = {
     "deep.jsonl": ('{"prompt": "a", "answer": "b", "x": ' + "[" * 64 + "]" * 64 + "}", "nested more than 64"),
     "deeper.jsonl": ('{"x": ' + "[" * 100_000, "nested more than 64"),
     "rows.tar.xz": (lzma.compress(b""), "is a tar archive, which is not read. Unpack it"),
-    "sheet.xlsx": ("PK", "of no known kind"),
+    "sheet.xlsx": ("PK", 'is a spreadsheet. Save its sheet as "CSV UTF-8"'),
+    "notes.docx": ("PK", "of no known kind"),
+    "swallowed.tsv": ('prompt\tanswer\na\t"b\nc\td\ne\t5 ft 2"\n', "line 2 opens a quote that ends 2 lines later"),
+    "swapped.csv": (
+        "prompt,answer\na,b\nanswer,prompt\nc,d\n",
+        "line 3 repeats the header with its columns in another",
+    ),
+    "bare.csv": ("Two and two,4\n", r'line 1 has no "prompt".*\n.*no header.*sources.s.columns: \[prompt, answer\]'),
+    "cell.csv": ("q,kind\nWhy?,question\nSo.,answer\nHow?,question\n", r"line 1 has no .* \(it has: q, kind\)"),
+    "wrapper.json": (json.dumps(ROWS[0] | {"items": ROWS}), "Set rows_at: items"),
+    "wide.csv": (CSV.encode("utf-16-le"), "is not utf-8 text. Set sources.s.encoding.*utf-16-le"),
+    "excel.txt": (CSV.encode("utf-16"), "encoding.*If it is a table, set sources.s.file_type"),
+    "table.txt": (CSV, "It is read as plain text. If it is a table"),
+    "chats.jsonl": ('{"conversations": []}', "These columns fit format: sharegpt."),
+    "alpaca.csv": ("Instruction,Output\na,b\n", "These columns fit format: alpaca."),
 }
 
 
@@ -215,10 +232,63 @@ def test_a_bad_file_is_refused_with_its_place(kiln, name):
 
 def test_a_folder_of_archives_says_how_to_read_them(kiln):
     kiln.write("parts/a.zip", zipped({"rows.jsonl": JSONL}))
-    with pytest.raises(KilnError, match=r'to read them, write "parts/\*.zip".$'):
+    with pytest.raises(KilnError, match=r'it has: a.zip.*match them as in "parts/\*.zip".$'):
         kiln.format({"path": "parts", "format": "prompt_answer"})
     kiln.format({"path": "parts/*.zip", "format": "prompt_answer"})
     assert kiln.texts() == TEXTS
+
+
+@pytest.mark.parametrize("table", [CSV, SEMICOLONS])
+def test_columns_names_those_of_a_table_with_no_header(kiln, table):
+    kiln.format(kiln.source(table.partition("\n")[2], name="a.csv", columns=["prompt", "answer"]))
+    assert kiln.texts() == TEXTS
+
+
+def test_a_cell_that_says_text_is_no_header(kiln):
+    with pytest.raises(KilnError, match=r'has no "text" \(it has: body, kind\)'):
+        kiln.format(kiln.source("body,kind\none,news\n\ntwo,text\nthree,code\n", "text", "a.csv"))
+    kiln.format(kiln.source("My notes\ntext,kind\none,news\n", "text", "a.csv"))
+    assert kiln.texts() == ["one<|endoftext|>"]
+
+
+def test_indented_code_in_a_tsv_cell_is_one_row(kiln):
+    kiln.format(kiln.source('prompt\tanswer\nq\t"if a:\n\tb"\n', name="a.tsv"))
+    assert kiln.texts() == ["qif a:\n\tb<|endoftext|>"]
+
+
+def test_the_advice_for_excels_unicode_text_works(kiln):
+    content = "prompt\tanswer\r\nq\ta\r\n".encode("utf-16")
+    kiln.format(kiln.source(content, name="a.txt", encoding="utf-16", file_type="tsv"))
+    assert kiln.texts() == ["qa<|endoftext|>"]
+
+
+def test_one_file_in_another_encoding_is_to_be_converted(kiln):
+    kiln.write("parts/a.txt", "café")
+    kiln.write("parts/b.txt", "café".encode("cp1252"))
+    with pytest.raises(KilnError, match=r"b.txt is not utf-8 text, though .* Convert this one file to utf-8.$"):
+        kiln.format({"path": "parts", "format": "text"})
+
+
+def test_skipped_files_are_named_and_a_folder_of_them_never_gives_the_old_rows(kiln, capsys):
+    for name in ("a.txt", "sub/readme.md", "b.rst", ".DS_Store"):
+        kiln.write(f"parts/{name}", "words")
+    kiln.format({"path": "parts", "format": "text"})
+    assert "skipped in parts, as no rows or of no known kind: b.rst, sub/readme.md." in capsys.readouterr().err
+    (kiln.root / "parts/a.txt").unlink()
+    with pytest.raises(KilnError, match="parts holds no file of a known kind"):
+        kiln.format({"path": "parts", "format": "text"})
+
+
+def test_a_column_in_fields_that_no_row_has_is_an_error(kiln):
+    rows = [{"instruction": "i", "output": "o"}, {"instruction": "i", "context": "c", "output": "o"}]
+    with pytest.raises(KilnError, match=r'fields.input: no row has a column "contxt". Did you mean "context"'):
+        kiln.format(kiln.source(rows, "alpaca", fields={"input": "contxt"}))
+    assert len(kiln.format(kiln.source(rows, "alpaca", fields={"input": "Context"}))) == 2
+
+
+def test_terminal_escapes_in_a_file_are_shown_as_text(kiln):
+    kiln.run(CHARS | {"sources": {"s": kiln.source("prompt\x1b[2J,b\nq,a\n", name="a.csv")}}, "")
+    assert "prompt\\x1b[2J" in kiln.stage("download", "s", ok=False)
 
 
 def test_a_row_past_the_limit_is_refused(kiln):

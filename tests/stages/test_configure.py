@@ -135,6 +135,15 @@ def test_a_workspace_from_before_a_stage_existed_is_still_planned(kiln):
     assert "data/plans/pack.json" in kiln.run(CHARS, "").plan_files()
 
 
+@pytest.mark.parametrize("path", ["all", "all/*.jsonl", "copy.jsonl"])
+def test_a_source_may_not_read_a_private_tasks_file(kiln, path):
+    kiln.write("all/train.jsonl", pairs(3))
+    kiln.write("copy.jsonl", pairs(2, 50))
+    task = {"path": kiln.write("all/test.jsonl", pairs(2, 50)), "private": True}
+    with pytest.raises(KilnError, match=r"sources.s: it reads (test|copy).jsonl, which holds the private tasks.k"):
+        kiln.run(CHARS | {"sources": {"s": {"path": path, "format": "prompt_answer"}}, "tasks": {"k": task}}, "")
+
+
 def test_a_pinned_file_may_be_absent_until_a_stage_needs_it(kiln):
     params = CHARS | {"sources": {"s": kiln.source(pairs(3))}}
     before = kiln.run(params, "").plan_files()

@@ -297,7 +297,7 @@ def test_awkward_conversations(pair, data, turns):
         (
             "{{ '<|start|>' if m.role == 'user' else '<|call|>' }}{{ m.content }}",
             "{{ '<|call|>' if add_generation_prompt }}",
-            ["A", "B"],
+            ["A<|start|>", "B"],
         ),
     ],
     ids=[
@@ -305,7 +305,7 @@ def test_awkward_conversations(pair, data, turns):
         "text terminator",
         "blank terminator",
         "two closers and a header always",
-        "no terminator",
+        "it stops on the next role",
     ],
 )
 def test_other_styles_of_template(pair, turn, ending, trained):

@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 import msgspec
 import numpy as np
+from msgspec import UNSET, UnsetType
 
 from tokenkiln.artifacts.folder import Artifact
 from tokenkiln.artifacts.manifest import Manifest
@@ -46,6 +47,9 @@ class ExamplesManifest(Manifest, kw_only=True):
     targets: int
     dtype: str
     tokenizer: str  # its fingerprint
+    # The first release stored neither of these.
+    unread: dict[str, int] | UnsetType = UNSET  # a column or a key that nothing used → the kept rows that have it
+    train_on: str | UnsetType = UNSET
 
 
 class Drop(msgspec.Struct):

@@ -10,6 +10,7 @@ from tokenkiln.artifacts.examples import Examples
 from tokenkiln.artifacts.packed import SPLITS, Packed
 from tokenkiln.artifacts.prompts import Prompts
 from tokenkiln.artifacts.teacher import Shard, TeacherLogits
+from tokenkiln.commands.masks import audit_masks
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
 
@@ -35,10 +36,12 @@ def check_formatted(path: Path, data: Path) -> Iterator[str]:
     starts = offsets[:-1]
     if mask.max() > 1 or mask[starts].any() or not np.maximum.reduceat(mask, starts).all():
         yield "a mask is not 0 or 1, starts with a target or has none"
-    if tokenizer and examples.tokens.max() >= tokenizer.vocab_size:
+    elif tokenizer and examples.tokens.max() >= tokenizer.vocab_size:
         yield "an id lies outside the vocabulary"
-    if tokenizer and tokenizer.fingerprint != examples.manifest.tokenizer:
+    elif tokenizer and tokenizer.fingerprint != examples.manifest.tokenizer:
         yield "it was made with another tokenizer than data/tokenizer"
+    elif tokenizer:
+        yield from audit_masks(examples, Tokenizer(tokenizer.path, fast=False), data)
 
 
 def check_packed(path: Path, data: Path) -> Iterator[str]:

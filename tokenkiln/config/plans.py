@@ -41,6 +41,7 @@ class RowsPlan:
     origin: Pinned
     reading: schema.Reading
     columns: list[list[str]]  # a row must have every column of one of these lists
+    renamed: dict[str, str] = field(default_factory=dict)  # a field → its column, which some row must have
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,7 @@ class Reading(Settings):
     file_type: FileType | None = None
     encoding: str = "utf-8"
     delimiter: str | None = None
+    columns: Many[str] = field(default_factory=list)
     rows_at: str | None = None
     sample_by: Choice[Literal["line", "paragraph", "document"]] = "line"
     synthetic: Synthetic | None = None
@@ -69,8 +70,10 @@ class Continuation(Settings):
 class Formatting(Continuation):
     format: str
     fields: dict[str, str] = field(default_factory=dict)
+    ignore_columns: Many[str] = field(default_factory=list)
     system: str | None = None
     train_on: Choice[Literal["assistant", "last", "all"]] = "assistant"
+    split_turns: bool = False
     special_tokens: Choice[Literal["text", "parse"]] = "text"
     reasoning_as: str | None = None
     template_args: Options = field(default_factory=dict)

@@ -10,7 +10,8 @@ from tokenkiln.config.plans import ModelPlan
 from tokenkiln.engines import pool
 from tokenkiln.engines.http import Client, Passing
 from tokenkiln.util.errors import KilnError
-from tokenkiln.util.terminal import printable, warn
+from tokenkiln.util.terminal import warn
+from tokenkiln.util.text import printable
 
 _QUICK_ATTEMPTS = 3  # a server that is down at the start should not hold the run up for a minute
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 import aiohttp
 
 from tokenkiln.util.errors import KilnError
-from tokenkiln.util.terminal import printable
+from tokenkiln.util.text import printable
 
 T = TypeVar("T")
 

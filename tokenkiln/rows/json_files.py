@@ -59,18 +59,30 @@ def _rows(document: Any, plan: RowsPlan) -> Iterator[Any]:
                 keys = document if isinstance(document, dict) else ()
                 raise KilnError(f'has no "{key}" for rows_at. {nearest(key, keys)}')
             document = document[key]
-    elif isinstance(document, dict) and missing_columns(document, plan.columns):
-        arrays = [
-            key for key, value in document.items() if value and isinstance(value, list) and isinstance(value[0], dict)
-        ]
-        if len(arrays) > 1:
-            raise KilnError(f"holds several arrays ({', '.join(arrays)}). Set rows_at to the one with the rows.")
-        document = document[arrays[0]] if arrays else document
+    elif isinstance(document, dict):
+        document = _unwrapped(document, plan)
     for row in document if isinstance(document, list) else [document]:
         if isinstance(row, dict) and "paragraphs" in row and missing_columns(row, plan.columns):
             yield from _squad_questions(row)
         else:
             yield row
+
+
+def _unwrapped(document: Row, plan: RowsPlan) -> object:
+    """An object is one row, or holds the array of rows."""
+    arrays = [
+        key for key, value in document.items() if value and isinstance(value, list) and isinstance(value[0], dict)
+    ]
+    if not missing_columns(document, plan.columns):
+        if fitting := [key for key in arrays if not missing_columns(document[key][0], plan.columns)]:
+            raise KilnError(
+                f'could be one row, or hold its rows in "{fitting[0]}". '
+                f"Set rows_at: {fitting[0]}, or put [ ] around the one row."
+            )
+        return document
+    if len(arrays) > 1:
+        raise KilnError(f"holds several arrays ({', '.join(arrays)}). Set rows_at to the one with the rows.")
+    return document[arrays[0]] if arrays else document
 
 
 def _squad_questions(article: Row) -> Iterator[Row]:

@@ -9,17 +9,27 @@ from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, TextIO
+from typing import IO, TextIO, cast
 
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import RowsPlan
-from tokenkiln.rows import compression, synthetic
+from tokenkiln.rows import advice, compression, synthetic
 from tokenkiln.rows.hub_files import Opener, hub_files
 from tokenkiln.rows.json_files import read_json, read_jsonl
-from tokenkiln.rows.listing import file_type, holds_rows, is_archive
+from tokenkiln.rows.listing import file_type, files_with_rows, is_archive
 from tokenkiln.rows.text_files import Header, read_table, read_text
-from tokenkiln.rows.values import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Located, Row, missing_columns, serialize, too_deep
-from tokenkiln.util.errors import KilnError
+from tokenkiln.rows.values import (
+    MAX_ROW_CHARS,
+    TOO_DEEP,
+    TOO_LARGE,
+    Located,
+    Row,
+    find_column,
+    missing_columns,
+    serialize,
+    too_deep,
+)
+from tokenkiln.util.errors import KilnError, nearest
 from tokenkiln.util.hub import hub_errors
 
 _DAMAGED = "cannot be decompressed, so it is damaged or cut short"
@@ -37,15 +47,24 @@ class ReadRow:
 
 def read_rows(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[ReadRow]:
     origin, count = plan.origin, 0
+    unseen, columns = dict(plan.renamed), dict[str, None]()
     with hub_errors(origin.key, origin.repo) if origin.repo else nullcontext():
         for name, rows in _files(plan, site, for_training):
+            before = count
             try:
                 with closing(rows):
                     for place, row in rows:
-                        yield _checked(name, place, row, plan)
+                        yield (read := _checked(name, place, row, plan))
                         count += 1
+                        if unseen and not read.row.keys() <= columns.keys():
+                            columns |= dict.fromkeys(read.row)
+                            unseen = {field: name for field, name in unseen.items() if not find_column(read.row, name)}
                         if count == plan.reading.limit:
                             break
+            except UnicodeError:
+                raise KilnError(
+                    f"{origin.key}: {name} {advice.on_encoding(name, plan, after_others=before > 0)}"
+                ) from None
             except KilnError as error:
                 raise KilnError(f"{origin.key}: {name} {error}") from None
             if count == plan.reading.limit:
@@ -54,6 +73,9 @@ def read_rows(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[ReadRo
         site.locate(origin)  # a file edited while it was read must not be filed under its old hash
     if count == 0:
         raise KilnError(f"{origin.key}: there are no rows in {origin.repo or ', '.join(origin.files)}.")
+    if unseen:
+        field, column = next(iter(unseen.items()))
+        raise KilnError(f'{origin.key}.fields.{field}: no row has a column "{column}". {nearest(column, columns)}')
 
 
 def _files(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[tuple[str, Generator[Located, None, None]]]:
@@ -61,10 +83,10 @@ def _files(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[tuple[str
         rows = synthetic.generate(plan.reading.synthetic, for_training)
         yield "synthetic", ((f"row {number}", row) for number, row in enumerate(rows, 1))
         return
-    header = None
+    header = Header(plan.reading.columns, 0) if plan.reading.columns else None
     if plan.origin.repo:
         openers, card = hub_files(plan)
-        plan, header = dataclasses.replace(plan, reading=card.applied_to(plan.reading)), card.header
+        plan, header = dataclasses.replace(plan, reading=card.applied_to(plan.reading)), header or card.header
     else:
         folder = site.locate(plan.origin)
         openers = {name: partial(_open_local, folder / name) for name in plan.origin.files}
@@ -78,14 +100,13 @@ def _members(name: str, opener: Opener, plan: RowsPlan) -> Iterator[tuple[str, O
     """A zip archive is read as a folder is."""
     try:
         with opener() as file, zipfile.ZipFile(file) as archive:
-            entries = [entry for entry in archive.infolist() if not entry.is_dir()]
-            chosen = [entry for entry in entries if holds_rows(entry.filename, plan.reading)]
-            if not chosen:
-                raise KilnError(f"{plan.origin.key}: {name} holds no file of a known kind. Set file_type.")
-            for entry in sorted(chosen, key=lambda entry: entry.filename):
-                if entry.flag_bits & 1:
-                    raise KilnError(f"{plan.origin.key}: {name} has a password. Unpack it first.")
-                yield f"{name}/{entry.filename}", partial(archive.open, entry)
+            entries = {entry.filename: entry for entry in archive.infolist() if not entry.is_dir()}
+            for member in files_with_rows(plan.origin.key, name, sorted(entries), plan.reading):
+                if entries[member].flag_bits & 1:
+                    raise KilnError(f"{name} has a password. Unpack it first.")
+                yield f"{name}/{member}", partial(archive.open, entries[member])
+    except KilnError as error:
+        raise KilnError(f"{plan.origin.key}: {error}") from None
     except zipfile.BadZipFile as error:
         raise KilnError(f"{plan.origin.key}: {name} {_DAMAGED}: {error}") from None
 
@@ -98,6 +119,8 @@ def _read_file(name: str, opener: Opener, plan: RowsPlan, header: Header | None)
     kind, encoding = file_type(name, plan.reading), plan.reading.encoding
     if kind is None:
         raise KilnError("is of no known kind. Set file_type.")
+    if plan.reading.columns and kind not in ("csv", "tsv"):
+        raise KilnError(f"is read as {kind}, and columns is for a table with no header. Remove it, or set file_type.")
     try:
         with opener() as packed:
             file = compression.decompressed(name, packed)
@@ -110,13 +133,11 @@ def _read_file(name: str, opener: Opener, plan: RowsPlan, header: Header | None)
             }
             if kind in readers:
                 codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-                yield from readers[kind](io.TextIOWrapper(file, encoding=codec), plan)
+                yield from readers[kind](_as_text(file, codec), plan)
             else:
                 from tokenkiln.rows.arrow_files import read_columnar
 
                 yield from read_columnar(file if file is packed else io.BytesIO(file.read()), kind)
-    except UnicodeError:
-        raise KilnError(f"is not {encoding} text. Set {plan.origin.key}.encoding, such as cp1252 or utf-16.") from None
     except (*compression.ERRORS, zipfile.BadZipFile) as error:
         raise KilnError(f"{_DAMAGED}: {error}") from None
     except NotImplementedError as error:  # a zip archive's rarer methods, such as Deflate64
@@ -127,14 +148,19 @@ def _read_file(name: str, opener: Opener, plan: RowsPlan, header: Header | None)
         raise
 
 
+def _as_text(file: IO[bytes], codec: str) -> TextIO:
+    buffered = io.BufferedReader(cast(io.RawIOBase, file))
+    # UTF-16 decodes as UTF-8 or cp1252 without an error, with a NUL beside each letter.
+    if b"\0" in buffered.peek(100)[:100] and b"\0" not in "a".encode(codec):
+        raise UnicodeError
+    return io.TextIOWrapper(buffered, encoding=codec)
+
+
 def _checked(name: str, place: str, row: object, plan: RowsPlan) -> ReadRow:
     if not isinstance(row, dict):
         raise KilnError(f"{place} is not an object with named fields.")
-    if missing := missing_columns(row, plan.columns):
-        raise KilnError(
-            f'{place} has no "{missing[0]}" (it has: {", ".join(key[:40] for key in row) or "nothing"}).\n'
-            f"Set {plan.origin.key}.fields.{missing[0]} to the right column."
-        )
+    if missing_columns(row, plan.columns):
+        raise KilnError(f"{place} {advice.on_columns(name, list(row), plan)}")
     if too_deep(row):
         raise KilnError(f"{place} {TOO_DEEP}")
     line = serialize(row)

@@ -10,6 +10,7 @@ from tokenkiln.config.schema import Synthetic
 from tokenkiln.rows.values import Row
 from tokenkiln.util.errors import KilnError
 
+DESCRIBING_COLUMNS = ("id", "family", "template", "depth")  # those beside the prompt and the answer
 _ATTEMPTS = 2000
 
 

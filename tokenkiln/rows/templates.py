@@ -7,7 +7,7 @@ from jinja2 import StrictUndefined, TemplateError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenkiln.config.schema import Items
-from tokenkiln.rows.values import Row, as_text, cell
+from tokenkiln.rows.values import EXACT, Row, as_text, cell
 from tokenkiln.util.errors import KilnError
 
 _EXPRESSION = re.compile(r"\{\{((?:(?!\{\{|\}\}).)*)\}\}", re.DOTALL)
@@ -19,6 +19,7 @@ def _finalize(value: object) -> object:
 
 
 _JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_finalize)
+_JINJA.filters["from_json"] = lambda value: EXACT.decode(value) if isinstance(value, str) else value
 
 
 def _compile(source: str) -> Callable[..., object]:
@@ -44,7 +45,7 @@ class RowTemplate:
         try:
             value = self._run(subtask=subtask, **values)
             return str(value) if isinstance(value, StrictUndefined) else value
-        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
             raise KilnError(f"cannot fill {self._key}: {error}") from None
 
 

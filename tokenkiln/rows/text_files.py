@@ -3,15 +3,18 @@
 import csv
 import re
 from collections.abc import Iterator
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, product
 from typing import NamedTuple, TextIO
 
 from tokenkiln.config.plans import RowsPlan
+from tokenkiln.rows import advice
 from tokenkiln.rows.values import MAX_ROW_CHARS, TOO_LARGE, Located, fold
 from tokenkiln.util.errors import KilnError
+from tokenkiln.util.terminal import warn
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30  # lines
+_LONGEST_NAME = 200
 
 
 class Header(NamedTuple):
@@ -25,7 +28,7 @@ def lines(file: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARS:
             raise KilnError(f"line {number} {TOO_LARGE}")
-        yield line
+        yield line.removeprefix("\ufeff")  # files that were joined keep a BOM each
 
 
 def read_text(file: TextIO, plan: RowsPlan) -> Iterator[Located]:
@@ -50,27 +53,42 @@ def read_table(file: TextIO, plan: RowsPlan, usual: str = ",", given: Header | N
     if not top:
         return
     if given:
-        skipped, delimiter, spaced = given.lines_above_rows, plan.reading.delimiter or usual, False
+        skipped, spaced = given.lines_above_rows, False
+        delimiter = plan.reading.delimiter or _delimiter_for(top[skipped:], len(given.names), usual)
     else:
         skipped, delimiter = _find_header(top, plan, usual)
         spaced = _is_spaced(top[skipped:], delimiter)
-    reader = csv.reader(
-        islice(chain(top, rest), skipped, None), delimiter=delimiter, skipinitialspace=spaced, strict=True
-    )
+    consumed: list[str] = []  # the lines of the row that was read last
+
+    def feed() -> Iterator[str]:
+        for text in islice(chain(top, rest), skipped, None):
+            consumed.append(text)
+            yield text
+
+    reader = csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = skipped + 1
     try:
         header = given.names if given else [name.strip() for name in next(reader)]
         if repeated := [name for i, name in enumerate(header) if name and name in header[:i]]:
             raise KilnError(f'line {line} names the column "{repeated[0]}" twice. Rename one of them.')
         named = max((i + 1 for i, name in enumerate(header) if name), default=0)
+        names = [fold(name) for name in header]
         line = skipped + reader.line_num + 1
+        consumed.clear()
         for cells in reader:
+            if delimiter == "\t" and len(consumed) > 1 and all(_is_a_row(text, named) for text in consumed):
+                raise KilnError(
+                    f"line {line} opens a quote that ends {len(consumed) - 1} lines later, but each of those lines "
+                    'looks like a row. Put each cell that has a " in quotes, and double the " inside it. '
+                    "If the cell does span lines, save the file as JSON Lines."
+                )
+            consumed.clear()
             if any(value.strip() for value in cells[named:]) or (len(cells) < named and "".join(cells).strip()):
                 raise KilnError(
-                    f"line {line} has {len(cells)} cells, but the header has {named}. "
+                    f"line {line} has {len(cells)} cells, but {'columns' if given else 'the header'} has {named}. "
                     f"Quote cells that hold {delimiter!r} or a line break, and remove lines that are not rows."
                 )
-            if "".join(cells).strip() and [value.strip() for value in cells] != header:
+            if "".join(cells).strip() and not _repeats_header(cells, names, line):
                 yield f"line {line}", {name: value for name, value in zip(header, cells, strict=False) if name}
             line = skipped + reader.line_num + 1
     except csv.Error as error:
@@ -78,6 +96,35 @@ def read_table(file: TextIO, plan: RowsPlan, usual: str = ",", given: Header | N
             f'cannot be read as a table: {error}. A cell that starts with " must end with one, and double those inside.'
         )
         raise KilnError(f"line {line} {TOO_LARGE if 'field limit' in str(error) else problem}") from None
+
+
+def _is_a_row(line: str, columns: int) -> bool:
+    """An indented line of code in a cell has tabs too, but starts with one."""
+    return columns > 1 and line.count("\t") == columns - 1 and not line.startswith("\t")
+
+
+def _repeats_header(cells: list[str], names: list[str], line: int) -> bool:
+    """Files that were joined have a header each."""
+    if len(cells[0]) > _LONGEST_NAME or sorted(found := [fold(value[:_LONGEST_NAME]) for value in cells]) != sorted(
+        names
+    ):
+        return False
+    if found != names:
+        raise KilnError(f"line {line} repeats the header with its columns in another order. Split the file there.")
+    return True
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter), [])
+
+
+def _delimiter_for(top: list[str], columns: int, usual: str) -> str:
+    """For a table with no header: the first one that gives its first row that many cells."""
+    for delimiter in usual + _DELIMITERS:
+        rows = (cells for cells in csv.reader(top, delimiter=delimiter) if "".join(cells).strip())
+        if len(next(rows, [])) == columns:
+            return delimiter
+    return usual
 
 
 def _is_spaced(top: list[str], delimiter: str) -> bool:
@@ -90,17 +137,39 @@ def _is_spaced(top: list[str], delimiter: str) -> bool:
 def _find_header(top: list[str], plan: RowsPlan, usual: str) -> tuple[int, str]:
     """The header's line, counted from 0, and its delimiter. Any lines above it are a title.
 
-    Each of the top lines is tried with each delimiter. The pair that names most of the wanted columns wins. Among
+    Each of the top lines is tried with each delimiter. The pair that names the most wanted columns wins. Among
     equals, a line that looks like a table goes before one that does not, then the earliest, then the widest.
     """
     wanted = [set(map(fold, option)) for option in plan.columns]
     declared = re.fullmatch(r"sep=(.)\n", top[0])  # Excel's hint
     delimiters = plan.reading.delimiter or (declared[1] if declared else usual + _DELIMITERS)
 
-    def fit(candidate: tuple[int, str]) -> tuple[float, bool, int, int]:
-        number, delimiter = candidate
-        cells = {fold(value) for value in next(csv.reader([top[number]], delimiter=delimiter), []) if value.strip()}
-        found = max(len(option & cells) / max(len(option), 1) for option in wanted)
-        return found, found > 0 or len(cells) > 1, -number, len(cells)
+    def filled(number: int, delimiter: str) -> list[str]:
+        return [value.strip() for value in _cells(top[number], delimiter) if value.strip()]
 
-    return max(((number, delimiter) for number in range(len(top)) for delimiter in delimiters), key=fit)
+    def matches(number: int, delimiter: str) -> int:
+        return max(len(option & set(map(fold, filled(number, delimiter)))) for option in wanted)
+
+    def rows_above(number: int, delimiter: str) -> int:
+        """Lines that are as wide as this one. In a table of one column a title is, so one of them is let pass."""
+        width = len(filled(number, delimiter))
+        as_wide = sum(len(filled(above, delimiter)) >= width for above in range(number))
+        return as_wide if width > 1 else max(as_wide - 1, 0)
+
+    def fit(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
+        found, width = matches(*candidate), len(filled(*candidate))
+        if found == 1 and rows_above(*candidate):  # a row with a cell that happens to be "text"
+            found = 0
+        return found, found > 0 or width > 1, -candidate[0], width
+
+    number, delimiter = max(product(range(len(top)), delimiters), key=fit)
+    key, names = plan.origin.key, filled(number, delimiter)
+    if names and all(wanted) and not matches(number, delimiter):
+        raise KilnError(
+            f"line {number + 1} {advice.on_columns('', names, plan)} If the table has no header, name its columns "
+            f"in order, as in {key}.columns: [{', '.join(plan.columns[0])}]. If its header is further down, "
+            "remove the lines above that."
+        )
+    if rows_above(number, delimiter) > 1:
+        warn(f"{key}: the {number} lines above a header are skipped, though some look like rows.")
+    return number, delimiter

@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
@@ -14,6 +15,9 @@ MAX_ROW_CHARS = 16 * 2**20
 MAX_DEPTH = 64
 TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARS:,} characters for a row. Split it."
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, which is the limit."
+
+_NUMBER_TAG = uuid.uuid4().hex  # so that no text of a user's holds it
+_TAGGED_NUMBER = re.compile(f'"{_NUMBER_TAG}([^"]*)"')
 
 Row = dict[str, Any]
 Located = tuple[str, object]  # where in a file, such as "line 7", and what stands there
@@ -29,7 +33,7 @@ class Number(float):
         number.text = text
         return number
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return self.text
 
 
@@ -70,6 +74,22 @@ def serialize(value: object) -> bytes:
         return (value.text if isinstance(value, Number) else json.dumps(value)).encode()
 
 
+def to_json_text(value: object, **options: Any) -> str:
+    """`json.dumps`, with numbers as they were written and by default without escaping letters."""
+    options.setdefault("ensure_ascii", False)
+    text = json.dumps(_tag_numbers(value), **options)
+    return _TAGGED_NUMBER.sub(r"\1", text) if _NUMBER_TAG in text else text
+
+
+def _tag_numbers(value: object) -> object:
+    """`json` cannot be told how to write a float. So each one goes through as a string, and loses its quotes after."""
+    if isinstance(value, dict):
+        return {key: _tag_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_tag_numbers(item) for item in value]
+    return _NUMBER_TAG + value.text if isinstance(value, Number) else value
+
+
 def too_deep(value: Any, room: int = MAX_DEPTH) -> bool:
     items = value.values() if isinstance(value, dict) else value
     return room == 0 or any(too_deep(item, room - 1) for item in items if isinstance(item, dict | list))
@@ -108,4 +128,6 @@ def cell(row: Row, name: str) -> Any:
 
 def missing_columns(columns: Iterable[str], options: list[list[str]]) -> list[str]:
     """What `columns` lacks of the option that it comes closest to."""
+    if all(name in columns for name in options[0]):
+        return []
     return min(([name for name in option if find_column(columns, name) is None] for option in options), key=len)

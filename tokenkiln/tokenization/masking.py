@@ -12,6 +12,7 @@ from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow
 
 UNREPRESENTABLE = "text that the tokenizer cannot represent"
+ENCODED_APART = "a token would straddle the edge of an answer, so the ids differ from apply_chat_template's there"
 Encoded = tuple[np.ndarray, np.ndarray]  # ids, mask
 
 
@@ -114,7 +115,9 @@ def encode_exactly(tokenizer: Tokenizer, marked: Marked, strict: bool = True) ->
         if start < end:
             cuts = sorted({start, *edges[bisect_right(edges, start) : bisect_left(edges, end)], end})
             opening = before is None or tokenizer.spec.prefix_after_control
-            parts = _encode_parts(tokenizer, [text[a:b] for a, b in pairwise(cuts)], opening)
+            parts, apart = _encode_parts(tokenizer, [text[a:b] for a, b in pairwise(cuts)], opening)
+            if apart and ENCODED_APART not in marked.notes:
+                marked.notes = [*marked.notes, ENCODED_APART]
             if strict:
                 _require_same_text(tokenizer, text[start:end], [token for part in parts for token in part])
             for position, part in zip(cuts, parts, strict=False):
@@ -124,14 +127,16 @@ def encode_exactly(tokenizer: Tokenizer, marked: Marked, strict: bool = True) ->
     return np.array(ids, "<u4"), np.array(mask, np.uint8)
 
 
-def _encode_parts(tokenizer: Tokenizer, parts: list[str], opening: bool) -> list[list[int]]:
-    """The ids of the joined parts where they break between the parts; otherwise each part's own ids."""
+def _encode_parts(tokenizer: Tokenizer, parts: list[str], opening: bool) -> tuple[list[list[int]], bool]:
+    """The ids of the joined parts where they break between the parts; otherwise each part's own ids, and True."""
     encode = tokenizer.backend.encode_text
     joint = encode("".join(parts), opening)
     own = [encode(part, False) for part in parts[1:]]
     rest = [token for part in own for token in part]
     head = len(joint) - len(rest)
-    return [joint[:head] if head > 0 and joint[head:] == rest else encode(parts[0], opening), *own]
+    if not own or (head > 0 and joint[head:] == rest):
+        return [joint[:head], *own], False
+    return [encode(parts[0], opening), *own], True
 
 
 def _require_same_text(tokenizer: Tokenizer, text: str, ids: list[int]) -> None:

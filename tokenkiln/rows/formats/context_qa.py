@@ -14,20 +14,26 @@ def _listed(value: object) -> list[object]:
     return value if isinstance(value, list) else [value]
 
 
-def _first_answer(answers: object) -> object:
+def _first_answer(answers: object, unread: set[str]) -> object:
     """From {"text": [...]} as on the Hub, from [{"text": ...}] as in SQuAD's files, or from plain text."""
     if isinstance(answers, str) and answers.lstrip().startswith("{"):
         answers = unwrap_json(answers, "answers")
-    if isinstance(answers, dict):
-        answers = answers.get("text")
-    first = next(iter(_listed(answers)), None)
-    return first.get("text") if isinstance(first, dict) else first
+    texts = []
+    for answer in _listed(answers):
+        if isinstance(answer, dict):
+            unread.update(f"answers.{key}" for key in answer if key != "text")
+            texts += _listed(answer.get("text"))
+        else:
+            texts.append(answer)
+    if any(text != texts[0] for text in texts):
+        unread.add("answers after the first")
+    return texts[0] if texts else None
 
 
 def _convert(row: Fields) -> Iterator[Sample]:
     context = row.text("context")
     if row.get("prompts") is None and row.get("question") is not None:  # SQuAD's columns
-        prompts, responses = [row.get("question")], [_first_answer(row.get("answers"))]
+        prompts, responses = [row.get("question")], [_first_answer(row.get("answers"), row.unread)]
     else:
         prompts, responses = _listed(row.get("prompts")), _listed(row.get("responses"))
     if len(prompts) != len(responses):

@@ -29,4 +29,4 @@ def _continuation(row: Fields) -> list[Chat | Passage]:
 
 
 CONTINUATION = RowFormat(("text",), (("text",),), _continuation)
-TEXT = RowFormat(("text",), (("text",),), lambda row: [Document(row.text("text"))])
+TEXT = RowFormat(("text",), (("text",),), lambda row: [Document(row.text("text"))], makes_chats=False)

@@ -1,97 +1,92 @@
-"""`messages`: chats in the OpenAI and transformers style, brought to the one form that templates expect."""
+"""A list of messages as any API or data set writes it, brought to the one form that chat templates expect."""
 
-import json
-
-from tokenkiln.rows.formats.samples import MALFORMED, Chat, Fields, Message, RowFormat, text_of, unwrap_json
+from tokenkiln.rows.formats import spellings
+from tokenkiln.rows.formats.parts import PARTLY_TRAINED, read_parts, refuse_media, result_text, take_flag
+from tokenkiln.rows.formats.samples import MALFORMED, Message, is_empty, objects, take, text_of
+from tokenkiln.rows.formats.tools import read_call, split_calls
 from tokenkiln.rows.values import Row
 from tokenkiln.util.errors import DroppedRow
 
-_ROLES = {
-    "system": "system",
-    "developer": "developer",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "function": "tool",
-    "function_response": "tool",
-    "observation": "tool",
-    "ipython": "tool",
-}
 _MAX_CALLS = 1000  # in one message
+_PLAIN_ROLES = ("user", "assistant", "system")
 
 
-def objects(value: object, name: str) -> list[Row]:
-    """A list of objects. The list or its objects may be JSON text, and a single object needs no list around it."""
-    value = unwrap_json(value, name)
-    if value is None:
-        return []
-    items = [unwrap_json(item, name) for item in (value if isinstance(value, list) else [value])]
-    if not all(isinstance(item, dict) for item in items):
-        raise DroppedRow(MALFORMED, f"{name} is not a list of objects")
-    return items
-
-
-def _call(call: Row) -> Row:
-    function = call.get("function", call)
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
-        raise DroppedRow(MALFORMED, "a tool call has no name")
-    arguments = unwrap_json(function.get("arguments", function.get("parameters")), "a tool call's arguments")
-    named = {"id": text_of(call["id"], "id", needed=False)} if call.get("id") is not None else {}
-    return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
-
-
-def _join_parts(message: Message) -> None:
-    texts, reasoning, calls = [], [], []
-    for part in message["content"]:
-        part = part if isinstance(part, dict) else {"text": part}
-        kind = str(part.get("type", "text"))
-        value = next((part[key] for key in ("text", "value", kind) if part.get(key) is not None), None)
-        if kind in ("text", "input_text", "output_text"):
-            texts.append(text_of(value, "a text part", needed=False))
-        elif kind in ("reasoning", "thinking"):
-            reasoning.append(text_of(value, "a reasoning part", needed=False))
-        elif kind == "tool_call":
-            calls += objects(value, "a tool call")
+def read_messages(value: object, name: str, unread: set[str]) -> list[Message]:
+    """Keys that mean nothing here stay in their message, since the template may read them."""
+    messages: list[Message] = []
+    for given in objects(value, name):
+        if len(given) == 2 and given.get("role") in _PLAIN_ROLES and isinstance(given.get("content"), str):
+            read, continues = [given], False
         else:
-            raise DroppedRow("content that is not text", f"a part of type {kind}")
-    message["content"] = "".join(texts)
-    if reasoning:
-        message["reasoning_content"] = "".join(reasoning)
-    if calls:
-        message["tool_calls"] = calls
+            read, continues = _read({key: item for key, item in given.items() if item is not None}, unread)
+        if messages and _is_one_turn(messages[-1], read[0], continues):
+            _join(messages[-1], read.pop(0))
+        messages += read
+    return messages
 
 
-def normalize(raw: Row, reasoning_as: str | None) -> Message:
-    message = {key: value for key, value in raw.items() if value is not None}
-    role = str(message.get("role", "")).strip().lower()
-    if role not in _ROLES:
-        raise DroppedRow("unknown role", f'"{role}"' if role else f"a message has only {', '.join(message)}")
-    message["role"], content = _ROLES[role], message.get("content")
-    typed = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
-    if message["role"] == "tool" and isinstance(content, dict | list) and not typed:
-        message["content"] = json.dumps(content, ensure_ascii=False)
+def _read(given: Row, unread: set[str]) -> tuple[list[Message], bool]:
+    """The messages that one entry stands for, and whether the first continues the assistant's message before it."""
+    role = str(take(given, spellings.ROLE) or "").strip().lower()
+    if not role and given.get("type") in spellings.PARTS:  # an item of OpenAI's Responses: a part with no message
+        return _message("assistant", [given], {}, unread), spellings.PARTS[given["type"]] == "call"
+    if given.get("type") == "message":
+        del given["type"]
+    content = take(given, spellings.CONTENT)
+    if role in spellings.CALL_ROLES:
+        text, given["tool_calls"] = split_calls(content)
+        return _message("assistant", text, given, unread), spellings.CALL_ROLES[role]
+    if role not in spellings.ROLES:
+        raise DroppedRow("unknown role", f'"{role}"' if role else "a message has no role")
+    return _message(spellings.ROLES[role], content, given, unread), False
+
+
+def _message(role: str, content: object, others: Row, unread: set[str]) -> list[Message]:
+    """Results among its parts become messages of their own, before it."""
+    refuse_media(others)
+    trained, results = take_flag(others), []
+    calls = objects(take(others, spellings.CALLS), "tool_calls")
+    if role == "tool":
+        content = result_text(content, unread)
     elif isinstance(content, list):
-        _join_parts(message)
-    message["content"] = text_of(message.get("content"), "content", needed=False)
-    calls = objects(message.pop("tool_calls", None) or message.pop("function_call", None), "tool_calls")
-    if len(calls) > _MAX_CALLS or (calls and message["role"] != "assistant"):
+        parts = read_parts(content, unread)
+        if role == "assistant" and False in parts.flags:
+            if True in parts.flags:
+                raise DroppedRow(PARTLY_TRAINED)
+            trained = False
+        if parts.reasoning:
+            others["reasoning_content"] = text_of(others.get("reasoning_content"), "reasoning", False) + parts.reasoning
+        content, calls, results = parts.text, parts.calls + calls, parts.results
+    if len(calls) > _MAX_CALLS or (calls and role != "assistant"):
         raise DroppedRow(MALFORMED, f"a {role} message has {len(calls)} tool calls")
+
+    message: Message = {"role": role, "content": text_of(content, "content", needed=False)}
+    message |= {key: value for key, value in others.items() if not is_empty(value) or key in spellings.REASONING}
     if calls:
-        message["tool_calls"] = [_call(call) for call in calls]
-    for key in ("reasoning_content", "thinking", "reasoning"):
-        if reasoning_as and key in message:
-            message[reasoning_as] = message.pop(key)
-    return message
+        message["tool_calls"] = [read_call(call, unread) for call in calls]
+    if trained is False:
+        message["weight"] = 0
+    elif trained and role != "assistant":
+        unread.add(f"messages.weight of a {role}")
+    only_results = results and not (message["content"].strip() or calls or _reasoning(message))
+    if only_results:
+        unread.update(f"messages.{key}" for key in message.keys() - {"role", "content", "weight"})
+    return results if only_results else [*results, message]
 
 
-def _convert(row: Fields) -> list[Chat]:
-    messages = [normalize(raw, row.options.reasoning_as) for raw in objects(row.get("messages"), "messages")]
-    return [Chat(messages, objects(row.get("tools"), "tools") or None)]
+def _reasoning(message: Message) -> bool:
+    return any(message.get(key) for key in spellings.REASONING)
 
 
-FORMAT = RowFormat(("messages", "tools"), (("messages",),), _convert)
+def _is_one_turn(earlier: Message, later: Message, continues: bool) -> bool:
+    if not earlier["role"] == later["role"] == "assistant" or earlier.get("weight") != later.get("weight"):
+        return False
+    only_reasoning = not earlier["content"] and "tool_calls" not in earlier and _reasoning(earlier)
+    return (continues or only_reasoning) and not _reasoning(later)
+
+
+def _join(earlier: Message, later: Message) -> None:
+    earlier["content"] += later.pop("content")
+    if "tool_calls" in later:
+        earlier["tool_calls"] = earlier.get("tool_calls", []) + later.pop("tool_calls")
+    earlier |= later

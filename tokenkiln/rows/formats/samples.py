@@ -1,14 +1,17 @@
 """What a row format is given, and what it gives back."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
-from tokenkiln.config.schema import Formatting
-from tokenkiln.rows.values import EXACT, Row, as_text, cell, too_deep
+from tokenkiln.config.schema import Formatting, Options
+from tokenkiln.rows.formats import spellings
+from tokenkiln.rows.values import EXACT, Row, as_text, too_deep
 from tokenkiln.util.errors import DroppedRow
 
 MALFORMED = "malformed"
+NOT_TEXT = "content that is not text"
 
 # Chat templates read any key that they like, so these stay the mappings that the user wrote.
 Message = dict[str, Any]
@@ -17,10 +20,12 @@ Tools = list[dict[str, Any]] | None
 
 @dataclass(slots=True)
 class Chat:
-    messages: list[Message]
+    messages: list[Message]  # `weight: 0` on one leaves it untrained
     tools: Tools = None
+    variables: Options = field(default_factory=dict)  # this row's own for the template, such as `documents`
     group: str | None = None  # examples with the same group stay in one split
     cut: bool = False  # the last answer is incomplete, so no terminator may follow it
+    trained: Sequence[int] = ()  # the messages to train. A format leaves this to `training.examples_of`
 
 
 @dataclass(slots=True)
@@ -32,22 +37,41 @@ class Document:
 
 @dataclass(slots=True)
 class Passage:
-    """Text that is still to be cut, by tokens, into a prompt and its continuation."""
+    """Text that is still to be cut, by tokens, into a prompt and its continuation. Those will end `chat`."""
 
     text: str
+    chat: Chat = field(default_factory=lambda: Chat([]))
 
 
 Sample = Chat | Document | Passage | DroppedRow
 
 
 class Fields:
-    """A row, read by a format's own field names."""
+    """A row, read by a format's own field names. A column that the format never asks for is reported as unread."""
 
-    def __init__(self, row: Row, options: Formatting) -> None:
-        self._row, self.options = row, options
+    __slots__ = ("_columns", "_row", "options", "taken", "unread")
+
+    def __init__(self, row: Row, columns: Mapping[str, list[str]], options: Formatting) -> None:
+        """`columns` has those of the row's columns that can stand for each field."""
+        self._row, self._columns, self.options = row, columns, options
+        self.taken: set[str] = set()
+        self.unread: set[str] = set()  # keys inside the columns that were taken
+
+    def column(self, name: str) -> str | None:
+        for column in self._columns.get(name, ()):
+            if self._row[column] is not None:
+                return column
+        return None
 
     def get(self, name: str) -> Any:
-        return cell(self._row, self.options.fields.get(name, name))
+        if (column := self.column(name)) is None:
+            return None
+        self.taken.add(column)
+        return self._row[column]
+
+    def put_back(self, name: str) -> None:
+        """For a field that was read, and turns out to have no use."""
+        self.taken.discard(self.column(name) or "")
 
     def text(self, name: str, needed: bool = True) -> str:
         return text_of(self.get(name), name, needed)
@@ -58,6 +82,23 @@ class RowFormat:
     fields: tuple[str, ...]
     required: tuple[tuple[str, ...], ...]  # a row must have every field of one of these
     convert: Callable[[Fields], Iterable[Sample]]
+    makes_chats: bool = True  # then a row may have the fields in `CHAT_FIELDS` too
+
+    @property
+    def all_fields(self) -> tuple[str, ...]:
+        return (*self.fields, *CHAT_FIELDS) if self.makes_chats else self.fields
+
+    def required_columns(self, renamed: Mapping[str, str]) -> list[list[str]]:
+        """Each set of columns that is enough, the usual one first."""
+        options = (product(*(column_names(name, renamed) for name in fields)) for fields in self.required)
+        return [list(columns) for option in options for columns in option]
+
+
+CHAT_FIELDS = ("system", "tools", "chat_template_kwargs", "documents", "label")
+
+
+def column_names(name: str, renamed: Mapping[str, str]) -> tuple[str, ...]:
+    return (renamed[name],) if name in renamed else (name, *spellings.COLUMNS.get(name, ()))
 
 
 def text_of(value: object, name: str, needed: bool = True) -> str:
@@ -67,6 +108,25 @@ def text_of(value: object, name: str, needed: bool = True) -> str:
     if needed and (not text or text.isspace()):
         raise DroppedRow(f"empty {name}")
     return text
+
+
+def is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, str | list | dict) and not value)
+
+
+def as_flag(value: object) -> bool | None:
+    """True or false as JSON, a spreadsheet or a number spells it. None for anything else."""
+    return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}.get(
+        str(value).strip().lower()
+    )
+
+
+def take(mapping: Row, keys: Iterable[str]) -> Any:
+    """Removes and gives the value of the first of these keys that has one."""
+    for key in keys:
+        if not is_empty(mapping.get(key)):
+            return mapping.pop(key)
+    return None
 
 
 def unwrap_json(value: object, name: str) -> Any:
@@ -80,6 +140,17 @@ def unwrap_json(value: object, name: str) -> Any:
     if isinstance(parsed, dict | list) and too_deep(parsed):
         raise DroppedRow(MALFORMED, f"{name} is nested too deeply")
     return parsed
+
+
+def objects(value: object, name: str) -> list[Row]:
+    """A list of objects. The list or its objects may be JSON text, and a single object needs no list around it."""
+    value = unwrap_json(value, name)
+    if value is None:
+        return []
+    items = [unwrap_json(item, name) for item in (value if isinstance(value, list) else [value])]
+    if not all(isinstance(item, dict) for item in items):
+        raise DroppedRow(MALFORMED, f"{name} is not a list of objects")
+    return items
 
 
 def exchange(instruction: str, given: str, answer: str) -> list[Message]:

@@ -98,6 +98,8 @@ def _rows(key: str, rows: schema.Rows) -> None:
         raise KilnError(f'{key}.encoding: "{rows.encoding}" is not known. {nearest(rows.encoding, common)}') from None
     if rows.delimiter is not None and len(rows.delimiter) != 1:
         raise KilnError(f'{key}.delimiter: must be one character, such as ";" or "\\t" in double quotes.')
+    if len(set(rows.columns)) < len(rows.columns):
+        raise KilnError(f"{key}.columns: a name stands twice.")
     if rows.name and not rows.repo:
         raise KilnError(f"{key}.name: names a subset of a Hub data set, so it applies only with repo.")
     if (made := rows.synthetic) and not (made.families and made.templates and made.depths):
@@ -108,7 +110,9 @@ def _source(key: str, source: schema.Source) -> None:
     _rows(key, source)
     name = choose(f"{key}.format", source.format, FORMATS)
     for renamed in source.fields:
-        _refers(f"{key}.fields", renamed, FORMATS[name].fields)
+        _refers(f"{key}.fields", renamed, FORMATS[name].all_fields)
+    if source.split_turns and (source.train_on == "all" or not FORMATS[name].makes_chats):
+        raise KilnError(f"{key}.split_turns: applies only where the assistant's turns are trained.")
     if source.weight is not None and source.tokens is not None:
         raise KilnError(f"{key}: set weight or tokens, not both.")
     defaults = dataclasses.asdict(schema.Continuation())

@@ -67,8 +67,6 @@ class Pins:
         problem = "holds no file that can be used." if target.is_dir() else "does not exist."
         if "${" in path:
             problem += " ${...} is expanded only in conf/."
-        elif any(target.glob("*.zip")):
-            problem += f' Archives in a folder are skipped: to read them, write "{path.rstrip("/")}/*.zip".'
         elif not target.is_dir() and (hint := nearest(target.name, siblings)).startswith("Did you mean"):
             problem += f" {hint}"
         if not key.endswith("chat_template"):

@@ -9,6 +9,7 @@ from pathlib import Path
 from tokenkiln.config import plans, schema
 from tokenkiln.config.schema import project
 from tokenkiln.evaluation.scorers import SCORERS
+from tokenkiln.rows import synthetic
 from tokenkiln.rows.formats import FORMATS
 from tokenkiln.rows.listing import list_files
 from tokenkiln.rows.templates import required_columns
@@ -44,9 +45,9 @@ class Planner:
             list(params.sources), list(params.teachers), list(params.tasks), list(params.models), list(params.students)
         )
 
-    def _rows(self, key: str, rows: schema.Rows, columns: list[list[str]]) -> plans.RowsPlan:
-        origin = self.pins.pin(key, rows, "dataset", partial(list_files, reading=rows), rows.split or "")
-        return plans.RowsPlan(origin, project(schema.Reading, rows), columns)
+    def _rows(self, key: str, rows: schema.Rows, columns: list[list[str]], renamed: dict[str, str]) -> plans.RowsPlan:
+        origin = self.pins.pin(key, rows, "dataset", partial(list_files, key=key, reading=rows), rows.split or "")
+        return plans.RowsPlan(origin, project(schema.Reading, rows), columns, renamed)
 
     def _tokenizer(self, key: str, spec: schema.TokenizerSpec) -> plans.TokenizerPlan:
         lister = model_files(hub.TOKENIZER_FILES)
@@ -73,9 +74,11 @@ class Planner:
     def _sources(self) -> Iterator[plans.Plan]:
         for name, source in self.params.sources.items():
             kind = choose("format", source.format, FORMATS)
-            columns = [[source.fields.get(field, field) for field in option] for option in FORMATS[kind].required]
-            yield plans.DownloadPlan(name, self._rows(f"sources.{name}", source, columns))
+            columns = FORMATS[kind].required_columns(source.fields)
+            yield plans.DownloadPlan(name, self._rows(f"sources.{name}", source, columns, source.fields))
             formatting = dataclasses.replace(project(schema.Formatting, source), format=kind)
+            if source.synthetic:
+                formatting = dataclasses.replace(formatting, ignore_columns=list(synthetic.DESCRIBING_COLUMNS))
             template = _with_args(self.template, source.template_args)
             yield plans.FormatPlan(name, formatting, template, self.params.format)
 
@@ -85,8 +88,8 @@ class Planner:
             columns = [required_columns(key, items, request == "choices")]
             shots = None
             if task.fewshot and task.fewshot_from:
-                shots = self._rows(f"{key}.fewshot_from", task.fewshot_from, columns)
-            rows = self._rows(key, task, columns)
+                shots = self._rows(f"{key}.fewshot_from", task.fewshot_from, columns, {})
+            rows = self._rows(key, task, columns, task.fields)
             yield plans.TaskPlan(name, rows, shots, items, request, task.private)
 
     def _teachers(self) -> Iterator[plans.Plan]:

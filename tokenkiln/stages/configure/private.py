@@ -1,12 +1,42 @@
-"""Keeps a private task's files out of git."""
+"""Keeps a private task's rows out of git, and out of what other entries share."""
 
 import subprocess
 from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 
 from tokenkiln.artifacts.site import Site
-from tokenkiln.config.plans import Plan, TaskPlan
+from tokenkiln.config.plans import DownloadPlan, Plan, RowsPlan, TaskPlan
+from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import say, warn
+
+
+def refuse_shared_private_rows(plans: Iterable[Plan]) -> None:
+    """A source or another task that reads a private task's file would send its rows to the remote."""
+    private: list[RowsPlan] = []
+    shared: list[RowsPlan] = []
+    for plan in plans:
+        if isinstance(plan, DownloadPlan):
+            shared.append(plan.rows)
+        elif isinstance(plan, TaskPlan):
+            (private if plan.private else shared).append(plan.rows)
+            if plan.shots and not plan.private:
+                shared.append(plan.shots)
+    for secret, other in product(private, shared):
+        if names := [name for name, sha256 in other.origin.files.items() if sha256 in secret.origin.files.values()]:
+            what = names[0]
+        elif secret.origin.repo and _hub_rows(secret) == _hub_rows(other):
+            what = secret.origin.repo
+        else:
+            continue
+        raise KilnError(
+            f"{other.origin.key}: it reads {what}, which holds the private {secret.origin.key}, so those rows would be "
+            "trained on or shared. Move the file, or name only the other files."
+        )
+
+
+def _hub_rows(rows: RowsPlan) -> tuple[str | None, ...]:
+    return rows.origin.repo, rows.reading.name, rows.reading.split or "train"
 
 
 def keep_private_files_from_git(plans: Iterable[Plan], site: Site) -> None:

@@ -13,7 +13,7 @@ from tokenkiln.stages.configure.code import code_hash
 from tokenkiln.stages.configure.compose import GROUPS, load_params
 from tokenkiln.stages.configure.pins import Pins
 from tokenkiln.stages.configure.planning import Planner
-from tokenkiln.stages.configure.private import keep_private_files_from_git
+from tokenkiln.stages.configure.private import keep_private_files_from_git, refuse_shared_private_rows
 from tokenkiln.stages.table import STAGES, stage_of
 from tokenkiln.util.files import HashCache, to_json, write_atomic
 from tokenkiln.util.terminal import say
@@ -50,6 +50,7 @@ def resolve(root: Path, overrides: Sequence[str] = ()) -> Resolved:
         stage = stage_of(plan)
         plans[stage.name, stage.run_name(plan)] = plan
     hashes.save()
+    refuse_shared_private_rows(plans.values())
     return Resolved(params, plans, pins, Site(root, params.runtime, pins.locations))
 
 

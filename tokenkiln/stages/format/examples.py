@@ -4,18 +4,19 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from tokenkiln.artifacts.examples import Block, Drop, token_dtype
 from tokenkiln.config.plans import FormatPlan
-from tokenkiln.rows.formats import FORMATS
-from tokenkiln.rows.formats.samples import MALFORMED, Chat, Document, Fields, Passage, Sample
+from tokenkiln.rows.formats.converter import Converter
+from tokenkiln.rows.formats.samples import Chat, Document, Passage, Sample
+from tokenkiln.rows.formats.training import NO_ANSWER, examples_of
 from tokenkiln.rows.values import parse
 from tokenkiln.stages.format.passages import cut_passages
-from tokenkiln.tokenization.chat.renderer import Renderer
+from tokenkiln.tokenization.audit.audit import FAILED_AUDIT, Audit, Claim
+from tokenkiln.tokenization.chat.renderer import MarkedChat, Renderer
 from tokenkiln.tokenization.masking import Encoded, Marked, encode_all, plain
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow, KilnError
@@ -26,67 +27,106 @@ class Formatted:
     block: Block
     n_rows: int
     dropped: list[Drop] = field(default_factory=list)
-    notes: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)  # of examples
+    unread: Counter[str] = field(default_factory=Counter)  # of rows
 
 
-class _Kept(NamedTuple):
+@dataclass(slots=True)
+class Candidate:
+    """An example that is still to be audited."""
+
+    row: int
     tokens: np.ndarray
     mask: np.ndarray
-    row: int
-    hash: int
-    group: int
+    group: str | None
+    marked: Marked
+    claim: Claim | None  # None if all of its tokens are trained
+    cut: bool
 
 
 class Formatter:
     def __init__(self, plan: FormatPlan, tokenizer: Tokenizer) -> None:
         self._plan, self._options, self._tokenizer = plan, plan.formatting, tokenizer
-        self._dtype = token_dtype(tokenizer.vocab_size)
+        self._dtype, self._convert = token_dtype(tokenizer.vocab_size), Converter(plan.formatting)
 
     @cached_property
     def _renderer(self) -> Renderer:
         return Renderer(self._tokenizer, self._plan.template)
 
-    def __call__(self, lines: list[bytes], first_row: int) -> Formatted:
-        numbered = [(row, sample) for row, line in enumerate(lines, first_row) for sample in self._samples(line, row)]
-        samples = [sample for _, sample in numbered]
-        if self._options.format == "continuation" and self._options.cut == "tokens":
-            samples = cut_passages(samples, self._plan, self._tokenizer)
-        texts = [self._render(sample) for sample in samples]
-        encoded = iter(encode_all(self._tokenizer, [text for text in texts if isinstance(text, Marked)]))
+    @cached_property
+    def audit(self) -> Audit:
+        return Audit(self._tokenizer, self._renderer.template)
 
-        kept: list[_Kept] = []
-        dropped, notes = [], Counter[str]()
-        for (row, _), sample, text in zip(numbered, samples, texts, strict=True):
-            result = next(encoded) if isinstance(text, Marked) else text
-            if not isinstance(result, DroppedRow):
-                result = self._limit(result, sample, row, notes)
+    def __call__(self, lines: list[bytes], first_row: int) -> Formatted:
+        candidates, dropped, unread = self.candidates(lines, first_row)
+        block = self._block(candidates)
+        claims = [candidate.claim for candidate in candidates]
+        if any(claims) and (faults := dict(self.audit.faults(claims, block.tokens, block.mask, block.lengths))):
+            dropped += [Drop(candidates[number].row, FAILED_AUDIT, fault) for number, fault in faults.items()]
+            candidates = [candidate for number, candidate in enumerate(candidates) if number not in faults]
+            block = self._block(candidates)
+        made = Formatted(block, len(lines), sorted(dropped, key=lambda drop: drop.row))
+        for candidate in candidates:
+            if candidate.marked.notes:
+                made.notes.update(candidate.marked.notes)
+            if candidate.cut:
+                made.notes["truncated"] += 1
+        for row in unread.keys() & {candidate.row for candidate in candidates}:
+            made.unread.update(name for name in unread[row] if not self._convert.is_ignored(name))
+        return made
+
+    def candidates(self, lines: list[bytes], first_row: int) -> tuple[list[Candidate], list[Drop], dict[int, set[str]]]:
+        """The rows' examples, what could not become one, and what each row has that nothing read."""
+        unread: dict[int, set[str]] = {}
+        numbered = list(self._samples(lines, first_row, unread))
+        texts = [self._render(sample) for _, sample in numbered]
+        encoded = iter(encode_all(self._tokenizer, [text for text in texts if isinstance(text, Marked)]))
+        candidates, dropped = [], []
+        for (row, sample), text in zip(numbered, texts, strict=True):
+            result = text if isinstance(text, DroppedRow) else self._candidate(row, sample, text, next(encoded))
             if isinstance(result, DroppedRow):
                 dropped.append(Drop(row, result.reason, result.detail))
                 continue
-            if isinstance(text, Marked) and text.notes:
-                notes.update(text.notes)
-            content = xxh3_64_intdigest(result[0].data)
-            group = xxh3_64_intdigest(sample.group.encode()) if isinstance(sample, Chat) and sample.group else content
-            kept.append(_Kept(result[0], result[1], row, content, group))
-        return Formatted(self._block(kept), len(lines), dropped, notes)
+            candidates.append(result)
+            if isinstance(text, MarkedChat) and text.unread:
+                unread.setdefault(row, set()).update(text.unread)
+        return candidates, dropped, unread
 
-    def _block(self, kept: list[_Kept]) -> Block:
+    def _block(self, kept: list[Candidate]) -> Block:
+        hashes = [xxh3_64_intdigest(example.tokens.data) for example in kept]
+        groups = [
+            xxh3_64_intdigest(example.group.encode(errors="replace")) if example.group else content
+            for example, content in zip(kept, hashes, strict=True)
+        ]
         return Block(
             np.concatenate([np.empty(0, "<u4"), *(example.tokens for example in kept)]).astype(self._dtype),
             np.concatenate([np.empty(0, "u1"), *(example.mask for example in kept)]),
             np.array([len(example.tokens) for example in kept], "<i8"),
             np.array([example.row for example in kept], "<i8"),
-            np.array([example.hash for example in kept], "<u8"),
-            np.array([example.group for example in kept], "<u8"),
+            np.array(hashes, "<u8"),
+            np.array(groups, "<u8"),
         )
 
-    def _samples(self, line: bytes, row: int) -> Iterator[Sample]:
-        try:
-            yield from FORMATS[self._options.format].convert(Fields(parse(line), self._options))
-        except DroppedRow as dropped:
-            yield dropped
-        except KilnError as error:
-            raise KilnError(f"sources.{self._plan.source}: row {row}: {error}") from None
+    def _samples(self, lines: list[bytes], first_row: int, unread: dict[int, set[str]]) -> Iterator[tuple[int, Sample]]:
+        rows: list[int] = []
+        samples: list[Sample] = []
+        for row, line in enumerate(lines, first_row):
+            try:
+                found, left = self._convert(parse(line))
+            except KilnError as error:
+                raise KilnError(f"sources.{self._plan.source}: row {row}: {error}") from None
+            rows += [row] * len(found)
+            samples += found
+            if left:
+                unread[row] = left
+        if self._options.format == "continuation" and self._options.cut == "tokens":
+            samples = cut_passages(samples, self._plan, self._tokenizer)
+        for row, sample in zip(rows, samples, strict=True):
+            try:
+                for example in examples_of(sample, self._options) if isinstance(sample, Chat) else [sample]:
+                    yield row, example
+            except DroppedRow as dropped:
+                yield row, dropped
 
     def _render(self, sample: Sample) -> Marked | DroppedRow:
         if isinstance(sample, DroppedRow):
@@ -108,45 +148,24 @@ class Formatter:
         return marked
 
     def _chat(self, chat: Chat) -> Marked:
-        messages = chat.messages
-        if self._options.system and not (messages and messages[0]["role"] == "system"):
-            messages = [{"role": "system", "content": self._options.system}, *messages]
-        answers, trained = [], []
-        for i, message in enumerate(messages):
-            weight = message.pop("weight", 1)
-            if weight not in (0, 1):
-                raise DroppedRow(MALFORMED, f"message {i + 1} has weight {weight!r}; only 0 and 1 have a meaning")
-            if weight == 0 and self._options.train_on == "all":
-                raise DroppedRow(MALFORMED, f"message {i + 1} has weight 0, but train_on is all")
-            empty = (not message["content"] or message["content"].isspace()) and "tool_calls" not in message
-            if empty and weight and message["role"] in ("user", "assistant"):
-                raise DroppedRow(
-                    "empty answer" if message["role"] == "assistant" else "empty prompt", f"message {i + 1}"
-                )
-            if message["role"] == "assistant":
-                answers.append(i)
-                if weight:
-                    trained.append(i)
-        if self._options.train_on == "last":
-            trained = [i for i in trained if i == answers[-1]]
-        if not trained and not (messages and self._options.train_on == "all"):
-            raise DroppedRow("no answer to train on")
-        marked = self._renderer.conversation(messages, chat.tools, trained)
+        marked = self._renderer.conversation(chat.messages, chat.tools, chat.trained, chat.variables)
         if chat.cut:
             start, end = marked.edges[-2:]
-            ends = [
-                end - len(closer)
-                for closer in self._renderer.habits.terminators
-                if marked.text.endswith(closer, start, end)
-            ]
+            closers = self._renderer.habits(bool(chat.tools)).terminators
+            ends = [end - len(closer) for closer in closers if marked.text.endswith(closer, start, end)]
             marked.text = marked.text[: min(ends, default=end)]
             marked.edges = (*marked.edges[:-1], len(marked.text))
         return marked
 
-    def _limit(self, encoded: Encoded, sample: Sample, row: int, notes: Counter[str]) -> Encoded | DroppedRow:
+    def _candidate(
+        self, row: int, sample: Sample, marked: Marked, encoded: Encoded | DroppedRow
+    ) -> Candidate | DroppedRow:
+        if isinstance(encoded, DroppedRow):
+            return encoded
         (ids, mask), settings = encoded, self._plan.format
         mask[:1] = 0  # nothing stands before the first token to predict it from
-        cut = isinstance(sample, Chat) and sample.cut
+        chat = sample if isinstance(sample, Chat) else None
+        cut = bool(chat and chat.cut)
         if settings.max_tokens and (len(ids) > settings.max_tokens or cut):
             if settings.overlong == "error":
                 raise KilnError(
@@ -159,7 +178,8 @@ class Formatter:
                 return DroppedRow("longer than format.max_tokens", f"{len(ids):,} tokens")
             ids, mask, cut = ids[: settings.max_tokens], mask[: settings.max_tokens], True
         if not np.count_nonzero(mask):
-            return DroppedRow("no target left after truncating" if cut else "no answer to train on")
-        if cut:
-            notes["truncated"] += 1
-        return ids, mask
+            return DroppedRow("no target left after truncating" if cut else NO_ANSWER)
+        claim = None
+        if chat and isinstance(marked, MarkedChat) and self._options.train_on != "all":
+            claim = Claim(marked.messages, marked.context, chat.trained, cut)
+        return Candidate(row, ids, mask, chat.group if chat else None, marked, claim, cut)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenkiln.config.plans import FormatPlan
-from tokenkiln.rows.formats.samples import Chat, Passage, Sample, exchange
+from tokenkiln.rows.formats.samples import Passage, Sample, exchange
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow
 
@@ -13,15 +13,16 @@ _CHARS_PER_TOKEN = 32  # far above any real average: text past max_tokens times 
 def cut_passages(samples: list[Sample], plan: FormatPlan, tokenizer: Tokenizer) -> list[Sample]:
     limit, options = plan.format.max_tokens, plan.formatting
     instruction = plan.template.continue_instruction if options.instruction is None else options.instruction
-    passages = {i: sample.text for i, sample in enumerate(samples) if isinstance(sample, Passage)}
+    passages = {i: sample for i, sample in enumerate(samples) if isinstance(sample, Passage)}
     # A lone surrogate is only measured here. It stays in the text, and is reported when that is encoded.
     most_chars = limit * _CHARS_PER_TOKEN if limit else None
-    raw = [text[:most_chars].encode(errors="replace") for text in passages.values()]
+    raw = [passage.text[:most_chars].encode(errors="replace") for passage in passages.values()]
     ids, offsets = tokenizer.encode_flat([data.decode() for data in raw])
     sizes = np.diff(tokenizer.array("piece_offsets.bin", "<i8"))
 
     result = list(samples)
-    for (i, text), data, start, end in zip(passages.items(), raw, offsets, offsets[1:], strict=False):
+    for (i, passage), data, start, end in zip(passages.items(), raw, offsets, offsets[1:], strict=False):
+        text, chat = passage.text, passage.chat
         if end - start < options.min_tokens:
             result[i] = DroppedRow("too short", f"{end - start} tokens")
             continue
@@ -37,5 +38,7 @@ def cut_passages(samples: list[Sample], plan: FormatPlan, tokenizer: Tokenizer) 
         last = len(data[: ends[kept - 1]].decode(errors="ignore"))
         cut = kept < end - start or (most_chars is not None and len(text) > most_chars)
         head, rest = text[:middle], text[middle : last if cut else None]
-        result[i] = Chat(exchange(instruction, head, rest), cut=cut) if head.strip() else DroppedRow("too short")
+        chat.messages += exchange(instruction, head, rest)
+        chat.cut = cut
+        result[i] = chat if head.strip() else DroppedRow("too short")
     return result

@@ -1,6 +1,7 @@
 """Formats one source, and accounts for every row."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from tokenkiln.artifacts.examples import Drop, ExamplesManifest, example_writer, token_dtype
 from tokenkiln.artifacts.folder import json_lines, writing
@@ -8,14 +9,17 @@ from tokenkiln.artifacts.raw import RawRows
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import FormatPlan
 from tokenkiln.stages.format.workers import format_file
+from tokenkiln.tokenization.audit.audit import FAILED_AUDIT
 from tokenkiln.tokenization.chat.template import REFUSED
-from tokenkiln.tokenization.chat.turns import LOST_MESSAGE, UNMASKABLE
+from tokenkiln.tokenization.chat.turns import LOST_CALL, LOST_MESSAGE, LOST_REASONING, LOST_START, UNMASKABLE
 from tokenkiln.tokenization.tokenizer import FastTokenizerDiffers, Tokenizer
 from tokenkiln.util.errors import KilnError
-from tokenkiln.util.terminal import printable, progress, say, tally, warn
+from tokenkiln.util.terminal import progress, say, tally, warn
+from tokenkiln.util.text import printable
 
-_NOT_MASKED = (REFUSED, UNMASKABLE, LOST_MESSAGE)
+_NOT_MASKED = (REFUSED, UNMASKABLE, LOST_MESSAGE, FAILED_AUDIT)
 _SHOWN = 3
+_MOST_UNREAD = 100
 
 
 def format_source(plan: FormatPlan, site: Site) -> None:
@@ -31,14 +35,31 @@ def format_source(plan: FormatPlan, site: Site) -> None:
     if made.dropped:
         warn(f"dropped from {plan.source} ({tally(made.dropped)}). See `tokenkiln show {plan.source} --dropped`.")
     if made.notes:
-        warn(f"kept in {plan.source}, with a loss ({tally(made.notes)}).")
+        warn(f"kept in {plan.source}, with a note ({tally(made.notes)}).")
+    if made.unread:
+        warn(
+            f"unread in {plan.source} ({tally(made.unread)}). Name what should be read in "
+            f"sources.{plan.source}.fields, and the rest in ignore_columns."
+        )
+    for remedy in _remedies(plan, [*made.dropped, *made.notes]):
+        warn(remedy)
+
+
+def _remedies(plan: FormatPlan, reasons: list[str]) -> Iterator[str]:
+    if LOST_CALL in reasons:
+        yield f"{plan.source} has tool calls that this template cannot write. To keep those rows, set template: chatml."
+    if (LOST_REASONING in reasons or LOST_START in reasons) and not plan.formatting.split_turns:
+        yield (
+            f"if the template shows only the last turn's reasoning, set sources.{plan.source}.split_turns: true to "
+            "train all of it. If it shows none, template: chatml does."
+        )
 
 
 def _write(plan: FormatPlan, site: Site, fast: bool) -> ExamplesManifest:
     raw, tokenizer = RawRows(site.input("raw", plan.source)), Tokenizer(site.input("tokenizer"))
     tokenizer.check()
     dtype = token_dtype(tokenizer.vocab_size)
-    dropped, notes = Counter[str](), Counter[str]()
+    dropped, notes, unread = Counter[str](), Counter[str](), Counter[str]()
     firsts: list[Drop] = []
     with (
         writing(site, "formatted", plan.source) as draft,
@@ -50,6 +71,7 @@ def _write(plan: FormatPlan, site: Site, fast: bool) -> ExamplesManifest:
             out.append(part.block)
             drops.write(json_lines(part.dropped))
             notes += part.notes
+            unread += part.unread
             for drop in part.dropped:
                 dropped[drop.reason] += 1
                 if dropped[drop.reason] <= _SHOWN:
@@ -65,8 +87,19 @@ def _write(plan: FormatPlan, site: Site, fast: bool) -> ExamplesManifest:
             targets=out.targets,
             dtype=dtype.name,
             tokenizer=tokenizer.fingerprint,
+            unread=_most_common(unread),
+            train_on=plan.formatting.train_on,
         )
     return manifest
+
+
+def _most_common(unread: Counter[str]) -> dict[str, int]:
+    """A file whose keys are its data could have millions."""
+    ranked = sorted(unread.items(), key=lambda pair: (-pair[1], pair[0]))
+    listed = dict(sorted(ranked[:_MOST_UNREAD]))
+    if others := ranked[_MOST_UNREAD:]:
+        listed[f"{len(others):,} other names"] = sum(count for _, count in others)
+    return listed
 
 
 def _require_enough(plan: FormatPlan, examples: int, dropped: Counter[str], firsts: list[Drop]) -> None:
@@ -86,4 +119,5 @@ def _require_enough(plan: FormatPlan, examples: int, dropped: Counter[str], firs
         rows += f"\n  row {drop.row}: {drop.reason}"
         if drop.detail:
             rows += f": {drop.detail}"
-    raise KilnError(f"sources.{plan.source}: {problem} The first:{printable(rows)}")
+    remedies = "".join(f"\n{remedy}" for remedy in _remedies(plan, list(dropped)))
+    raise KilnError(f"sources.{plan.source}: {problem} The first:{printable(rows)}{remedies}")

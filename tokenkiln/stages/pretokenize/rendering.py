@@ -25,7 +25,7 @@ class PromptRenderer:
 
     @property
     def terminators(self) -> list[str]:
-        return sorted({self._tokenizer.named_tokens["eos_token"], *(self._chat.habits.stops if self._chat else ())})
+        return sorted({self._tokenizer.named_tokens["eos_token"], *(self._chat.habits().stops if self._chat else ())})
 
     def answer(self, prompt: str, answer: str) -> str:
         """The answer as it follows the prompt: in raw mode after a space, unless one of them brings its own."""

@@ -9,7 +9,7 @@ import numpy as np
 from tokenkiln.evaluation.overlap import Matcher
 from tokenkiln.stages.report.facts import Facts
 from tokenkiln.tokenization.tokenizer import Tokenizer
-from tokenkiln.util.terminal import printable
+from tokenkiln.util.text import printable
 
 _EACH_SOURCE, _LEAST_LIKELY, _ALTERNATIVES = 2, 5, 5
 _TOKENS_SHOWN, _PROMPT_SHOWN = 400, 150

@@ -1,5 +1,6 @@
 """One row → one item: its id, prompt, gold answers, choices and groups."""
 
+import re
 import string
 from pathlib import PurePosixPath
 
@@ -9,14 +10,18 @@ from tokenkiln.rows.reader import ReadRow
 from tokenkiln.rows.templates import row_templates
 from tokenkiln.rows.values import EXACT, as_text, cell
 from tokenkiln.util.errors import KilnError
+from tokenkiln.util.terminal import warn
 
 _USUAL_GROUPS = ("template", "depth")
+_LIST_OF_TEXTS = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*""", re.DOTALL)
+_PLAIN_COLUMN = re.compile(r"\{\{\s*(\w+)\s*\}\}")
 
 
 class ItemMaker:
     def __init__(self, plan: TaskPlan) -> None:
         self._plan, self._key = plan, f"tasks.{plan.task}"
         self._templates = row_templates(self._key, plan.items, plan.request == "choices")
+        self._warned = False
 
     def __call__(self, read: ReadRow, number: int) -> TaskItem:
         try:
@@ -43,6 +48,7 @@ class ItemMaker:
             raise KilnError("the prompt is empty.")
         groups = {"family": _text(filled["family"], "family") if "family" in filled else column("family")}
         groups |= {name: column(name) for name in (*_USUAL_GROUPS, *settings.group_by) if name != "family"}
+        self._look_for_a_list(filled["answer"])
         gold = filled["answer"] if isinstance(filled["answer"], list) else [filled["answer"]]
         item = TaskItem(
             id=column("id") or column("uid") or str(number),
@@ -57,6 +63,17 @@ class ItemMaker:
             item.choices = _choices(filled["choices"])
             item.answers = [self._chosen(answer, item.choices) for answer in item.answers]
         return item
+
+    def _look_for_a_list(self, answer: object) -> None:
+        """A CSV cell such as ["UK", "England"] may be two answers, or one that is a list. Only the user knows."""
+        if self._warned or not (isinstance(answer, str) and _LIST_OF_TEXTS.fullmatch(answer)):
+            return
+        if plain := _PLAIN_COLUMN.fullmatch(self._plan.items.answer):
+            self._warned = True
+            warn(
+                f"{self._key}: an answer looks like a list, and is taken as one text. For several gold answers, set "
+                f'{self._key}.answer to "{{{{ {plain[1]} | from_json }}}}". For one, "{{{{ {plain[1]} | string }}}}".'
+            )
 
     def _chosen(self, answer: str, choices: list[str]) -> str:
         label = answer.strip().strip("()").upper()

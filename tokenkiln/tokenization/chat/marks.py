@@ -4,25 +4,31 @@ A mark is a run of digits, since those pass unchanged through trimming, letter c
 A render with marks is used only if, with them taken out, it equals the render without.
 """
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tokenkiln.rows.formats.samples import Message, Tools
+from tokenkiln.rows.formats import spellings
+from tokenkiln.rows.formats.samples import Message
+from tokenkiln.tokenization.chat.template import Context
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
 _TAG = "90718263545"
 _MARK = re.compile(rf"{_TAG}([0-4])(\d{{7}})")
 OPEN, CLOSE, CALL, REASONING, LITERAL = range(5)
 TEXT_KEYS = ("content", "instruction", "input")
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class Event(NamedTuple):
     kind: int
-    owner: int  # a message's index
+    owner: int  # a message's index. For a call, that times 1000 plus the call's number
     position: int
+
+    @property
+    def message(self) -> int:
+        return self.owner // 1000 if self.kind == CALL else self.owner
 
 
 @dataclass(frozen=True)
@@ -74,13 +80,14 @@ class Marker:
         self._literals: dict[str, int] = {}
         self.owners: list[int] = []
 
-    def thread(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+    def thread(self, messages: list[Message], context: Context) -> tuple[list[Message], Context]:
         firsts: dict[str, int] = {}
         for i, message in enumerate(messages):
             # Equal messages stay equal, for templates that compare them.
             self.owners.append(i if message["role"] == "assistant" else firsts.setdefault(repr(message), i))
         marked = [self._message(message, owner) for message, owner in zip(messages, self.owners, strict=True)]
-        return marked, _map_strings(tools, self._escape)
+        tools, variables = _map_strings([context.tools, context.variables], self._escape)
+        return marked, dataclasses.replace(context, tools=tools, variables=variables)
 
     def _escape(self, text: str, spare: frozenset[str] = frozenset()) -> str:
         left = set(spare)
@@ -107,7 +114,7 @@ class Marker:
             for key in TEXT_KEYS:
                 if isinstance(message.get(key), str) and (message[key].strip() or role == "tool"):
                     message[key] = _wrap(message[key], opening, mark(CLOSE, owner))
-        for key in REASONING_KEYS:
+        for key in spellings.REASONING:
             if isinstance(message.get(key), str) and message[key].strip():
                 message[key] = _wrap(message[key], mark(REASONING, owner), "")
         if style.mark_call_names:

@@ -17,18 +17,19 @@ A template does not say which part of its output came from which message. Take t
 So the targets are `Hello</s>`. `tokenization.masking` then turns those characters into tokens.
 """
 
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
-from tokenkiln.config.schema import Template
+from tokenkiln.config.schema import Options, Template
+from tokenkiln.rows.formats import spellings
 from tokenkiln.rows.formats.samples import Message, Tools
 from tokenkiln.tokenization.chat import marks
-from tokenkiln.tokenization.chat.habits import learn
+from tokenkiln.tokenization.chat.habits import Habits, learn
 from tokenkiln.tokenization.chat.marks import Marker, Style
-from tokenkiln.tokenization.chat.template import ChatTemplate
-from tokenkiln.tokenization.chat.turns import UNMASKABLE, Render, TurnFinder
+from tokenkiln.tokenization.chat.skeletons import PLAIN_KEYS, Skeletons
+from tokenkiln.tokenization.chat.template import REFUSED, ChatTemplate, Context
+from tokenkiln.tokenization.chat.turns import LOST_CALL, UNMASKABLE, Notes, Render, Spans, TurnFinder
+from tokenkiln.tokenization.chat.unread import renders_the_same, unread_keys
 from tokenkiln.tokenization.masking import Marked
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow
@@ -42,24 +43,16 @@ _STYLES = (
     Style(mark_call_names=False),
     Style(parse_reasoning_tags=True, mark_text_beside_calls=False),
 )
-_PLAIN_KEYS = {"role", *marks.TEXT_KEYS}
-_SLOT = re.compile(r"(6048271593\d{5})")
-_MAX_SKELETONS = 1000
-
-Spans = dict[int, tuple[int, int]]  # an assistant message's index → its characters
+_NO_CONTEXT = Context()
 
 
-@dataclass(frozen=True)
-class _Skeleton:
-    """The render of a conversation of some shape, with a slot for each text: <user>SLOT</s><bot>SLOT</s>.
+@dataclass(slots=True)
+class MarkedChat(Marked):
+    """With the conversation in the spelling that the template took."""
 
-    Finding turns takes several renders, and most rows share a few shapes. So it is done once for each shape.
-    """
-
-    parts: list[str]  # the template's own text, with a slot at every odd index
-    slots: list[tuple[int, str]]  # message and key
-    spans: dict[int, list[tuple[int, int]]]  # each edge as (part, offset in it)
-    notes: list[str]
+    messages: list[Message] = field(default_factory=list)
+    context: Context = _NO_CONTEXT
+    unread: Sequence[str] = ()
 
 
 class Renderer:
@@ -67,106 +60,120 @@ class Renderer:
         own = tokenizer.spec.chat_templates if own_templates is None else own_templates
         self._tokenizer, self._add_bos = tokenizer, settings.add_bos
         self.template = ChatTemplate(settings, own, tokenizer.named_tokens)
-        self.habits = learn(self.template, tokenizer)
-        self._skeletons: dict[tuple[tuple[str, ...], ...], _Skeleton | None] = {}
+        self._habits: dict[bool, Habits] = {}
+        self._skeletons = Skeletons(tokenizer, self._locate_plain)
+
+    def habits(self, with_tools: bool = False) -> Habits:
+        if with_tools not in self._habits:
+            habits = learn(self.template, self._tokenizer, with_tools)
+            self._habits[with_tools] = self.habits() if with_tools and not habits.terminators else habits
+        return self._habits[with_tools]
 
     def prompt(self, messages: list[Message]) -> Marked:
         """The text that asks for the next answer."""
-        text = self.template.render(messages, ask=True)
+        text = self.template.render(messages, _NO_CONTEXT, ask=True)
         if not any(map(self._tokenizer.holds_control, marks.strings(messages))):
             return Marked(text, add_bos=self._add_bos)
-        render, *_ = next(self._renders(messages, None, text, ask=True))
+        render, *_ = self._marked_render(messages, _NO_CONTEXT, text, ask=True)
         return Marked(text, literals=render.literals, add_bos=self._add_bos)
 
-    def conversation(self, messages: list[Message], tools: Tools, trained: list[int]) -> Marked:
+    def conversation(
+        self, messages: list[Message], tools: Tools, trained: Sequence[int], variables: Options | None = None
+    ) -> MarkedChat:
         """The whole conversation, with the assistant messages `trained` as targets."""
-        try:
-            text = self.template.render(messages, tools)
-        except DroppedRow:
-            if (named := _with_call_ids(messages)) == messages:
-                raise
-            messages, text = named, self.template.render(named, tools)
-        if not tools and (filled := self._fill_skeleton(messages, text)):
-            spans, literals, notes = filled[0], frozenset[int](), filled[1]
-        else:
-            spans, literals, notes = self._locate(messages, tools, text)
-        return Marked(text, [edge for i in trained for edge in spans[i]], literals, self._add_bos, notes)
-
-    def _renders(
-        self, messages: list[Message], tools: Tools, text: str, ask: bool = False
-    ) -> Iterator[tuple[Render, Marker, list[Message], Tools]]:
-        for style in _STYLES:
-            marker = Marker(self._tokenizer, style, self.habits.parseable)
-            marked, marked_tools = marker.thread(messages, tools)
+        if not (tools or variables) and all(message.keys() <= PLAIN_KEYS for message in messages):
+            text = self.template.render(messages, _NO_CONTEXT)
+            if filled := self._skeletons.fill(messages, text):
+                return self._result(text, *filled, frozenset(), trained, messages, _NO_CONTEXT)
+        given = variables or {}
+        context = Context(tools, {name: given[name] for name in given if self.template.takes_variable(name)})
+        refusals = []
+        for spelt, spelt_context in self._spellings(messages, context):
             try:
-                unmarked, events, literals = marker.read(self.template.render(marked, marked_tools, ask))
+                text = self.template.render(spelt, spelt_context)
+                spans, notes, literals = self._locate(spelt, spelt_context, text)
+            except DroppedRow as refusal:
+                if refusal.reason not in (REFUSED, LOST_CALL):
+                    raise
+                refusals.append(refusal)
+                continue
+            result = self._result(text, spans, notes, literals, trained, spelt, spelt_context)
+            result.unread = unread_keys(self.template, spelt, spelt_context, given, text)
+            return result
+        raise refusals[0]
+
+    def _spellings(self, messages: list[Message], context: Context) -> Iterator[tuple[list[Message], Context]]:
+        """Templates differ in how they want the same reasoning and calls. The usual way comes first."""
+        habits = self.habits(bool(context.tools))
+        messages = [_with_reasoning_under(habits.reasoning_keys, message) for message in messages]
+        yield messages, context
+        if habits.writes_calls and any("tool_calls" in message for message in messages):
+            yield from ((messages, other) for other in context.other_spellings())
+            named = _with_call_ids(messages)
+            yield from ((named, other) for other in (context, *context.other_spellings()))
+
+    def _result(
+        self,
+        text: str,
+        spans: Spans,
+        notes: Notes,
+        literals: frozenset[int],
+        trained: Sequence[int],
+        messages: list[Message],
+        context: Context,
+    ) -> MarkedChat:
+        edges: list[int] = []
+        for i in trained:
+            for start, end in spans[i]:
+                if edges and edges[-1] == start:  # no token has to end between two turns that touch
+                    edges[-1] = end
+                else:
+                    edges += (start, end)
+        told = sorted({note for about, note in notes if about is None or about in trained}) if notes else ()
+        return MarkedChat(text, edges, literals, self._add_bos, told, messages, context)
+
+    def _marked_render(
+        self, messages: list[Message], context: Context, text: str, ask: bool = False
+    ) -> tuple[Render, Marker, list[Message], Context]:
+        for style in _STYLES:
+            marker = Marker(self._tokenizer, style, self.habits(bool(context.tools)).parseable)
+            marked, marked_context = marker.thread(messages, context)
+            try:
+                unmarked, events, literals = marker.read(self.template.render(marked, marked_context, ask))
             except DroppedRow:
                 continue
             if unmarked == text:
-                yield Render(text, events, literals, marker.owners, style), marker, marked, marked_tools
+                return Render(text, events, literals, marker.owners, style), marker, marked, marked_context
         raise DroppedRow(UNMASKABLE, "the template acts on the text of its messages")
 
-    def _locate(self, messages: list[Message], tools: Tools, text: str) -> tuple[Spans, frozenset[int], list[str]]:
-        render, marker, marked, marked_tools = next(self._renders(messages, tools, text))
+    def _locate_plain(self, messages: list[Message]) -> tuple[str, Spans, Notes]:
+        text = self.template.render(messages, _NO_CONTEXT)
+        spans, notes, _ = self._locate(messages, _NO_CONTEXT, text)
+        return text, spans, notes
 
-        def lead(i: int) -> str:
-            """What the template writes after the earlier messages' text when it asks for message i."""
-            asked, events, _ = marker.read(self.template.render(marked[:i], marked_tools, ask=True))
-            rest = asked[max((event.position for event in events), default=0) :]
-            if i and messages[i - 1]["role"] == "assistant":  # that turn's span already holds its terminator
-                ends = [rest.find(closer) + len(closer) for closer in self.habits.terminators if closer in rest]
-                return rest[min(ends, default=0) :]
-            closes = [event.position for event in events if event.kind == marks.CLOSE]
-            return asked[max(closes, default=0) :]
+    def _locate(self, messages: list[Message], context: Context, text: str) -> tuple[Spans, Notes, frozenset[int]]:
+        render, marker, marked, marked_context = self._marked_render(messages, context, text)
 
-        finder = TurnFinder(messages, render, self.habits, self._tokenizer.control_pattern, lead)
-        spans = finder.spans()
-        if tools and text == self.template.render(messages):
-            finder.notes.add("the template leaves out the tool definitions")
-        return spans, render.literals, sorted(finder.notes)
-
-    def _fill_skeleton(self, messages: list[Message], text: str) -> tuple[Spans, list[str]] | None:
-        """If the skeleton of this conversation's shape, filled in, is the real render, then its turns are known."""
-        shape = tuple((message["role"], *message) for message in messages)
-        if shape not in self._skeletons and len(self._skeletons) < _MAX_SKELETONS:
-            self._skeletons[shape] = self._skeleton(messages)
-        if not (skeleton := self._skeletons.get(shape)):
-            return None
-        parts = list(skeleton.parts)
-        parts[1::2] = values = [messages[i][key] for i, key in skeleton.slots]
-        for value in values:
-            if not isinstance(value, str) or not value or value.isspace() or self._tokenizer.holds_control(value):
+        def lead(i: int) -> str | None:
+            try:
+                asked, events, _ = marker.read(self.template.render(marked[:i], marked_context, ask=True))
+            except DroppedRow:
                 return None
-        if "".join(parts) != text:
-            return None
-        starts = [0, *accumulate(map(len, parts))]
-        spans = {
-            i: (starts[a] + into_a, starts[b] + into_b) for i, ((a, into_a), (b, into_b)) in skeleton.spans.items()
-        }
-        return spans, skeleton.notes
+            return asked[events[-1].position :] if events else asked
 
-    def _skeleton(self, messages: list[Message]) -> _Skeleton | None:
-        if any(message.keys() - _PLAIN_KEYS for message in messages):
-            return None
-        keys = [(i, key) for i, message in enumerate(messages) for key in message if key != "role"]
-        slots = {f"6048271593{number:05d}": key for number, key in enumerate(keys)}
-        dummy = [{"role": message["role"]} for message in messages]
-        for name, (i, key) in slots.items():
-            dummy[i][key] = name
-        try:
-            text = self.template.render(dummy)
-            spans, _, notes = self._locate(dummy, None, text)
-        except DroppedRow:
-            return None
-        parts = _SLOT.split(text)
-        starts = [0, *accumulate(map(len, parts))]
+        finder = TurnFinder(messages, render, self.habits(bool(context.tools)), self._tokenizer.control_pattern, lead)
+        spans = finder.spans()
+        if context.tools and renders_the_same(self.template, messages, replace(context, tools=None), text):
+            finder.notes.add((None, "the template leaves out the tool definitions"))
+        return spans, finder.notes, render.literals
 
-        def place(edge: int) -> tuple[int, int]:
-            part = next(part for part in range(0, len(parts), 2) if edge <= starts[part + 1])
-            return part, edge - starts[part]
 
-        edges = {i: [place(edge) for edge in span] for i, span in spans.items()}
-        return _Skeleton(parts, [slots[name] for name in parts[1::2]], edges, notes)
+def _with_reasoning_under(keys: tuple[str, ...], message: Message) -> Message:
+    """Data sets and templates each name it in one of three ways."""
+    held = [key for key in spellings.REASONING if message.get(key)]
+    if not (keys and held) or any(key in keys for key in held):
+        return message
+    return {key: value for key, value in message.items() if key != held[0]} | {keys[0]: message[held[0]]}
 
 
 def _with_call_ids(messages: list[Message]) -> list[Message]:

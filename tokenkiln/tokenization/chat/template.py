@@ -1,6 +1,8 @@
 """Jinja as transformers sets it up, but with a fixed date and without importing transformers."""
 
-import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import lru_cache
 from typing import NoReturn
@@ -10,15 +12,26 @@ import jinja2.ext
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tokenkiln.config.schema import Template
+from tokenkiln.config.schema import Options, Template
 from tokenkiln.rows.formats.samples import Message, Tools
+from tokenkiln.rows.values import to_json_text
 from tokenkiln.util.errors import DroppedRow, KilnError
 
 REFUSED = "the template refuses it"
 NO_CHAT_TEMPLATE = (
     "template: the tokenizer has no chat template. "
-    "Set template to instruction, alpaca or raw, or name a file in tokenizer.chat_template."
+    "Set template to instruction, alpaca, chatml or raw, or name a file in tokenizer.chat_template."
 )
+_SAMPLE_TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "tool",
+            "description": "Does it.",
+            "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": "A text."}}},
+        },
+    }
+]
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset(("first", "last", "index", "index0"))
 
@@ -55,7 +68,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return to_json_text(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 @lru_cache(maxsize=32)
@@ -71,24 +84,72 @@ def compile_template(source: str) -> jinja2.Template:
     return template
 
 
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What a conversation is rendered with, beside its messages."""
+
+    tools: Tools = None
+    variables: Options = field(default_factory=dict)  # a row's own
+    # Some templates were written for calls as OpenAI's API spells them.
+    arguments_as_text: bool = False
+    null_content: bool = False
+
+    def other_spellings(self) -> Iterator["Context"]:
+        for as_text, null in ((True, False), (False, True), (True, True)):
+            yield replace(self, arguments_as_text=as_text, null_content=null)
+
+
+def sample_context(with_tools: bool) -> Context:
+    """For made-up conversations. Some templates write no call without a tool, or loop over documents unasked."""
+    return Context(_SAMPLE_TOOLS if with_tools else None, {"documents": []})
+
+
+def _respelt(message: Message, context: Context) -> Message:
+    if "tool_calls" not in message:
+        return message
+    message = dict(message)
+    if context.null_content and not message["content"]:
+        del message["content"]  # which is what transformers makes of a null
+    if context.arguments_as_text:
+        message["tool_calls"] = [
+            call | {"function": call["function"] | {"arguments": to_json_text(call["function"]["arguments"])}}
+            for call in message["tool_calls"]
+        ]
+    return message
+
+
 class ChatTemplate:
     def __init__(self, settings: Template, own_templates: dict[str, str], named_tokens: dict[str, str]) -> None:
         sources = {"default": settings.jinja} if settings.jinja else own_templates
         if "default" not in sources:
             raise KilnError(NO_CHAT_TEMPLATE)
-        self.source = sources["default"]
-        self._plain, self._with_tools = map(compile_template, (self.source, sources.get("tool_use", self.source)))
+        self._sources = sources["default"], sources.get("tool_use", sources["default"])
+        self._plain, self._with_tools = map(compile_template, self._sources)
         helpers = {"raise_exception": _refuse, "strftime_now": datetime.fromisoformat(settings.date).strftime}
-        self._variables = {**self._plain.globals, **helpers, "documents": None, **named_tokens, **settings.args}
+        fixed = {**self._plain.globals, **helpers, **named_tokens}
+        self._variables = {"tools": None, "documents": None, **fixed, **settings.args}
+        self._reserved = {*fixed, "tools"}  # which no row may set
+        self._words = set(re.findall(r"\w+", " ".join(self._sources)))
 
-    def render(self, messages: list[Message], tools: Tools = None, ask: bool = False) -> str:
+    def source(self, with_tools: bool) -> str:
+        return self._sources[with_tools]
+
+    def mentions(self, name: str) -> bool:
+        return name in self._words
+
+    def takes_variable(self, name: str) -> bool:
+        return self.mentions(name) and name not in self._reserved and name not in ("messages", "add_generation_prompt")
+
+    def render(self, messages: list[Message], context: Context, ask: bool = False) -> str:
         """With `ask`, end with the header that prompts the assistant to answer."""
-        template = self._with_tools if tools else self._plain
-        variables = {"tools": None, **self._variables, "messages": messages, "add_generation_prompt": ask}
-        if tools:
-            variables["tools"] = tools
+        template = self._with_tools if context.tools else self._plain
+        if context.arguments_as_text or context.null_content:
+            messages = [_respelt(message, context) for message in messages]
+        variables = {**self._variables, **context.variables, "messages": messages, "add_generation_prompt": ask}
+        if context.tools:
+            variables["tools"] = context.tools
         try:
             # Template.render, less its merging of globals on every call, which is most of a short template's time.
             return "".join(template.root_render_func(template.new_context(variables, shared=True)))
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             raise DroppedRow(REFUSED, str(error)[:300]) from None

@@ -1,0 +1,83 @@
+"""Every name under which data sets write the same thing. To read one more spelling, add it here."""
+
+# Columns that stand for a field, beside the one of its own name.
+COLUMNS = {
+    "answer": ("completion", "chosen"),
+    "output": ("chosen",),
+    "system": ("system_prompt",),
+    "tools": ("functions",),
+    "label": ("kto_tag",),
+}
+# A column, or a key of a message or a part, that holds what no token can stand for.
+MEDIA = frozenset(
+    ("image", "images", "image_url", "image_urls", "image_path", "video", "videos", "audio", "audios", "input_audio")
+)
+
+# A message's keys.
+ROLE = ("role", "from")
+CONTENT = ("content", "value", "text", "parts")
+REASONING = ("reasoning_content", "thinking", "reasoning")
+CALLS = ("tool_calls", "function_call")
+# Each of these keys is true or false. The value here is the one that means that the message is trained.
+TRAINED_WHEN = {
+    "weight": True,
+    "loss": True,
+    "loss_mask": True,
+    "step_loss_mask": True,
+    "train": True,
+    "training": True,
+    "trainable": True,
+    "masked": False,
+}
+TRAINED_IN_PART = ("train_detail", "train_details")  # they give ranges of characters
+
+ROLES = {
+    "system": "system",
+    "developer": "developer",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "ai": "assistant",
+    "tool": "tool",
+    "tool_response": "tool",
+    "tool_result": "tool",
+    "function": "tool",
+    "function_response": "tool",
+    "observation": "tool",
+    "ipython": "tool",
+}
+# Roles whose content is calls. True if they continue an assistant message that stands just before them.
+CALL_ROLES = {"function_call": False, "tool_call": True, "tool_calls": True}
+
+# What a part of a message holds, by its `type` or, if it has none, by its key. OpenAI's Responses items are such parts.
+PARTS = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "text",
+    "reasoning": "reasoning",
+    "reasoning_text": "reasoning",
+    "summary_text": "reasoning",
+    "thinking": "reasoning",
+    "tool_call": "call",
+    "tool_use": "call",
+    "toolUse": "call",
+    "function_call": "call",
+    "functionCall": "call",
+    "tool_result": "result",
+    "toolResult": "result",
+    "function_call_output": "result",
+    "function_response": "result",
+    "functionResponse": "result",
+}
+PART_VALUE = ("text", "value", "content", "summary")  # or the key that its type names
+
+# The keys of a call, of its result and of a tool's definition.
+ARGUMENTS = ("arguments", "parameters", "args", "input")
+CALL_ID = ("call_id", "tool_call_id", "tool_use_id", "toolUseId", "id")
+RESULT = ("content", "output", "response", "result", "value")
+SCHEMA = ("input_schema", "inputSchema")  # in place of `parameters`

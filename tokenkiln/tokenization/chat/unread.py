@@ -1,0 +1,49 @@
+"""Finds the keys that a conversation hands to a template, and that change nothing in its render."""
+
+from dataclasses import replace
+
+from tokenkiln.config.schema import Options
+from tokenkiln.rows.formats import spellings
+from tokenkiln.rows.formats.samples import Message, is_empty
+from tokenkiln.tokenization.chat.skeletons import PLAIN_KEYS
+from tokenkiln.tokenization.chat.template import ChatTemplate, Context
+from tokenkiln.util.errors import DroppedRow
+
+_ACCOUNTED_FOR = PLAIN_KEYS | {"tool_calls"}
+_PAIRING = ("tool_call_id", "name")  # on a result, these only say which call it answers
+
+
+def renders_the_same(template: ChatTemplate, messages: list[Message], context: Context, text: str) -> bool:
+    try:
+        return template.render(messages, context) == text
+    except DroppedRow:
+        return False
+
+
+def unread_keys(
+    template: ChatTemplate, messages: list[Message], context: Context, given: Options, text: str
+) -> list[str]:
+    """`given` has the row's own variables, and `context` those of them that the template names."""
+    unread = []
+    for key in sorted({key for message in messages for key in _other_keys(message)}):
+        without = [{name: value for name, value in message.items() if name != key} for message in messages]
+        if not template.mentions(key) or renders_the_same(template, without, context, text):
+            unread.append(f"messages.{key}")
+    if "documents" in given:
+        others = {name: value for name, value in context.variables.items() if name != "documents"}
+        if renders_the_same(template, messages, replace(context, variables=others), text):
+            unread.append("documents")
+    # A switch that the template names counts as read, though it may be at its default.
+    ignored = [name for name in given if name not in context.variables and not is_empty(given[name])]
+    return unread + [f"chat_template_kwargs.{name}" for name in ignored if name != "documents"]
+
+
+def _other_keys(message: Message) -> list[str]:
+    """Reasoning that the template leaves out has a note of its own, unless the message has two kinds."""
+    keys = [key for key in message if key not in _ACCOUNTED_FOR and not is_empty(message[key])]
+    if message["role"] == "tool":
+        keys = [key for key in keys if key not in _PAIRING]
+    kinds = {str(message[key]) for key in keys if key in spellings.REASONING}
+    if message["role"] == "assistant" and len(kinds) == 1:
+        keys = [key for key in keys if key not in spellings.REASONING]
+    return keys
