@@ -315,5 +315,5 @@ def test_values_survive_the_raw_file(value):
 @given(st.text("ab é\u65e5\n\t\x04\x1c\x85\xa0\u2003\u3000\ud800"))
 def test_words_are_those_of_str_split(text):
     spaced, spaces = single_spaced(text)
-    assert spaced == " ".join(text.split())
-    assert spaces.tolist() == [i for i, character in enumerate(spaced) if character == " "]
+    assert spaced.decode(errors="surrogatepass") == " ".join(text.split())
+    assert spaces.tolist() == [i for i, byte in enumerate(spaced) if byte == ord(" ")]

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
+import msgspec
 import orjson
 
 from tokenkiln.util.errors import KilnError
@@ -16,6 +17,7 @@ MAX_DEPTH = 64
 TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARS:,} characters for a row. Split it."
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, which is the limit."
 
+_MINUS_ZERO = re.compile(rb"-0(?![0-9.eE])")
 _NUMBER_TAG = uuid.uuid4().hex  # so that no text of a user's holds it
 _TAGGED_NUMBER = re.compile(f'"{_NUMBER_TAG}([^"]*)"')
 
@@ -44,23 +46,17 @@ EXACT = json.JSONDecoder(
 )
 
 
+_QUICK = msgspec.json.Decoder(float_hook=Number)
+
+
 def parse(line: str | bytes) -> Any:
-    try:
-        value = orjson.loads(line)
-        if type(value) is dict and not _may_be_respelled(value):
-            return value
-    except orjson.JSONDecodeError:
-        pass  # it refuses lone surrogates, and the standard parser words real errors better
+    data = line if isinstance(line, bytes) else line.encode(errors="surrogatepass")
+    if not _MINUS_ZERO.search(data):  # which the quick parser would turn into 0
+        try:
+            return _QUICK.decode(data)
+        except (msgspec.DecodeError, UnicodeError):
+            pass  # it refuses NaN and lone surrogates, and the standard parser words real errors better
     return EXACT.decode(line if isinstance(line, str) else line.decode())
-
-
-def _may_be_respelled(value: Any) -> bool:
-    """orjson is quick, but turns 1.10 into 1.1 and -0 into 0. A row with such a number is parsed again."""
-    for item in value.values() if type(value) is dict else value:
-        kind = type(item)
-        if kind is float or (kind is int and item == 0) or (kind in (dict, list) and _may_be_respelled(item)):
-            return True
-    return False
 
 
 def serialize(value: object) -> bytes:

@@ -70,26 +70,32 @@ def _encode_whole(tokenizer: Tokenizer, batch: list[Marked], raw: list[bytes]) -
     """None for a text whose ids do not spell it, or in which a token straddles an edge."""
     ids, offsets = tokenizer.encode_flat([marked.text for marked in batch])
     decoded, starts = tokenizer.decode_flat(ids)
-    bounds, byte_bounds = offsets.tolist(), starts[offsets].tolist()
-    wanted = []
-    for marked, data, position in zip(batch, raw, byte_bounds, strict=False):
-        ascii_only = len(data) == len(marked.text)
-        for before, edge in pairwise((0, *marked.edges)):
-            position += edge - before if ascii_only else len(marked.text[before:edge].encode())
-            wanted.append(position)
-    found = np.searchsorted(starts, wanted).clip(max=len(ids))
-    on_boundary, tokens = (starts[found] == wanted).tolist(), found.tolist()
-
-    mask, first = np.zeros(len(ids), np.uint8), 0
-    for i, (marked, data) in enumerate(zip(batch, raw, strict=True)):
-        last = first + len(marked.edges)
-        if all(on_boundary[first:last]) and decoded[byte_bounds[i] : byte_bounds[i + 1]].tobytes() == data:
-            for j in range(first, last, 2):
-                mask[tokens[j] : tokens[j + 1]] = 1
-            yield ids[bounds[i] : bounds[i + 1]], mask[bounds[i] : bounds[i + 1]]
+    text, bounds, byte_bounds = decoded.tobytes(), offsets.tolist(), starts[offsets].tolist()
+    wanted: list[int] = []  # each edge's place in `text`
+    spelt = []
+    for marked, data, start, end in zip(batch, raw, byte_bounds, byte_bounds[1:], strict=False):
+        spelt.append(end - start == len(data) and text.startswith(data, start))
+        if not spelt[-1]:
+            continue
+        if len(data) == len(marked.text):
+            wanted += [start + edge for edge in marked.edges]
         else:
-            yield None
-        first = last
+            wanted += _in_bytes(marked, start, end)
+    found = np.searchsorted(starts, wanted)
+    runs = np.diff(found, prepend=0, append=len(ids))  # without targets and with, by turns
+    mask = np.repeat((np.arange(len(runs)) % 2).astype(np.uint8), runs)
+    straddled = set((np.searchsorted(offsets, found[starts[found] != wanted]) - 1).tolist())
+    for i, (start, end) in enumerate(pairwise(bounds)):
+        yield (ids[start:end], mask[start:end]) if spelt[i] and i not in straddled else None
+
+
+def _in_bytes(marked: Marked, start: int, end: int) -> list[int]:
+    """Its edges, for a text that lies from byte `start` to `end`. The last is counted from the end, which is nearer."""
+    places = []
+    for before, edge in pairwise((0, *marked.edges[:-1])):
+        start += len(marked.text[before:edge].encode())
+        places.append(start)
+    return [*places, end - len(marked.text[marked.edges[-1] :].encode())] if marked.edges else []
 
 
 def encode_exactly(tokenizer: Tokenizer, marked: Marked, strict: bool = True) -> Encoded:

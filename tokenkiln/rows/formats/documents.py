@@ -13,17 +13,15 @@ def _continuation(row: Fields) -> list[Chat | Passage]:
         return [Passage(text)]
     from tokenkiln.rows.formats.words import single_spaced  # it needs numpy, which `configure` does without
 
-    text, spaces = single_spaced(text)
+    data, spaces = single_spaced(text)
     if len(spaces) + 1 < options.min_words:
         raise DroppedRow("too short", f"{len(spaces) + 1} words")
     kept = min(len(spaces) + 1, options.max_words)
     asked = int(kept * options.prompt_fraction)
     # spaces[n - 1] is the space after the first n words.
-    end = spaces[kept - 1] if kept <= len(spaces) else len(text)
-    if asked:
-        given, answer = text[: spaces[asked - 1]], text[spaces[asked - 1] + 1 : end]
-    else:
-        given, answer = "", text[:end]
+    end = spaces[kept - 1] if kept <= len(spaces) else len(data)
+    halves = (data[: spaces[asked - 1]], data[spaces[asked - 1] + 1 : end]) if asked else (b"", data[:end])
+    given, answer = (half.decode(errors="surrogatepass") for half in halves)
     instruction = _WORDS_INSTRUCTION if options.instruction is None else options.instruction
     return [Chat(exchange(instruction, given, answer))]
 

@@ -2,27 +2,24 @@
 
 import numpy as np
 
-_SPACE = np.array([chr(code).isspace() for code in range(0x3002)])  # U+3000 is the last kind of space
+_WIDE_SPACES = [chr(code) for code in range(128, 0x3001) if chr(code).isspace()]  # U+3000 is the last kind of space
+_AS_SPACE = bytes(32 if code < 128 and chr(code).isspace() else code for code in range(256))
 
 
-def single_spaced(text: str) -> tuple[str, np.ndarray]:
-    """`" ".join(text.split())`, and where its spaces are."""
+def single_spaced(text: str) -> tuple[bytes, np.ndarray]:
+    """`" ".join(text.split())` in UTF-8, and where its spaces are."""
     text = text.strip()
-    narrow = text.isascii()
-    codec = "ascii" if narrow else "utf-32-le"
-    codes = np.frombuffer(text.encode(codec, "surrogatepass"), "u1" if narrow else "<u4")
-    # No character from 33 to 132 is a space. The subtraction is unsigned, so it turns codes below 33 into huge ones.
-    suspects = (codes <= 32 if narrow else codes - 33 > 99).nonzero()[0]
-    found = codes[suspects]
-    if np.count_nonzero(found != 32):
-        spaces = _SPACE.take(found, mode="clip")
-        suspects, found = suspects[spaces], found[spaces]
-    repeated = suspects[1:][suspects[1:] - suspects[:-1] == 1]
-    if not len(repeated) and not np.count_nonzero(found != 32):
-        return text, suspects
-    codes = codes.copy()
-    codes[suspects] = 32
-    if len(repeated):
-        codes = np.delete(codes, repeated)
-        suspects = (codes == 32).nonzero()[0]
-    return str(codes.data, codec, "surrogatepass"), suspects
+    if not text.isascii():
+        for space in _WIDE_SPACES:
+            if space in text:
+                text = text.replace(space, " ")
+    data = text.encode(errors="surrogatepass")
+    codes = np.frombuffer(data, "u1")
+    spaces = (codes <= 32).nonzero()[0]
+    only_spaces = not codes[spaces].tobytes().strip(b" ")
+    if only_spaces and not np.count_nonzero(spaces[1:] - spaces[:-1] == 1):
+        return data, spaces
+    codes = np.frombuffer(data.translate(_AS_SPACE), "u1")
+    is_space = codes == 32
+    codes = codes[~(is_space & np.roll(is_space, 1))]
+    return codes.tobytes(), (codes == 32).nonzero()[0]

@@ -1,5 +1,6 @@
 """Spreads a raw file over processes in fixed chunks, and gives the results back in order."""
 
+import gc
 import io
 import multiprocessing
 import os
@@ -39,7 +40,12 @@ def _format(formatter: Formatter, chunk: Chunk) -> Formatted:
     path, offset, n_bytes, first_row = chunk
     with path.open("rb") as file:
         file.seek(offset)
-        return formatter(io.BytesIO(file.read(n_bytes)).readlines(), first_row)
+        lines = io.BytesIO(file.read(n_bytes)).readlines()
+    gc.disable()  # a chunk's objects all live until its end, so searching them for garbage is wasted
+    try:
+        return formatter(lines, first_row)
+    finally:
+        gc.enable()
 
 
 def _start_worker(plan: FormatPlan, tokenizer: Path, fast: bool) -> None:

@@ -23,6 +23,7 @@ from tokenkiln.tokenization.tokenizer import Tokenizer
 
 FAILED_AUDIT = "its mask fails the audit"
 _HEADER_ROOM = 20  # bytes, for a turn's number
+_OPENING = 32  # bytes of a text that are searched for first, since a search for all of a long one is slow
 
 
 @dataclass(slots=True)
@@ -94,7 +95,9 @@ class Audit:
                 data = piece.encode(errors="replace")
                 if not data:
                     continue
-                stretch, at = usual, text.find(data, edges[usual], edges[usual + 1])
+                stretch, at = usual, text.find(data[:_OPENING], edges[usual], edges[usual + 1])
+                if at >= 0 and not text.startswith(data, at, edges[usual + 1]):
+                    at = text.find(data, at, edges[usual + 1])
                 if at < 0 or stretch % 2 != is_trained:
                     if (at := self._locate(claim, i, piece, text, edges)) < 0:
                         all_found = all_found and not is_trained
@@ -105,7 +108,7 @@ class Audit:
                         raise _Fault(f"message {i + 1} ({message['role']}) {verdict}")
                 if is_trained:
                     first, last = words.get(stretch, (at, at))
-                    end = text.rfind(data, at, edges[stretch + 1]) + len(data)
+                    end = max(at, text.rfind(data, at + len(data), edges[stretch + 1])) + len(data)
                     words[stretch], furthest = (min(first, at), max(last, end)), max(furthest, stretch)
             if is_trained:
                 gap = min(max(furthest, usual) + 1, last_gap)

@@ -17,9 +17,10 @@ def pieces_of(message: Message) -> list[str]:
     content = message["content"]
     if len(message) == 2 and "think>" not in content:
         return [content.strip()]
+    instruction, given = message.get("instruction"), message.get("input")
+    if message["role"] == "user" and isinstance(instruction, str) and isinstance(given, str):
+        return [instruction.strip(), given.strip()]  # which some templates lay out in the place of its text
     texts = _TAGS.split(content)
-    if isinstance(message.get("instruction"), str) and isinstance(message.get("input"), str):
-        texts = [message["instruction"], message["input"]]
     texts += [message[key] for key in spellings.REASONING if isinstance(message.get(key), str)]
     for call in message.get("tool_calls", ()):
         texts += _leaves(call["function"])

@@ -81,7 +81,7 @@ class Renderer:
         self, messages: list[Message], tools: Tools, trained: Sequence[int], variables: Options | None = None
     ) -> MarkedChat:
         """The whole conversation, with the assistant messages `trained` as targets."""
-        if not (tools or variables) and all(message.keys() <= PLAIN_KEYS for message in messages):
+        if not (tools or variables) and all(map(PLAIN_KEYS.issuperset, messages)):
             text = self.template.render(messages, _NO_CONTEXT)
             if filled := self._skeletons.fill(messages, text):
                 return self._result(text, *filled, frozenset(), trained, messages, _NO_CONTEXT)

@@ -44,11 +44,11 @@ class Skeletons:
         parts = list(skeleton.parts)
         parts[1::2] = values = [messages[i][key] for i, key in skeleton.slots]
         for value in values:
-            if not isinstance(value, str) or not value or value.isspace() or self._tokenizer.holds_control(value):
+            if not isinstance(value, str) or not value or value.isspace():
                 return None
-            if REASONING_TAG.match(value):  # the prompt may hold that tag, which moves the turn's start
+            if value[0] == "<" and REASONING_TAG.match(value):  # the prompt may hold that tag, which moves the start
                 return None
-        if "".join(parts) != text:
+        if "".join(parts) != text or self._tokenizer.holds_control("\0".join(values)):
             return None
         starts = [0, *accumulate(map(len, parts))]
         spans = {i: [(starts[a] + into_a, starts[b] + into_b)] for i, a, into_a, b, into_b in skeleton.spans}
