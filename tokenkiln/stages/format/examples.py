@@ -163,7 +163,8 @@ class Formatter:
         if isinstance(encoded, DroppedRow):
             return encoded
         (ids, mask), settings = encoded, self._plan.format
-        mask[:1] = 0  # nothing stands before the first token to predict it from
+        if len(mask):
+            mask[0] = 0  # nothing stands before the first token to predict it from
         chat = sample if isinstance(sample, Chat) else None
         cut = bool(chat and chat.cut)
         if settings.max_tokens and (len(ids) > settings.max_tokens or cut):
@@ -177,7 +178,7 @@ class Formatter:
             if settings.overlong == "drop" and not passage:
                 return DroppedRow("longer than format.max_tokens", f"{len(ids):,} tokens")
             ids, mask, cut = ids[: settings.max_tokens], mask[: settings.max_tokens], True
-        if not np.count_nonzero(mask):
+        if 1 not in mask.tobytes():  # several times quicker than numpy is on so short an array
             return DroppedRow("no target left after truncating" if cut else NO_ANSWER)
         claim = None
         if chat and isinstance(marked, MarkedChat) and self._options.train_on != "all":

@@ -89,8 +89,8 @@ class Audit:
         words: dict[int, tuple[int, int]] = {}
         trained, all_found, gap, last_gap = set(claim.trained), True, 0, len(edges) - 2
         for i, message in enumerate(claim.messages):
-            is_trained, furthest = i in trained, -1
-            usual = min(gap + 1, last_gap) if is_trained else gap
+            is_trained = i in trained
+            usual = furthest = gap + 1 if is_trained and gap < last_gap else gap
             for piece in pieces_of(message):
                 data = piece.encode(errors="replace")
                 if not data:
@@ -107,11 +107,15 @@ class Audit:
                         verdict = "is not wholly trained" if is_trained else "is trained"
                         raise _Fault(f"message {i + 1} ({message['role']}) {verdict}")
                 if is_trained:
-                    first, last = words.get(stretch, (at, at))
-                    end = max(at, text.rfind(data, at + len(data), edges[stretch + 1])) + len(data)
-                    words[stretch], furthest = (min(first, at), max(last, end)), max(furthest, stretch)
+                    again = text.rfind(data, at + len(data), edges[stretch + 1])
+                    end = (at if again < 0 else again) + len(data)
+                    if stretch in words:
+                        at, end = min(at, words[stretch][0]), max(end, words[stretch][1])
+                    words[stretch] = at, end
+                    if stretch > furthest:
+                        furthest = stretch
             if is_trained:
-                gap = min(max(furthest, usual) + 1, last_gap)
+                gap = min(furthest + 1, last_gap)
         return words, all_found
 
     def _locate(self, claim: Claim, i: int, piece: str, text: bytes, edges: list[int]) -> int:

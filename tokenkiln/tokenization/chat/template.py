@@ -125,6 +125,7 @@ class ChatTemplate:
             raise KilnError(NO_CHAT_TEMPLATE)
         self._sources = sources["default"], sources.get("tool_use", sources["default"])
         self._plain, self._with_tools = map(compile_template, self._sources)
+        self._scopes = {each: each.new_context({}, shared=True) for each in (self._plain, self._with_tools)}
         helpers = {"raise_exception": _refuse, "strftime_now": datetime.fromisoformat(settings.date).strftime}
         fixed = {**self._plain.globals, **helpers, **named_tokens}
         self._variables = {"tools": None, "documents": None, **fixed, **settings.args}
@@ -148,8 +149,11 @@ class ChatTemplate:
         variables = {**self._variables, **context.variables, "messages": messages, "add_generation_prompt": ask}
         if context.tools:
             variables["tools"] = context.tools
+        # Template.render, less its making of a new context on every call, which is most of a short template's time.
+        scope = self._scopes[template]
+        scope.parent, scope.vars = variables, {}
+        scope.eval_ctx.autoescape = False  # a render that failed may have left it on
         try:
-            # Template.render, less its merging of globals on every call, which is most of a short template's time.
-            return "".join(template.root_render_func(template.new_context(variables, shared=True)))
+            return "".join(template.root_render_func(scope))
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             raise DroppedRow(REFUSED, str(error)[:300]) from None
