@@ -9,7 +9,7 @@ stages:
     cmd: python -m stages.configure
     always_changed: true
     outs:
-      - data/plans
+      - data/plans: {persist: true}  # it removes its own plans, and nothing else
       - pins.json: {cache: false, persist: true}
 
   download:
@@ -107,6 +107,16 @@ stages:
     metrics:
       - data/eval/${item.model}/${item.task}/metrics.json
 
+  assign:  # so that a student is trained again only when its own teacher changes
+    matrix:
+      student: ${students}
+    cmd: python -m stages.assign ${item.student}
+    deps:
+      - data/plans/assign/${item.student}.json
+      - data/logits
+    outs:
+      - data/assigned/${item.student}
+
   train:
     matrix:
       student: ${students}
@@ -114,7 +124,7 @@ stages:
     deps:
       - data/plans/train/${item.student}.json
       - data/packed
-      - data/logits
+      - data/assigned/${item.student}
       - data/tokenizer
     outs:
       - data/students/${item.student}/model

@@ -11,18 +11,26 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 import msgspec
 
 from tokenkiln.artifacts.manifest import FORMAT_VERSION, FileSum, Manifest
+from tokenkiln.artifacts.ownership import MANIFEST, entries, first_link, remove_artifact
 from tokenkiln.artifacts.site import Site
 from tokenkiln.util.errors import KilnError
-from tokenkiln.util.files import digest, file_sha256, to_json, user_cache
+from tokenkiln.util.files import digest, file_sha256, to_json, user_cache, write_atomic
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import DTypeLike
 
-MANIFEST = "manifest.json"
-
 SomeManifest = TypeVar("SomeManifest", bound=Manifest)
 Line = TypeVar("Line", bound=msgspec.Struct)
+
+
+def mapped(path: Path) -> "np.ndarray":
+    """A file's bytes, read-only. Unlike numpy's, pyarrow's map holds no file descriptor, of which a process has few."""
+    import numpy as np  # `configure` imports this module too, and is quicker without these
+    import pyarrow as pa
+
+    with pa.memory_map(str(path)) as file:
+        return np.frombuffer(file.read_buffer(), "u1")
 
 
 def json_lines(records: Iterable[msgspec.Struct]) -> bytes:
@@ -73,16 +81,35 @@ def drafting(target: Path, staging: Path, kind: str, private: bool = False) -> I
 
 
 def _replace(target: Path, source: Path) -> None:
-    shutil.rmtree(target, ignore_errors=True)
+    remove_artifact(target)
     target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.move(source, target)
+    if not target.exists():
+        shutil.move(source, target)
+        return
+    # DVC leaves some folders in place, and a user may have put a file there while the stage ran.
+    for name in sorted(entries(source), key=lambda name: name == MANIFEST):
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (target / name).unlink(missing_ok=True)  # it may be a link into DVC's cache
+        shutil.move(source / name, target / name)
 
 
 @contextmanager
 def writing(site: Site, *parts: str, private: bool = False) -> Iterator[Draft]:
     """Write data/PARTS in a side folder, and move it into place once its manifest is there."""
-    with drafting(site.output(*parts), site.work / "drafts" / "-".join(parts), parts[0], private) as draft:
+    target = site.output(*parts)
+    refuse_links(site, target)
+    with drafting(target, site.work / "drafts" / "-".join(parts), parts[0], private) as draft:
         yield draft
+    if not site.scratch:
+        write_atomic(site.receipt(target), file_sha256(target / MANIFEST).encode())
+
+
+def refuse_links(site: Site, output: Path) -> None:
+    if link := first_link(site.data, output):
+        raise KilnError(
+            f"{link.relative_to(site.root)} is a link, and writing {output.relative_to(site.root)} would delete what "
+            "it points to. Remove the link. To keep results on another disk, make data/ itself the link."
+        )
 
 
 class Artifact(Generic[SomeManifest]):
@@ -124,11 +151,10 @@ class Artifact(Generic[SomeManifest]):
         return self.manifest.private_files is not None
 
     def damaged(self, name: str, how: str) -> KilnError:
-        return KilnError(
-            f"{self.path / name} is damaged: {how}. Restore it with `dvc checkout --force` or `dvc pull --force`."
-        )
+        return KilnError(f"{self.path / name} is damaged: {how}. Run `tokenkiln verify --repair`.")
 
-    def file(self, name: str) -> Path:
+    def file(self, name: str, trusted: bool = False) -> Path:
+        """`trusted` says that another process has checked its checksum."""
         secret = self.manifest.private_files or {}
         path = _private_folder(secret) / name if name in secret else self.path / name
         if name in self._checked:
@@ -143,7 +169,7 @@ class Artifact(Generic[SomeManifest]):
             raise KilnError(f"{path} is missing. Run `dvc pull`, or `dvc repro` to make it again.")
         if path.stat().st_size != expected.bytes:
             raise self.damaged(name, f"it has {path.stat().st_size:,} bytes, not {expected.bytes:,}")
-        if self._verify and file_sha256(path) != expected.sha256:
+        if self._verify and not trusted and file_sha256(path) != expected.sha256:
             raise self.damaged(name, "its checksum differs")
         self._checked.add(name)
         return path
@@ -155,12 +181,9 @@ class Artifact(Generic[SomeManifest]):
                 self.file(name)
 
     def array(self, name: str, dtype: "DTypeLike") -> "np.ndarray":
-        """A read-only memory map. Plain ndarray views slice several times faster than np.memmap."""
+        """A read-only memory map."""
         if name not in self._maps:
-            import numpy as np  # `configure` imports this module too, and is quicker without numpy
-
-            path = self.file(name)
-            self._maps[name] = np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
+            self._maps[name] = mapped(self.file(name)).view(dtype)
         return self._maps[name]
 
     def lines(self, name: str, kind: type[Line]) -> Iterator[Line]:

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -43,11 +43,19 @@ class Site:
     def shown(self, *parts: str) -> str:
         return os.path.relpath(self.output(*parts), self.root)
 
+    def receipt(self, output: Path) -> Path:
+        """Holds the hash of the manifest that a stage last wrote there, which tells that output from a copy."""
+        return self.work / "written" / "-".join(output.relative_to(self.data).parts)
+
     @classmethod
     def load(cls, root: Path) -> "Site":
         path = cls(root).work / "site.json"
-        saved = json.loads(path.read_bytes()) if path.exists() else {"runtime": {}, "locations": {}}
-        return cls(root, with_environment(msgspec.convert(saved["runtime"], Runtime)), saved["locations"])
+        try:
+            saved = json.loads(path.read_bytes()) if path.exists() else {"runtime": {}, "locations": {}}
+            runtime, locations = msgspec.convert(saved["runtime"], Runtime), saved["locations"]
+        except (ValueError, LookupError, TypeError, msgspec.ValidationError):
+            raise KilnError(f"{path} is damaged. Run `dvc repro`, which writes it again.") from None
+        return cls(root, with_environment(runtime), locations)
 
     def save(self) -> None:
         saved = {"runtime": dataclasses.asdict(self.runtime), "locations": self.locations}
@@ -85,6 +93,14 @@ class Site:
             yield
         finally:
             lock.release()
+
+    @contextmanager
+    def lock_all(self) -> Iterator[None]:
+        """Refused while any stage runs."""
+        with ExitStack() as locks:
+            for lock in self.work.glob("locks/*"):
+                locks.enter_context(self.lock(lock.name))
+            yield
 
 
 def with_environment(runtime: Runtime) -> Runtime:

@@ -1,23 +1,26 @@
 """logits/T/S: shards of a teacher's most likely tokens. A shard is a safetensors file, read by memory map."""
 
 import json
+import uuid
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from tokenkiln.artifacts.folder import Artifact
+from tokenkiln.artifacts.folder import Artifact, mapped
 from tokenkiln.artifacts.manifest import Manifest
 from tokenkiln.artifacts.probe import Probe
 from tokenkiln.artifacts.shard_facts import ShardFacts
 from tokenkiln.util.errors import KilnError
 
 _DTYPES = {"U8": "u1", "U16": "<u2", "U32": "<u4", "I64": "<i8", "F16": "<f2", "BF16": "<u2", "F32": "<f4"}
-_OPEN_SHARDS = 128  # each map holds a file descriptor
+_OPEN_SHARDS = 4096  # in the whole process, which Linux allows 65,530 memory maps
 
 
 class ShardEntry(msgspec.Struct):
@@ -32,6 +35,7 @@ class TeacherManifest(Manifest, kw_only=True):
     tokens_hash: str = ""
     engine: str = "transformers"
     top_k: int = 0
+    asked_top_k: int | msgspec.UnsetType = msgspec.UNSET  # if that was more than the vocabulary has
     min_prob: float = 0.0
     temperature: float = 1.0
     positions: str = "targets"
@@ -58,7 +62,7 @@ class Shard:
     """`ids` and `logprobs` hold a value for each entry. docs/artifacts.md lists the arrays for rows and examples."""
 
     def __init__(self, path: Path) -> None:
-        raw = np.asarray(np.memmap(path, "u1", "r"))
+        raw = mapped(path)
         start = 8 + int(raw[:8].view("<u8")[0])
         header = json.loads(raw[8:start].tobytes())
         self.facts = msgspec.json.decode(header.pop("__metadata__")["tokenkiln"], type=ShardFacts)
@@ -117,6 +121,12 @@ class TeacherRows:
         return ids, logprobs
 
 
+@lru_cache(maxsize=_OPEN_SHARDS)
+def _open_shard(reader: uuid.UUID, folder: Path, name: str) -> Shard:
+    """Each reader has its own, since a later one may find other files in the same place."""
+    return Shard(folder / name)
+
+
 class TeacherLogits(Artifact[TeacherManifest]):
     """The rows of the first `len(self)` examples of a source."""
 
@@ -124,11 +134,10 @@ class TeacherLogits(Artifact[TeacherManifest]):
 
     def __init__(self, path: Path, verify: bool = True) -> None:
         super().__init__(path, verify)
+        self._identity = uuid.uuid4()
         self._firsts = list(accumulate((shard.examples for shard in self.manifest.shards), initial=0))
-        self._open: dict[int, Shard] = {}
-
-    def __getstate__(self) -> dict[str, object]:
-        return super().__getstate__() | {"_open": {}}
+        # One for each shard, set once its checksum has been checked. A dataset shares them with its workers.
+        self.checked: Any = np.zeros(len(self.manifest.shards), bool)
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -152,11 +161,15 @@ class TeacherLogits(Artifact[TeacherManifest]):
         )
 
     def shard(self, number: int) -> Shard:
-        if number not in self._open:
-            if len(self._open) >= _OPEN_SHARDS:
-                del self._open[next(iter(self._open))]
-            self._open[number] = Shard(self.file(self.manifest.shards[number].file))
-        return self._open[number]
+        name = self.manifest.shards[number].file
+        if name not in self._checked:
+            trusted, self.checked[number] = bool(self.checked[number]), True
+            try:
+                self.file(name, trusted)
+            except KilnError:
+                self.checked[number] = False
+                raise
+        return _open_shard(self._identity, self.path, name)
 
     def row_positions(self, mask: np.ndarray) -> np.ndarray:
         """Which token each row of an example with this mask describes."""

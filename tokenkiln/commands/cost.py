@@ -7,14 +7,11 @@ from collections.abc import Container
 import numpy as np
 
 from tokenkiln.artifacts.examples import Examples, token_dtype
-from tokenkiln.artifacts.folder import MANIFEST
 from tokenkiln.artifacts.site import Site
-from tokenkiln.artifacts.teacher import TeacherLogits
 from tokenkiln.config.plans import DownloadPlan, LogitsPlan
 from tokenkiln.config.schema import Storing
 from tokenkiln.stages.configure.run import Resolved
-from tokenkiln.stages.logits.run import finished_shards, side_folder
-from tokenkiln.stages.logits.sharding import shards
+from tokenkiln.stages.logits.reuse import Reuse
 from tokenkiln.stages.logits.work import Work
 from tokenkiln.stages.table import STAGES
 from tokenkiln.tokenization.tokenizer import Tokenizer
@@ -41,12 +38,9 @@ def teacher_cost(plan: LogitsPlan, resolved: Resolved, site: Site, stale: Contai
             return f"its cost is not known: {error}"
 
     vocab_size, storing = Tokenizer(site.input("tokenizer")).vocab_size, plan.scoring.storing
-    works = list(shards(Examples(site.input("formatted", plan.source)), plan.scoring, vocab_size))
-    have = set(finished_shards(side_folder(site, plan)))
-    earlier = site.data.joinpath(*STAGES["logits"].output(plan))
-    if (earlier / MANIFEST).exists():
-        have.update(TeacherLogits(earlier).manifest.files)
-    needed = [work for work in works if work.file not in have]
+    reuse = Reuse(plan, site, Examples(site.input("formatted", plan.source)), vocab_size)
+    reuse.look()
+    works, needed = reuse.works, reuse.missing()
     tokens = sum(len(work.tokens) for work in needed)
     n_bytes = sum(_shard_bytes(work, storing, vocab_size) for work in needed)
     return (

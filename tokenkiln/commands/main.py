@@ -80,11 +80,14 @@ def verify(
     recompute: Annotated[
         int, typer.Option(min=0, help="Also recompute this many examples of each teacher and source.")
     ] = 0,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="First replace damaged files with good copies, here and on the remote.")
+    ] = False,
 ) -> None:
-    """Check every artifact that is present. Exits with 1 on a fault."""
+    """Check every artifact that is present, and DVC's cache. Exits with 1 on a fault."""
     from tokenkiln.commands.verify import verify_workspace
 
-    raise typer.Exit(0 if verify_workspace(_root(), recompute) else 1)
+    raise typer.Exit(0 if verify_workspace(_root(), recompute, repair) else 1)
 
 
 @app.command()

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from tokenkiln.artifacts.examples import Examples
-from tokenkiln.artifacts.folder import MANIFEST
+from tokenkiln.artifacts.ownership import MANIFEST
 from tokenkiln.artifacts.raw import RawRows
 from tokenkiln.config.plans import FormatPlan, plan_path
 from tokenkiln.stages.format.examples import Formatter

@@ -32,7 +32,7 @@ def recompute_sample(root: Path, logits: TeacherLogits, count: int) -> Iterator[
     examples, tokenizer = Examples(root / "data/formatted" / source), Tokenizer(root / "data/tokenizer")
     manifest, against = logits.manifest, "the server's" if plan.model.serving else "a plain forward pass"
 
-    with open_engine(plan.model, site, tokenizer, reference=True) as engine:
+    with open_engine(plan.model.deciding(), site, tokenizer, reference=True) as engine:
         setup = engine.start(manifest.top_k, [manifest.probe] if isinstance(manifest.probe, Probe) else [])
         # A server does not tell its dtype. It is taken to be the entry's, or else the coarsest.
         unknown = _TOLERANCE.get(plan.model.loading.dtype, _TOLERANCE["bfloat16"])

@@ -1,13 +1,12 @@
 """`tokenkiln init`: copies the pipeline into a folder, or brings an earlier copy up to date."""
 
 import hashlib
-import json
 import subprocess
 from itertools import count
 from pathlib import Path
 
 from tokenkiln.util.errors import KilnError
-from tokenkiln.util.files import file_sha256, to_json, write_atomic
+from tokenkiln.util.files import file_sha256, read_remembered, to_json, write_atomic
 from tokenkiln.util.terminal import say
 
 _PIPELINE, _STARTER = ("dvc.yaml", "conf", "stages"), ("params.yaml", "data/sample")
@@ -57,7 +56,7 @@ def upgrade(directory: Path) -> None:
     """params.yaml, pins.json and data/ are never touched, and an edited file is kept beside its replacement."""
     if not (directory / "dvc.yaml").exists():
         raise KilnError(f"{directory} is not a workspace: it has no dvc.yaml.")
-    before = json.loads((directory / _RECORD).read_bytes()) if (directory / _RECORD).exists() else {}
+    before = read_remembered(directory / _RECORD, dict[str, str]) or {}
     for name, content in _shipped(_PIPELINE).items():
         path, new = directory / name, hashlib.sha256(content).hexdigest()
         if path.exists() and new in (file_sha256(path), before.get(name)):

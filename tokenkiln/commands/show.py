@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from tokenkiln.artifacts.examples import Drop, Example, Examples
-from tokenkiln.artifacts.folder import MANIFEST
+from tokenkiln.artifacts.ownership import MANIFEST
 from tokenkiln.artifacts.packed import Packed, Removal
 from tokenkiln.loading.workspace import Workspace
 from tokenkiln.tokenization.tokenizer import Tokenizer

@@ -1,6 +1,7 @@
 """What each stage is told. A plan holds no absolute path, time, package version or runtime setting."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from fnmatch import fnmatch
 from typing import Literal
 
 from tokenkiln.config import schema
@@ -12,16 +13,19 @@ LOGITS_VERSION = 1
 # What a task needs from a model: new text, or the likelihood of its gold answers or of its choices.
 RequestKind = Literal["generate", "answers", "choices"]
 
+_NEWER_FIELDS = ("serving", "edition", "folder")
+_DECIDING_FILES = ("config.json", "adapter_config.json", "*quant*config.json", "*.safetensors", "*.index.json")
+
 
 def plan_path(stage: str, name: str) -> str:
     return f"data/plans/{stage}/{name}.json" if name else f"data/plans/{stage}.json"
 
 
 def plan_values(plan: "Plan") -> dict[str, object]:
-    """Leaves `serving` out where it is unused, so that teachers' plans from before it existed keep their bytes."""
+    """Leaves newer fields out where they are unused, so that teachers' plans keep their bytes."""
 
     def without_unused(fields: list[tuple[str, object]]) -> dict[str, object]:
-        return {name: value for name, value in fields if (name, value) != ("serving", None)}
+        return {name: value for name, value in fields if value is not None or name not in _NEWER_FIELDS}
 
     return asdict(plan, dict_factory=without_unused)
 
@@ -87,11 +91,26 @@ class ModelPlan:
     origin: Pinned
     loading: schema.Loading
     serving: schema.Serving | None = None  # None: transformers computes it
+    edition: int | None = None
+    folder: str | None = None  # a hash of its path, if nothing else tells it from other models on a server
 
     @property
     def files(self) -> dict[str, str]:
         """The local files that can decide what it computes. Subfolders hold only chat templates."""
         return {name: sha256 for name, sha256 in self.origin.files.items() if "/" not in name}
+
+    @property
+    def distinctions(self) -> list[object]:
+        """What keeps its results apart from those of another entry with the same files. Mostly nothing."""
+        # A server's rows lack the log-sum-exp, and nothing proves that it holds the pinned weights.
+        served: list[object] = [self.serving.engine, self.serving.served_as, self.folder] if self.serving else []
+        return [*served, self.edition] if self.edition else served
+
+    def deciding(self) -> "ModelPlan":
+        """With only the files that decide its distribution for given ids."""
+        patterns = (*_DECIDING_FILES, "*.py", "*.json") if self.loading.trust_remote_code else _DECIDING_FILES
+        files = {name: sha for name, sha in self.files.items() if any(fnmatch(name, each) for each in patterns)}
+        return replace(self, origin=replace(self.origin, files=files))
 
 
 @dataclass(frozen=True)
@@ -146,6 +165,13 @@ class EvaluatePlan:
 
 
 @dataclass(frozen=True)
+class AssignPlan:
+    student: str
+    teacher: str | None
+    sources: list[str]
+
+
+@dataclass(frozen=True)
 class TrainPlan:
     student: str
     model: ModelPlan
@@ -170,6 +196,7 @@ Plan = (
     | TaskPlan
     | PackPlan
     | LogitsPlan
+    | AssignPlan
     | TrainPlan
     | PretokenizePlan
     | PredictPlan

@@ -11,6 +11,7 @@ from tokenkiln.config.kinds import Choice, Count, Many, Natural, Range, Settings
 
 Overlong = Choice[Literal["drop", "truncate", "error"]]
 Mode = Choice[Literal["auto", "chat", "plain", "raw", "train"]]
+Dtype = Choice[Literal["auto", "float32", "bfloat16", "float16"]]
 FileType = Choice[Literal["json", "jsonl", "csv", "tsv", "parquet", "arrow", "txt"]]
 Options = dict[str, Any]  # handed on as they are, to a template, a generator or transformers
 
@@ -134,7 +135,7 @@ class Pack(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Loading(Settings):
-    dtype: Choice[Literal["auto", "float32", "bfloat16", "float16"]] = "auto"
+    dtype: Dtype = "auto"
     trust_remote_code: bool = False
 
 
@@ -154,7 +155,12 @@ class Storing(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Teacher(Origin, Loading, Serving, Storing):
+class Weights(Origin, Loading, Serving):
+    edition: Count | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Teacher(Weights, Storing):
     sources: Many[str] | None = None
     limit: Count | None = None
     shard_rows: Annotated[int, Range(2)] = 100
@@ -204,7 +210,7 @@ class Task(Rows, Items, Decoding, Scoring):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model(Origin, Loading, Serving):
+class Model(Weights):
     tokenizer: TokenizerSpec | None = None
     mode: Mode | None = None
     template_args: Options = field(default_factory=dict)
@@ -234,6 +240,7 @@ class Runtime(Settings):
     engine: Choice[Literal["local", "ray"]] = "local"
     ray_address: str | None = None
     servers: Many[str] = field(default_factory=list)
+    reuse: Choice[Literal["remote", "local"]] = "remote"
     fast_tokenizer: bool = True
     prompt_cache: Choice[Literal["use", "rebuild", "off"]] = "use"
     prompt_cache_dir: str | None = None

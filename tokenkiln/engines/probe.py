@@ -26,4 +26,4 @@ def difference(expected: Probe, logprobs: np.ndarray, dtype: str) -> float | Non
 
 def model_name(plan: ModelPlan) -> str:
     """The same for all results that should have come from the same weights."""
-    return digest([plan.origin.commit, plan.files, plan.loading.dtype])[:16]
+    return digest([plan.origin.commit, plan.files, plan.loading.dtype, plan.distinctions])[:16]

@@ -114,8 +114,8 @@ class VllmEngine(Engine):
             else:
                 raise KilnError(
                     f"{self.key}: {server.url} disagrees with {source} by {apart:.3g} nats a token on a fixed probe, "
-                    "so it holds other weights or computes in another precision. Serve the same model, or give the "
-                    "new one an entry with another name."
+                    "so it holds other weights or computes in another precision. Serve the same model or, to compute "
+                    f"everything anew with this one, set {self.key}.edition to {(self._plan.edition or 1) + 1}."
                 )
 
     async def _complete(self, server: pool.Server, body: dict[str, object], read: Callable[[bytes], T]) -> T:

@@ -41,6 +41,7 @@ class PackedDataset(torch.utils.data.Dataset):
             for source in data.manifest.sources:
                 self._teachers.append(TeacherLogits(logits / source.name, verify))
                 self._teachers[-1].require_tokens(source.tokens_hash)
+            self._share_checks()
         settings = {
             (teacher.manifest.top_k, teacher.manifest.temperature) for teacher in self._teachers if len(teacher)
         }
@@ -48,6 +49,13 @@ class PackedDataset(torch.utils.data.Dataset):
             raise KilnError(f"{logits} mixes results of different settings. Run `dvc repro`, or `dvc pull` all of it.")
         width, temperature = settings.pop() if settings else (1, 1.0)
         self._width, self._temperature = int(width), float(temperature)
+
+    def _share_checks(self) -> None:
+        """Each shard's checksum is then checked once, by whichever DataLoader worker first needs it."""
+        counts = [len(teacher.manifest.shards) for teacher in self._teachers]
+        flags = torch.zeros(sum(counts), dtype=torch.bool).share_memory_()
+        for teacher, own in zip(self._teachers, flags.split(counts), strict=True):
+            teacher.checked = own
 
     def __len__(self) -> int:
         split = self._data.manifest.splits[self._split]

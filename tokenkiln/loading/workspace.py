@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tokenkiln.artifacts.examples import Examples
-from tokenkiln.artifacts.folder import MANIFEST
+from tokenkiln.artifacts.ownership import MANIFEST
 from tokenkiln.artifacts.packed import SPLITS, Packed
 from tokenkiln.artifacts.prompts import Prompts
 from tokenkiln.artifacts.raw import RawRows

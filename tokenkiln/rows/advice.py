@@ -4,10 +4,11 @@ from tokenkiln.config.plans import RowsPlan
 from tokenkiln.rows.formats import FORMATS
 from tokenkiln.rows.listing import file_type
 from tokenkiln.rows.values import find_column, missing_columns
+from tokenkiln.util.text import quoted
 
 
 def listed(columns: list[str]) -> str:
-    return ", ".join(column[:40] for column in columns) or "nothing"
+    return quoted(", ".join(column[:40] for column in columns), f"{len(columns)} other names") or "nothing"
 
 
 def on_columns(name: str, columns: list[str], plan: RowsPlan) -> str:

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from tokenkiln.rows.values import EXACT, Located, Number
 from tokenkiln.util.errors import KilnError
+from tokenkiln.util.text import quoted
 
 
 def read_columnar(file: IO[bytes], kind: str) -> Iterator[Located]:
@@ -20,7 +21,7 @@ def read_columnar(file: IO[bytes], kind: str) -> Iterator[Located]:
                     number += 1
                     yield f"row {number}", {field.name: _plain(row[field.name], field.type) for field in batch.schema}
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise KilnError(f"cannot be read as {kind} after row {number}: {error}") from None
+        raise KilnError(f"cannot be read as {kind} after row {number}: {quoted(error)}") from None
 
 
 def _batches(file: IO[bytes], kind: str) -> Iterator[pa.RecordBatch]:

@@ -1,7 +1,6 @@
 """A Hub data set's files. `datasets` finds them; its readers are not used, because they retype values."""
 
 import dataclasses
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +12,7 @@ from tokenkiln.config.schema import Reading
 from tokenkiln.rows.text_files import Header
 from tokenkiln.util import hub
 from tokenkiln.util.errors import KilnError, nearest
-from tokenkiln.util.files import to_json
+from tokenkiln.util.files import read_remembered, to_json
 from tokenkiln.util.terminal import warn
 
 Opener = Callable[[], IO[bytes]]
@@ -64,8 +63,8 @@ def _card(plan: RowsPlan) -> Card:
 
     origin = plan.origin
     note = hub.note_file("card", origin.repo, origin.commit, plan.reading.name)
-    if note.exists():
-        return Card(**json.loads(note.read_bytes()))
+    if card := read_remembered(note, Card):
+        return card
     if constants.HF_HUB_OFFLINE:  # another tool may have filled the cache
         folder = snapshot_download(origin.repo, repo_type="dataset", revision=origin.commit)
         warn(f"{origin.key}: the Hub cannot be asked which files {origin.repo} has, so those in its cache are read.")

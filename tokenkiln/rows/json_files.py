@@ -1,22 +1,18 @@
 """JSON Lines, and JSON documents that hold an array of rows."""
 
-import json
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any, TextIO
 
 from tokenkiln.config.plans import RowsPlan
+from tokenkiln.rows import advice
+from tokenkiln.rows.json_stream import JsonStream, TooLarge, broken_json
 from tokenkiln.rows.text_files import lines
-from tokenkiln.rows.values import EXACT, TOO_DEEP, Located, Row, missing_columns, parse
+from tokenkiln.rows.values import TOO_LARGE, Located, Row, missing_columns, parse
 from tokenkiln.util.errors import KilnError, nearest
-
-
-def _broken(error: Exception, line: int) -> KilnError:
-    if isinstance(error, RecursionError):
-        return KilnError(f"line {line} {TOO_DEEP}")
-    if isinstance(error, json.JSONDecodeError):
-        return KilnError(f"line {line} is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}.")
-    return KilnError(f"line {line} is not valid JSON: {error}.")
+from tokenkiln.util.terminal import warn
+from tokenkiln.util.text import quoted
 
 
 def read_jsonl(file: TextIO, plan: RowsPlan) -> Iterator[Located]:
@@ -27,45 +23,46 @@ def read_jsonl(file: TextIO, plan: RowsPlan) -> Iterator[Located]:
             try:
                 yield f"line {number}", parse(line.rstrip("\n"))
             except (ValueError, RecursionError) as error:
-                raise _broken(error, number) from None
+                raise broken_json(error, number) from None
 
 
 def read_json(file: TextIO, plan: RowsPlan) -> Iterator[Located]:
     """One document, or several in a row: many tools write JSON Lines under the name .json."""
-    text = file.read()
-    documents = _documents(text)
-    first = list(islice(documents, 2))
-    if len(first) == 1:
-        yield from ((f"row {i}", row) for i, row in enumerate(_rows(first[0][1], plan), 1))
-    else:
-        yield from chain(first, documents)
+    stream, count = JsonStream(file), 0
+    path = plan.reading.rows_at.split(".") if plan.reading.rows_at else []
+    while first := stream.peek():
+        line = stream.line
+        if first == "[" and not plan.reading.rows_at:
+            rows = stream.elements()
+        else:
+            try:
+                document = stream.value()
+            except TooLarge:
+                if first != "{":
+                    raise
+                rows = _rows_of_a_large_object(stream, path, plan)
+            else:
+                if (count or stream.peek()) and not plan.reading.rows_at:
+                    count += 1
+                    yield f"line {line}", document
+                    continue
+                rows = _rows_of(document, plan)
+        for row in rows:
+            is_squad = isinstance(row, dict) and "paragraphs" in row and missing_columns(row, plan.columns)
+            for each in _squad_questions(row) if is_squad else [row]:
+                count += 1
+                yield f"row {count}", each
 
 
-def _documents(text: str) -> Iterator[Located]:
-    line, counted, position = 1, 0, 0
-    while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
-        line, counted = line + text.count("\n", counted, position), position
-        try:
-            document, position = EXACT.raw_decode(text, position)
-        except (ValueError, RecursionError) as error:
-            raise _broken(error, getattr(error, "lineno", line)) from None
-        yield f"line {line}", document
-
-
-def _rows(document: Any, plan: RowsPlan) -> Iterator[Any]:
+def _rows_of(document: Any, plan: RowsPlan) -> Iterator[Any]:
     if plan.reading.rows_at:
         for key in plan.reading.rows_at.split("."):
             if not isinstance(document, dict) or key not in document:
-                keys = document if isinstance(document, dict) else ()
-                raise KilnError(f'has no "{key}" for rows_at. {nearest(key, keys)}')
+                raise _no_such_key(key, document if isinstance(document, dict) else ())
             document = document[key]
     elif isinstance(document, dict):
         document = _unwrapped(document, plan)
-    for row in document if isinstance(document, list) else [document]:
-        if isinstance(row, dict) and "paragraphs" in row and missing_columns(row, plan.columns):
-            yield from _squad_questions(row)
-        else:
-            yield row
+    return iter(document if isinstance(document, list) else [document])
 
 
 def _unwrapped(document: Row, plan: RowsPlan) -> object:
@@ -74,15 +71,58 @@ def _unwrapped(document: Row, plan: RowsPlan) -> object:
         key for key, value in document.items() if value and isinstance(value, list) and isinstance(value[0], dict)
     ]
     if not missing_columns(document, plan.columns):
-        if fitting := [key for key in arrays if not missing_columns(document[key][0], plan.columns)]:
+        if fitting := [quoted(key, "KEY") for key in arrays if not missing_columns(document[key][0], plan.columns)]:
             raise KilnError(
                 f'could be one row, or hold its rows in "{fitting[0]}". '
                 f"Set rows_at: {fitting[0]}, or put [ ] around the one row."
             )
         return document
     if len(arrays) > 1:
-        raise KilnError(f"holds several arrays ({', '.join(arrays)}). Set rows_at to the one with the rows.")
-    return document[arrays[0]] if arrays else document
+        raise _several_arrays(arrays)
+    if not arrays:
+        return document
+    _say_skipped([key for key in document if key != arrays[0]], arrays[0], plan)
+    return document[arrays[0]]
+
+
+def _rows_of_a_large_object(stream: JsonStream, path: list[str], plan: RowsPlan) -> Iterator[Any]:
+    """It is past the limit for a row, so it must hold the rows: under `path`, or else in its only array of objects."""
+    line, keys, found = stream.line, [], None
+    for key in stream.keys():  # noqa: SIM118
+        keys.append(key)
+        if len(path) > 1 and key == path[0] and stream.peek() == "{":
+            found = key
+            yield from _rows_of_a_large_object(stream, path[1:], plan)
+        elif stream.peek() == "[" and path in ([], [key]):
+            elements = stream.elements()
+            if isinstance(first := next(elements, None), dict):
+                if found is not None:
+                    raise _several_arrays([found, key])
+                found = key
+                yield from chain([first], elements)
+            deque(elements, maxlen=0)  # the rest of an array that holds no rows
+        else:
+            stream.skip()
+    if found is None:
+        raise _no_such_key(path[0], keys) if path else KilnError(f"line {line} {TOO_LARGE}")
+    if not plan.reading.rows_at:
+        _say_skipped([key for key in keys if key != found], found, plan)
+
+
+def _no_such_key(key: str, keys: Iterable[str]) -> KilnError:
+    return KilnError(f'has no "{key}" for rows_at. {quoted(nearest(key, keys), "")}')
+
+
+def _several_arrays(keys: list[str]) -> KilnError:
+    return KilnError(f"holds several arrays ({quoted(', '.join(keys))}). Set rows_at to the one with the rows.")
+
+
+def _say_skipped(keys: list[str], array: str, plan: RowsPlan) -> None:
+    if keys := [key for key in keys if key != "version"]:
+        warn(
+            f"{plan.origin.key}: only the rows in {quoted(array)} are read, and not {advice.listed(keys[:10])} beside "
+            "them. Set rows_at to say that this is meant."
+        )
 
 
 def _squad_questions(article: Row) -> Iterator[Row]:
@@ -94,4 +134,4 @@ def _squad_questions(article: Row) -> Iterator[Row]:
                 about = {"id": qa.get("id"), "title": article.get("title"), "context": paragraph["context"]}
                 yield about | {"question": qa["question"], "answers": answers}
     except (KeyError, TypeError) as error:
-        raise KilnError(f'has "paragraphs" as SQuAD files do, but not their layout ({error!r}).') from None
+        raise KilnError(f'has "paragraphs" as SQuAD files do, but not their layout ({quoted(repr(error))}).') from None

@@ -3,6 +3,7 @@
 import glob
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from tokenkiln.config.schema import Reading
@@ -58,8 +59,10 @@ def files_with_rows(key: str, holder: str, names: list[str], reading: Reading) -
     return chosen
 
 
-def list_files(path: Path, key: str, reading: Reading) -> tuple[Path, list[Path]]:
-    """A folder, and the data files under it in reading order."""
+def list_files(
+    path: Path, key: str, reading: Reading, is_output: Callable[[Path, Path], bool]
+) -> tuple[Path, list[Path]]:
+    """A folder, and the data files under it in reading order. `is_output(file, folder)` leaves a match out."""
     if (path / "dataset_dict.json").is_file():
         splits = json.loads((path / "dataset_dict.json").read_bytes())["splits"]
         split = reading.split or (splits[0] if len(splits) == 1 else "train")
@@ -73,11 +76,11 @@ def list_files(path: Path, key: str, reading: Reading) -> tuple[Path, list[Path]
     if path.is_file():
         folder, files = path.parent, [path]
     elif path.is_dir():
-        names = [file.relative_to(path).as_posix() for file in _matching(path, "**/*")]
+        names = [file.relative_to(path).as_posix() for file in _matching(path, "**/*") if not is_output(file, path)]
         folder, files = path, [path / name for name in files_with_rows(key, path.name, names, reading)]
     else:
         folder = next(parent for parent in path.parents if parent.is_dir() or not glob.has_magic(str(parent)))
-        files = _matching(folder, str(path.relative_to(folder)))
+        files = [file for file in _matching(folder, str(path.relative_to(folder))) if not is_output(file, folder)]
     for file in files:
         if uncompressed(file.name).suffix.lower() in (".tar", ".tgz"):
             raise KilnError(f"{file.name} is a tar archive, which is not read. Unpack it, and name its files.")

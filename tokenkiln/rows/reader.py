@@ -3,6 +3,8 @@
 import codecs
 import dataclasses
 import io
+import shutil
+import tempfile
 import zipfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, nullcontext
@@ -31,6 +33,7 @@ from tokenkiln.rows.values import (
 )
 from tokenkiln.util.errors import KilnError, nearest
 from tokenkiln.util.hub import hub_errors
+from tokenkiln.util.text import quoted
 
 _DAMAGED = "cannot be decompressed, so it is damaged or cut short"
 
@@ -75,7 +78,8 @@ def read_rows(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[ReadRo
         raise KilnError(f"{origin.key}: there are no rows in {origin.repo or ', '.join(origin.files)}.")
     if unseen:
         field, column = next(iter(unseen.items()))
-        raise KilnError(f'{origin.key}.fields.{field}: no row has a column "{column}". {nearest(column, columns)}')
+        hint = quoted(nearest(column, columns), "")
+        raise KilnError(f'{origin.key}.fields.{field}: no row has a column "{column}". {hint}')
 
 
 def _files(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[tuple[str, Generator[Located, None, None]]]:
@@ -137,9 +141,13 @@ def _read_file(name: str, opener: Opener, plan: RowsPlan, header: Header | None)
             else:
                 from tokenkiln.rows.arrow_files import read_columnar
 
-                yield from read_columnar(file if file is packed else io.BytesIO(file.read()), kind)
+                with nullcontext(file) if file is packed else tempfile.TemporaryFile() as seekable:
+                    if seekable is not file:
+                        shutil.copyfileobj(file, seekable)
+                        seekable.seek(0)
+                    yield from read_columnar(seekable, kind)
     except (*compression.ERRORS, zipfile.BadZipFile) as error:
-        raise KilnError(f"{_DAMAGED}: {error}") from None
+        raise KilnError(f"{_DAMAGED}: {quoted(error)}") from None
     except NotImplementedError as error:  # a zip archive's rarer methods, such as Deflate64
         raise KilnError(f"cannot be decompressed: {error}. Unpack it first.") from None
     except OSError as error:

@@ -9,6 +9,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenkiln.config.schema import Items
 from tokenkiln.rows.values import EXACT, Row, as_text, cell
 from tokenkiln.util.errors import KilnError
+from tokenkiln.util.text import quoted
 
 _EXPRESSION = re.compile(r"\{\{((?:(?!\{\{|\}\}).)*)\}\}", re.DOTALL)
 
@@ -46,7 +47,7 @@ class RowTemplate:
             value = self._run(subtask=subtask, **values)
             return str(value) if isinstance(value, StrictUndefined) else value
         except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
-            raise KilnError(f"cannot fill {self._key}: {error}") from None
+            raise KilnError(f"cannot fill {self._key}: {quoted(error, type(error).__name__)}") from None
 
 
 def row_templates(key: str, items: Items, with_choices: bool) -> dict[str, RowTemplate]:

@@ -1,6 +1,7 @@
 """CSV, TSV and plain text. Every cell stays the text that it is."""
 
 import csv
+import io
 import re
 from collections.abc import Iterator
 from itertools import chain, groupby, islice, product
@@ -11,6 +12,7 @@ from tokenkiln.rows import advice
 from tokenkiln.rows.values import MAX_ROW_CHARS, TOO_LARGE, Located, fold
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import warn
+from tokenkiln.util.text import quoted
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30  # lines
@@ -39,8 +41,13 @@ def read_text(file: TextIO, plan: RowsPlan) -> Iterator[Located]:
         if blank:
             continue
         if plan.reading.sample_by == "paragraph":
-            numbers, texts = zip(*run, strict=True)
-            yield f"line {numbers[0]}", {"text": "".join(texts).removesuffix("\n")}
+            first, paragraph = 0, io.StringIO()
+            for number, line in run:
+                first = first or number
+                paragraph.write(line)
+                if paragraph.tell() > MAX_ROW_CHARS:
+                    raise KilnError(f"line {first} starts a paragraph that {TOO_LARGE}")
+            yield f"line {first}", {"text": paragraph.getvalue().removesuffix("\n")}
         else:
             for number, line in run:
                 yield f"line {number}", {"text": line.removesuffix("\n")}
@@ -61,7 +68,11 @@ def read_table(file: TextIO, plan: RowsPlan, usual: str = ",", given: Header | N
     consumed: list[str] = []  # the lines of the row that was read last
 
     def feed() -> Iterator[str]:
+        size = 0
         for text in islice(chain(top, rest), skipped, None):
+            size = size + len(text) if consumed else len(text)
+            if size > 2 * MAX_ROW_CHARS:  # quoting can double a row
+                raise KilnError(f"line {line} {TOO_LARGE}")
             consumed.append(text)
             yield text
 
@@ -70,7 +81,7 @@ def read_table(file: TextIO, plan: RowsPlan, usual: str = ",", given: Header | N
     try:
         header = given.names if given else [name.strip() for name in next(reader)]
         if repeated := [name for i, name in enumerate(header) if name and name in header[:i]]:
-            raise KilnError(f'line {line} names the column "{repeated[0]}" twice. Rename one of them.')
+            raise KilnError(f'line {line} names the column "{quoted(repeated[0])}" twice. Rename one of them.')
         named = max((i + 1 for i, name in enumerate(header) if name), default=0)
         names = [fold(name) for name in header]
         line = skipped + reader.line_num + 1

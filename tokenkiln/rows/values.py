@@ -11,6 +11,7 @@ import msgspec
 import orjson
 
 from tokenkiln.util.errors import KilnError
+from tokenkiln.util.text import quoted
 
 MAX_ROW_CHARS = 16 * 2**20
 MAX_DEPTH = 64
@@ -113,7 +114,9 @@ def find_column(columns: Iterable[str], name: str) -> str | None:
         return name
     found = [column for column in columns if fold(column) == fold(name)]
     if len(found) > 1:
-        raise KilnError(f'"{name}" could mean the column "{found[0]}" or "{found[1]}". Rename one of them.')
+        raise KilnError(
+            f'"{name}" could mean the column "{quoted(found[0])}" or "{quoted(found[1])}". Rename one of them.'
+        )
     return found[0] if found else None
 
 

@@ -17,7 +17,7 @@ from tokenkiln.evaluation.statistics import accuracy
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.files import to_json
 from tokenkiln.util.terminal import say
-from tokenkiln.util.text import printable
+from tokenkiln.util.text import one_line
 
 
 def evaluate(plan: EvaluatePlan, site: Site) -> None:
@@ -32,13 +32,13 @@ def evaluate(plan: EvaluatePlan, site: Site) -> None:
     metrics: dict[str, object] = {**msgspec.to_builtins(overall), **extras, "by_family": {}}
     for name, groups in breakdowns.items():
         # `dvc metrics show` prints these keys as they are.
-        metrics[f"by_{name}"] = {printable(value): group.accuracy for value, group in groups.items()}
+        metrics[f"by_{name}"] = {one_line(value): group.accuracy for value, group in groups.items()}
     for name, mean in _mean_numbers(scored).items():
         if name in metrics:
             raise KilnError(
                 f'models.{plan.model}.generator: "{name}" is the name of a metric. Give the number another.'
             )
-        metrics[printable(name)] = mean
+        metrics[one_line(name)] = mean
 
     with writing(site, "eval", plan.model, plan.task, private=plan.private) as draft:
         (draft.path / "metrics.json").write_bytes(to_json(metrics))

@@ -13,7 +13,7 @@ import msgspec
 
 from tokenkiln.artifacts.site import Site, with_environment
 from tokenkiln.config.plans import Plan, plan_path
-from tokenkiln.stages.table import STAGES
+from tokenkiln.stages.table import STAGES, running
 from tokenkiln.util.errors import KilnError, choose, reported
 
 SomePlan = TypeVar("SomePlan")
@@ -48,7 +48,7 @@ def run(stage: str, kind: type[SomePlan], work: Callable[[SomePlan, Site], None]
     with reported():
         plans, site = _asked_for(stage, kind)
         for name, plan in plans.items():
-            with site.lock(f"{stage}@{name}" if name else stage):
+            with running(f"{stage}@{name}" if name else stage, plan, site):
                 work(plan, site)
 
 
@@ -82,6 +82,7 @@ def _trial(stage: str, names: list[str], overrides: list[str]) -> tuple[dict[str
     resolved = resolve(Path.cwd(), overrides)
     plans = {name: plan for (its_stage, name), plan in resolved.plans.items() if its_stage == stage}
     site = resolved.site
+    resolved.folders.refuse_inputs_in_outputs(site.data / "scratch")
     site = dataclasses.replace(site, scratch=site.data / "scratch", runtime=with_environment(site.runtime))
     chosen = [choose(stage, name, plans) for name in names or plans]
     return {name: plans[name] for name in chosen}, site

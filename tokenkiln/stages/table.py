@@ -5,10 +5,19 @@ has no plan: it writes the others' plans.
 """
 
 import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config import plans
+from tokenkiln.util.text import withholding
+
+
+@contextmanager
+def running(address: str, plan: object, site: Site) -> Iterator[None]:
+    with site.lock(address), withholding(getattr(plan, "private", False)):
+        yield
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,7 @@ class Stage:
         return f"{self.name}@{self.run_name(plan)}" if self.per else self.name
 
     def run(self, plan: plans.Plan, site: Site) -> None:
-        with site.lock(self.address(plan)):
+        with running(self.address(plan), plan, site):
             pkgutil.resolve_name(f"tokenkiln.stages.{self.function}")(plan, site)
 
 
@@ -54,6 +63,7 @@ _TABLE = [
     Stage("task", plans.TaskPlan, "task.run:prepare_task", "tasks", ("task",)),
     Stage("pack", plans.PackPlan, "pack.run:pack", "packed"),
     Stage("logits", plans.LogitsPlan, "logits.run:store_logits", "logits", ("teacher", "source")),
+    Stage("assign", plans.AssignPlan, "assign:assign", "assigned", ("student",)),
     Stage("train", plans.TrainPlan, "train.run:train", "students", ("student",)),
     Stage("pretokenize", plans.PretokenizePlan, "pretokenize.run:pretokenize", "prompts", ("model", "task")),
     Stage("predict", plans.PredictPlan, "predict.run:predict", "predictions", ("model", "task")),

@@ -3,9 +3,10 @@
 import difflib
 import errno
 import io
+import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from tokenkiln.util.text import printable
 
@@ -56,8 +57,10 @@ def reported() -> Iterator[None]:
         yield
     except KilnError as error:
         sys.exit(printable(f"error: {error}"))
-    except BrokenPipeError:
-        sys.exit(0)
+    except BrokenPipeError:  # as in `tokenkiln show | head`. It is no success, since a stage may be unfinished
+        with suppress(OSError):  # Python would fail again when it flushes at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             sys.exit(

@@ -3,8 +3,12 @@
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 def to_json(value: object) -> bytes:
@@ -33,6 +37,26 @@ def write_atomic(path: Path, content: bytes, mode: int = 0o666) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def copy_atomic(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        shutil.copyfile(source, temporary)
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read_remembered(path: Path, kind: type[T]) -> T | None:
+    """For JSON that only saves work. None if it is absent, or if a crash left it empty or cut short."""
+    import msgspec  # the GPU check imports this module where msgspec may be absent
+
+    try:
+        return msgspec.convert(json.loads(path.read_bytes()), kind)
+    except (FileNotFoundError, ValueError, msgspec.ValidationError):
+        return None
+
+
 def private_folder(path: Path) -> Path:
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     return path
@@ -41,7 +65,10 @@ def private_folder(path: Path) -> Path:
 def user_cache(part: str) -> Path:
     """A folder that all of this user's workspaces share, and that only this user can read."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenkiln"
-    return private_folder(private_folder(Path(os.environ.get("TOKENKILN_CACHE") or home).expanduser()) / part)
+    folder = private_folder(private_folder(Path(os.environ.get("TOKENKILN_CACHE") or home).expanduser()) / part)
+    if not (folder / ".gitignore").exists():  # it may lie inside a repository
+        write_atomic(folder / ".gitignore", b"*\n")
+    return folder
 
 
 class HashCache:
@@ -50,14 +77,14 @@ class HashCache:
     def __init__(self, path: Path) -> None:
         self._path = path
         # A path → its size, its two times and its hash.
-        self._known: dict[str, list[int | str]] = json.loads(path.read_bytes()) if path.exists() else {}
+        self._known = read_remembered(path, dict[str, tuple[int, int, int, str]]) or {}
 
     def sha256(self, file: Path) -> str:
         stat = file.stat()
-        stamp = [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-        if self._known.get(str(file), [])[:3] != stamp:
-            self._known[str(file)] = [*stamp, file_sha256(file)]
-        return str(self._known[str(file)][3])
+        stamp = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        if self._known.get(str(file), ())[:3] != stamp:
+            self._known[str(file)] = (*stamp, file_sha256(file))
+        return self._known[str(file)][3]
 
     def save(self) -> None:
         write_atomic(self._path, to_json(self._known))

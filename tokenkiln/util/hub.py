@@ -113,7 +113,7 @@ def resolve_commit(key: str, repo: str, revision: str, kind: str, known: Iterabl
     with hub_errors(key, repo, known):
         note = note_file("commit", kind, repo, revision)
         if constants.HF_HUB_OFFLINE:
-            if note.exists():
+            if note.exists() and note.stat().st_size:
                 return note.read_text(encoding="ascii")
             return Path(snapshot_download(repo, repo_type=kind, revision=revision, allow_patterns=[])).name
         timeout = min(_TIMEOUT_S, constants.HF_HUB_ETAG_TIMEOUT)

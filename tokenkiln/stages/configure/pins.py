@@ -4,9 +4,12 @@ import json
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
-from tokenkiln.config.plans import Pinned
+import msgspec
+
+from tokenkiln.config.plans import ModelPlan, Pinned
 from tokenkiln.config.schema import DEFAULT_TOKENIZER, Origin
 from tokenkiln.util import hub
 from tokenkiln.util.errors import KilnError, nearest
@@ -15,17 +18,22 @@ from tokenkiln.util.files import HashCache, to_json, write_atomic
 Lister = Callable[[Path], tuple[Path, list[Path]]]  # a path as given → a folder, and the files in it to pin
 
 
+class _Saved(msgspec.Struct):
+    hub: dict[str, str] = msgspec.field(default_factory=dict)
+    files: dict[str, dict[str, str]] = msgspec.field(default_factory=dict)
+
+
 class Pins:
     def __init__(self, root: Path, hashes: HashCache) -> None:
         self._root, self._hashes, self._path = root, hashes, root / "pins.json"
         try:
-            saved = json.loads(self._path.read_bytes()) if self._path.exists() else {}
-        except ValueError as error:
+            saved = msgspec.convert(json.loads(self._path.read_bytes()) if self._path.exists() else {}, _Saved)
+        except (ValueError, msgspec.ValidationError) as error:
             raise KilnError(f"pins.json is not valid JSON ({error}). Restore it from git, or delete it.") from None
-        self.commits: dict[str, str] = saved.get("hub", {})
-        self._saved_files: dict[str, dict[str, str]] = saved.get("files", {})
+        self.commits, self._saved_files = saved.hub, saved.files
         self._files = dict(self._saved_files)
         self.locations: dict[str, str] = {}
+        self.inputs: dict[Path, str] = {}  # each local file → the key that names it
 
     def save(self) -> None:
         content = to_json({"hub": dict(sorted(self.commits.items())), "files": dict(sorted(self._files.items()))})
@@ -37,6 +45,21 @@ class Pins:
         if origin.repo:
             return Pinned(key, origin.repo, self._commit(f"{key}.repo", origin.repo, origin.revision or "main", kind))
         return Pinned(key, files=self._local(key, origin.path, lister, variant) if origin.path else {})
+
+    def as_first_pinned(self, path: str, model: ModelPlan) -> ModelPlan:
+        """A local teacher's shards are named by all of its pinned files, though only a few decide its values.
+
+        While those few stay the same, the earlier list of files is kept, and with it the shards' names.
+        """
+        name = f"{path} (teacher)"
+        lists = [self._saved_files.get(name), self._saved_files.get(f"{path} (weights)"), *self._saved_files.values()]
+        for files in filter(None, lists):
+            earlier = replace(model, origin=replace(model.origin, files=files))
+            if model.deciding().files and earlier.deciding() == model.deciding():
+                if files != model.origin.files:
+                    self._files[name] = files
+                return earlier
+        return model
 
     def _commit(self, key: str, repo: str, revision: str, kind: str) -> str:
         if re.fullmatch(r"[0-9a-f]{40}", revision):
@@ -58,8 +81,10 @@ class Pins:
                 raise KilnError(f"{key}: {error}") from None
             self.locations[key] = str(folder.absolute())
             if files:
+                self.inputs |= dict.fromkeys((file.absolute() for file in files), key)
                 self._files[name] = {file.relative_to(folder).as_posix(): self._hashes.sha256(file) for file in files}
                 return self._files[name]
+        self.inputs[(self._root / given).absolute() / "*"] = key  # a stage may be about to write it
         if name in self._saved_files:
             return self._saved_files[name]
         target = self._root / given

@@ -1,7 +1,6 @@
 """Cuts the settings into one plan for each stage."""
 
 import dataclasses
-import hashlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -13,12 +12,22 @@ from tokenkiln.rows import synthetic
 from tokenkiln.rows.formats import FORMATS
 from tokenkiln.rows.listing import list_files
 from tokenkiln.rows.templates import required_columns
+from tokenkiln.stages.code import CodeHashes
+from tokenkiln.stages.configure.outputs import Outputs
 from tokenkiln.stages.configure.pins import Pins, model_files
 from tokenkiln.util import hub
 from tokenkiln.util.errors import choose
+from tokenkiln.util.files import digest
 
 # tiktoken's own download host is often unreachable; this repository holds the same two files.
 _GPT2_FILES = schema.Origin(repo="openai-community/gpt2", revision="607a30d783dfa663caf39e06633721c8d4cfcd7e")
+
+# What transformers reads in a model's folder. Notes, logs and scripts beside these are not pinned.
+_MODEL_FILES = (
+    *("*config*.json", "*.safetensors", "*.index.json", "*.model", "*.tiktoken", "*.jinja", "tokenizer*.json"),
+    *("vocab*.json", "vocab*.txt", "merges.txt", "tekken.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.json", "additional_chat_templates/*.jinja"),
+)
 
 
 class Planner:
@@ -46,7 +55,8 @@ class Planner:
         )
 
     def _rows(self, key: str, rows: schema.Rows, columns: list[list[str]], renamed: dict[str, str]) -> plans.RowsPlan:
-        origin = self.pins.pin(key, rows, "dataset", partial(list_files, key=key, reading=rows), rows.split or "")
+        lister = partial(list_files, key=key, reading=rows, is_output=Outputs(self.root).holds)
+        origin = self.pins.pin(key, rows, "dataset", lister, rows.split or "")
         return plans.RowsPlan(origin, project(schema.Reading, rows), columns, renamed)
 
     def _tokenizer(self, key: str, spec: schema.TokenizerSpec) -> plans.TokenizerPlan:
@@ -59,9 +69,15 @@ class Planner:
 
     def _model(self, key: str, entry: schema.Teacher | schema.Model | schema.Student) -> plans.ModelPlan:
         served = isinstance(entry, schema.Serving) and entry.engine != "transformers"
-        origin = self.pins.pin(key, entry, "model", model_files(hub.MODEL_FILES, needs_weights=not served), "weights")
+        patterns = (*_MODEL_FILES, "*.py", "*.json") if entry.trust_remote_code else _MODEL_FILES
+        origin = self.pins.pin(key, entry, "model", model_files(patterns, needs_weights=not served), "weights")
+        has_weights = any(name.endswith(".safetensors") for name in origin.files)
         return plans.ModelPlan(
-            origin, project(schema.Loading, entry), project(schema.Serving, entry) if served else None
+            origin,
+            project(schema.Loading, entry),
+            serving=project(schema.Serving, entry) if served else None,
+            edition=entry.edition if isinstance(entry, schema.Weights) else None,
+            folder=digest(entry.path)[:16] if served and entry.path and not has_weights else None,
         )
 
     def _own_tokenizer(self, model: plans.ModelPlan) -> plans.TokenizerPlan | None:
@@ -95,10 +111,12 @@ class Planner:
     def _teachers(self) -> Iterator[plans.Plan]:
         for name, teacher in self.params.teachers.items():
             model = self._model(f"teachers.{name}", teacher)
-            storing = project(schema.Storing, teacher)
-            scoring = plans.TeacherPlan(model, self._own_tokenizer(model), storing, teacher.limit, teacher.shard_rows)
-            for source in self.params.sources:
-                covered = teacher.sources is None or source in teacher.sources
+            tokenizer, storing = self._own_tokenizer(model), project(schema.Storing, teacher)
+            if teacher.path:
+                model = self.pins.as_first_pinned(teacher.path, model)
+            scoring = plans.TeacherPlan(model, tokenizer, storing, teacher.limit, teacher.shard_rows)
+            for source, entry in self.params.sources.items():
+                covered = entry.weight != 0 if teacher.sources is None else source in teacher.sources
                 yield plans.LogitsPlan(name, source, scoring if covered else None)
 
     def _models(self) -> Iterator[plans.Plan]:
@@ -114,6 +132,7 @@ class Planner:
     def _students(self) -> Iterator[plans.Plan]:
         for name, student in self.params.students.items():
             model, training = self._model(f"students.{name}", student), project(schema.Training, student)
+            yield plans.AssignPlan(name, student.teacher, list(self.params.sources) if student.teacher else [])
             yield plans.TrainPlan(name, model, self._own_tokenizer(model), training, self.template)
             trained = plans.ModelPlan(plans.Pinned(f"students.{name}"), model.loading)
             yield from self._evaluation(name, schema.Model(mode=student.mode), trained, None)
@@ -147,16 +166,15 @@ class Planner:
                 tokenizer=tokenizer,
                 decoding=project(schema.Decoding, task) if generates else schema.Decoding(too_long=task.too_long),
                 generator=generator,
-                generator_code=self._generator_code(generator["_target_"]) if generator else None,
+                generator_code=self._code_of(generator) if generator else None,
                 private=task.private,
             )
             scoring = dataclasses.replace(project(schema.Scoring, task), score=choose("score", task.score, SCORERS))
             yield plans.EvaluatePlan(name, task_name, scoring, task.private)
 
-    def _generator_code(self, target: str) -> str | None:
-        """The hash of a generator's module, if it lies in the workspace, so that editing it predicts again."""
-        path = self.root.joinpath(*target.split(".")[:-1]).with_suffix(".py")
-        return hashlib.sha256(path.read_text(encoding="utf-8").encode()).hexdigest() if path.is_file() else None
+    def _code_of(self, settings: schema.Options) -> str:
+        with CodeHashes(self.root) as hashes:
+            return hashes.of_targets(settings)
 
 
 def _request(task: schema.Task) -> plans.RequestKind:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from importlib.metadata import version
 
 from tokenkiln.util.errors import KilnError, nearest
-from tokenkiln.util.files import user_cache, write_atomic
+from tokenkiln.util.files import read_remembered, user_cache, write_atomic
 
 _SET_BY_THE_STAGE = ("output_dir", "resume_from_checkpoint", "remove_unused_columns", "use_cpu")
 _LIST_OPTIONS = """
@@ -27,9 +27,10 @@ def check_training_args(key: str, names: Iterable[str]) -> None:
 def _options() -> list[str]:
     """Importing the class takes seconds, so another process does that, once for each release of transformers."""
     file = user_cache("training_args") / f"{version('transformers')}.json"
-    if not file.exists():
-        asked = subprocess.run([sys.executable, "-P", "-c", _LIST_OPTIONS], capture_output=True, text=True, check=False)
-        if asked.returncode:
-            raise KilnError(f"students: transformers cannot be imported, so nothing can be trained.\n{asked.stderr}")
-        write_atomic(file, asked.stdout.splitlines()[-1].encode())
+    if known := read_remembered(file, list[str]):
+        return known
+    asked = subprocess.run([sys.executable, "-P", "-c", _LIST_OPTIONS], capture_output=True, text=True, check=False)
+    if asked.returncode:
+        raise KilnError(f"students: transformers cannot be imported, so nothing can be trained.\n{asked.stderr}")
+    write_atomic(file, asked.stdout.splitlines()[-1].encode())
     return json.loads(file.read_bytes())

@@ -1,6 +1,6 @@
 """Stores a teacher's rows for one source, computing only the shards that exist nowhere yet."""
 
-import hashlib
+import dataclasses
 import os
 import shutil
 from pathlib import Path
@@ -9,29 +9,19 @@ import msgspec
 import numpy as np
 
 from tokenkiln.artifacts.examples import Examples
-from tokenkiln.artifacts.folder import MANIFEST, writing
+from tokenkiln.artifacts.folder import writing
 from tokenkiln.artifacts.manifest import FileSum
 from tokenkiln.artifacts.probe import Probe
 from tokenkiln.artifacts.site import Site
-from tokenkiln.artifacts.teacher import LeftOutManifest, Shard, ShardEntry, TeacherLogits, TeacherManifest
+from tokenkiln.artifacts.teacher import LeftOutManifest, Shard, ShardEntry, TeacherManifest
 from tokenkiln.config.plans import LogitsPlan, TeacherPlan
-from tokenkiln.stages.logits.reuse import fetch_earlier_shards
-from tokenkiln.stages.logits.sharding import shards
+from tokenkiln.stages.logits.reuse import Reuse
+from tokenkiln.stages.logits.side import SideFolder
 from tokenkiln.stages.logits.work import Work
 from tokenkiln.tokenization.resolve import require_same_tokenizer
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
-from tokenkiln.util.files import file_sha256, write_atomic
 from tokenkiln.util.terminal import progress, say, size
-
-
-def side_folder(site: Site, plan: LogitsPlan) -> Path:
-    """Holds finished shards as CHECKSUM-NAME until the stage ends, so that a killed run resumes."""
-    return site.work / "resume" / f"logits-{plan.teacher}-{plan.source}"
-
-
-def finished_shards(side: Path) -> dict[str, Path]:
-    return {path.name.partition("-")[2]: path for path in side.glob("[!.]*.safetensors")}
 
 
 def store_logits(plan: LogitsPlan, site: Site) -> None:
@@ -42,29 +32,21 @@ def store_logits(plan: LogitsPlan, site: Site) -> None:
         say(f"{label}: this teacher leaves the source out → {site.shown(*parts)}")
         return
     examples, tokenizer = Examples(site.input("formatted", plan.source)), Tokenizer(site.input("tokenizer"))
-    works = list(shards(examples, plan.scoring, tokenizer.vocab_size))
-    side = side_folder(site, plan)
-    side.mkdir(parents=True, exist_ok=True)
-    for path in finished_shards(side).values():
-        if not path.name.startswith(file_sha256(path)):
-            path.unlink()
-
-    def missing() -> list[Work]:
-        done = finished_shards(side)
-        return list({work.file: work for work in works if work.file not in done}.values())
-
-    earlier = fetch_earlier_shards(site.root, "/".join(("data", *parts)), [work.file for work in missing()], side)
-    if computed := missing():
-        probes = _stored_probes(site, plan.teacher, earlier, side) if plan.scoring.model.serving else []
-        _compute(label, computed, plan.scoring, site, tokenizer, side, probes)
+    reuse = Reuse(plan, site, examples, tokenizer.vocab_size)
+    works, side = reuse.works, reuse.side
+    side.begin(plan.scoring.storing)
+    reuse.gather(label)
+    if computed := reuse.missing():
+        probes = _stored_probes(reuse) if plan.scoring.model.serving else []
+        scoring = dataclasses.replace(plan.scoring, model=plan.scoring.model.deciding())
+        _compute(label, computed, scoring, site, tokenizer, side, probes)
 
     with writing(site, *parts) as draft:
-        done = finished_shards(side)
         for name in {work.file for work in works}:
-            _link(done[name], draft.path / name)
-            draft.checksums[name] = FileSum(done[name].stat().st_size, done[name].name.partition("-")[0])
+            _link(side.shards[name], draft.path / name)
+            draft.checksums[name] = FileSum(side.shards[name].stat().st_size, side.checksum(name))
         draft.manifest = made = _summarise(draft.path, works, plan.scoring, examples, tokenizer.vocab_size)
-    shutil.rmtree(side)
+    shutil.rmtree(side.path)
     n_bytes = sum(path.stat().st_size for path in site.output(*parts).iterdir())
     say(
         f"{label}: {made.targets:,} targets in {len(works)} shards ({len(computed)} computed), "
@@ -81,13 +63,9 @@ def _link(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def _stored_probes(site: Site, teacher: str, earlier: TeacherManifest | None, side: Path) -> list[Probe]:
-    """From this source's shards, finished or not, and from those of the teacher's other sources that are here."""
-    found: list[object] = [Shard(path).facts.probe for _, path in sorted(finished_shards(side).items())]
-    if earlier:
-        found.append(earlier.probe)
-    for manifest in sorted(site.data.glob(f"logits/{teacher}/*/{MANIFEST}")):
-        found.append(TeacherLogits(manifest.parent).manifest.probe)
+def _stored_probes(reuse: Reuse) -> list[Probe]:
+    """From this run's shards and from all earlier results. The engine heeds those of its own model."""
+    found = [*(Shard(path).facts.probe for _, path in sorted(reuse.side.shards.items())), *reuse.probes]
     distinct: list[Probe] = []
     for probe in found:
         if isinstance(probe, Probe) and probe not in distinct:
@@ -96,7 +74,13 @@ def _stored_probes(site: Site, teacher: str, earlier: TeacherManifest | None, si
 
 
 def _compute(
-    label: str, works: list[Work], plan: TeacherPlan, site: Site, tokenizer: Tokenizer, side: Path, probes: list[Probe]
+    label: str,
+    works: list[Work],
+    plan: TeacherPlan,
+    site: Site,
+    tokenizer: Tokenizer,
+    side: SideFolder,
+    probes: list[Probe],
 ) -> None:
     from tokenkiln.engines.devices import pick_device
     from tokenkiln.engines.opening import open_engine
@@ -108,7 +92,7 @@ def _compute(
         pick_device(runtime.device)
 
     def sink(work: Work, content: bytes) -> None:
-        write_atomic(side / f"{hashlib.sha256(content).hexdigest()}-{work.file}", content)
+        side.add(work.file, content)
         advance(len(work.tokens))
 
     with open_engine(plan.model, site, tokenizer) as engine:
@@ -143,6 +127,7 @@ def _summarise(folder: Path, works: list[Work], plan: TeacherPlan, examples: Exa
         tokens_hash=examples.tokens_hash,
         engine=plan.model.serving.engine if plan.model.serving else "transformers",
         top_k=min(plan.storing.top_k, vocab),
+        asked_top_k=plan.storing.top_k if plan.storing.top_k > vocab else msgspec.UNSET,
         min_prob=plan.storing.min_prob,
         temperature=plan.storing.temperature,
         positions=plan.storing.positions,

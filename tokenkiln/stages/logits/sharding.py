@@ -14,6 +14,8 @@ from tokenkiln.util.files import digest
 # A shard's results are held in memory until it is written.
 _MAX_TOKENS, _MAX_ENTRIES = 2**18, 2**25
 
+Span = tuple[int, int]  # a shard's first example, and the one after its last
+
 
 def boundaries(groups: np.ndarray, shard_rows: int) -> list[int]:
     """Where shards start, and the end. `groups` holds a hash for each example.
@@ -44,7 +46,7 @@ def covered(examples: Examples, plan: TeacherPlan) -> int:
     return int(np.searchsorted(examples.rows, plan.limit, side="right")) if plan.limit else len(examples)
 
 
-def _salt(plan: TeacherPlan, vocab_size: int) -> bytes:
+def salt_of(plan: TeacherPlan, vocab_size: int) -> bytes:
     """Every stored shard's name depends on this. A new setting may join it only where it is not at its default."""
     model, storing = plan.model, plan.storing
     stored = {
@@ -55,20 +57,40 @@ def _salt(plan: TeacherPlan, vocab_size: int) -> bytes:
         "store_dtype": storing.store_dtype,
     }
     settings = [LOGITS_VERSION, model.origin.commit, model.files, model.loading.dtype, stored, vocab_size]
-    if model.serving:  # a server's rows lack the log-sum-exp, and nothing proves that it holds the pinned weights
-        settings.append(model.serving.engine)
-    return digest(settings).encode()
+    return digest(settings + model.distinctions).encode()
 
 
-def shards(examples: Examples, plan: TeacherPlan, vocab_size: int) -> Iterator[Work]:
-    salt = _salt(plan, vocab_size)
+def spans(examples: Examples, plan: TeacherPlan, vocab_size: int) -> Iterator[Span]:
     offsets, most = examples.offsets, min(_MAX_TOKENS, _MAX_ENTRIES // min(plan.storing.top_k, vocab_size))
     for first, last in pairwise(boundaries(examples.groups[: covered(examples, plan)], plan.shard_rows)):
         while first < last:
             fitting = int(np.searchsorted(offsets, offsets[first] + most, side="right")) - 1
             end = min(max(fitting, first + 1), last, first + 4 * plan.shard_rows)
-            span = slice(offsets[first], offsets[end])
-            arrays = (examples.tokens[span], examples.mask[span], offsets[first : end + 1] - offsets[first])
-            key = hashlib.sha256(salt + b"".join(hashlib.sha256(array.data).digest() for array in arrays)).hexdigest()
-            yield Work(f"{key[:32]}.safetensors", *arrays, examples.rows[first:end])
+            yield first, end
             first = end
+
+
+class Sharder:
+    """Makes the shards of one source. Their tokens are hashed once, however many salts are tried."""
+
+    def __init__(self, examples: Examples) -> None:
+        self._examples = examples
+        self._hashes: dict[Span, bytes] = {}
+
+    def _arrays(self, first: int, end: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        examples, offsets = self._examples, self._examples.offsets
+        tokens = slice(offsets[first], offsets[end])
+        return examples.tokens[tokens], examples.mask[tokens], offsets[first : end + 1] - offsets[first]
+
+    def name(self, span: Span, salt: bytes) -> str:
+        if span not in self._hashes:
+            self._hashes[span] = b"".join(hashlib.sha256(array.data).digest() for array in self._arrays(*span))
+        return f"{hashlib.sha256(salt + self._hashes[span]).hexdigest()[:32]}.safetensors"
+
+    def work(self, span: Span, salt: bytes) -> Work:
+        return Work(self.name(span, salt), *self._arrays(*span), self._examples.rows[slice(*span)])
+
+
+def shards(examples: Examples, plan: TeacherPlan, vocab_size: int) -> Iterator[Work]:
+    sharder, salt = Sharder(examples), salt_of(plan, vocab_size)
+    return (sharder.work(span, salt) for span in spans(examples, plan, vocab_size))

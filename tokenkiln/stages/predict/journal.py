@@ -9,7 +9,7 @@ import msgspec
 
 from tokenkiln.artifacts.predictions import Prediction
 from tokenkiln.engines.base import Setup
-from tokenkiln.util.files import digest, write_atomic
+from tokenkiln.util.files import digest, read_remembered, write_atomic
 
 
 class Journal:
@@ -17,9 +17,7 @@ class Journal:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._path, self._setup_file = path, path.with_name(f"{path.name}-setup")
         self.done = dict(self._replay())
-        self.setup: Setup | None = None  # of the engine that made the predictions
-        if self.done and self._setup_file.exists():
-            self.setup = msgspec.json.decode(self._setup_file.read_bytes(), type=Setup)
+        self.setup = read_remembered(self._setup_file, Setup) if self.done else None  # of the engine that made them
 
     def _replay(self) -> Iterator[tuple[int, Prediction]]:
         if not self._path.exists():

@@ -13,6 +13,7 @@ from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.students import TrainedStudent
 from tokenkiln.config.plans import PredictPlan
 from tokenkiln.engines.base import Engine
+from tokenkiln.stages.code import stage_code
 from tokenkiln.stages.predict import builtin
 from tokenkiln.stages.predict.custom import generate_with
 from tokenkiln.stages.predict.endings import Endings
@@ -26,7 +27,8 @@ from tokenkiln.util.terminal import progress, say, tally, warn
 def predict(plan: PredictPlan, site: Site) -> None:
     prompts, label = Prompts(site.input("prompts", plan.model, plan.task)), f"predict {plan.model}-{plan.task}"
     student = TrainedStudent(site.input("students", plan.model)) if plan.student else None
-    key = digest([dataclasses.asdict(plan), prompts.manifest.checksum, student.manifest.checksum if student else None])
+    inputs = [prompts.manifest.checksum, student.manifest.checksum if student else None]
+    key = digest([dataclasses.asdict(plan), stage_code(site.root, "predict"), inputs])
     if plan.private:
         journal = Journal(user_cache("private") / f"journal-{digest([key, str(site.root)])}")
     else:

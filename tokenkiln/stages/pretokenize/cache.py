@@ -11,19 +11,17 @@ from tokenkiln.stages.pretokenize.encoding import Tokenized
 from tokenkiln.tokenization.masking import Marked
 from tokenkiln.util.files import digest, private_folder, user_cache, write_atomic
 
-_VERSION = 1  # raise it when the same text and tokenizer would give other ids
+
+def cache_key(code: str, fingerprint: str, prompts: list[Marked], continuations: list[list[str]]) -> str:
+    """Rendered text, tokenizer content and code, and nothing else: not ids, paths, names or the answers to generate."""
+    return digest([code, fingerprint, [[p.text, sorted(p.literals), p.add_bos] for p in prompts], continuations])
 
 
-def cache_key(fingerprint: str, prompts: list[Marked], continuations: list[list[str]]) -> str:
-    """Rendered text and tokenizer content, and nothing else: not ids, paths, names or the answers to generate."""
-    return digest([_VERSION, fingerprint, [[p.text, sorted(p.literals), p.add_bos] for p in prompts], continuations])
-
-
-def cached(key: str, runtime: Runtime, build: Callable[[], Tokenized]) -> tuple[Tokenized, str]:
+def cached(key: str, runtime: Runtime, private: bool, build: Callable[[], Tokenized]) -> tuple[Tokenized, str]:
     """The entry, and whether it was a "hit", "built", "rebuilt" or "off"."""
     if runtime.prompt_cache == "off":
         return build(), "off"
-    moved = runtime.prompt_cache_dir
+    moved = None if private else runtime.prompt_cache_dir  # others may be able to read that folder
     path = (private_folder(Path(moved).expanduser()) if moved else user_cache("prompts")) / f"{key}.bin"
     existed = path.exists()
     if existed and runtime.prompt_cache == "use":

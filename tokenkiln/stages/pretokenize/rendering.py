@@ -6,6 +6,7 @@ from tokenkiln.tokenization.chat.renderer import Renderer
 from tokenkiln.tokenization.masking import Marked, plain
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow, KilnError
+from tokenkiln.util.text import quoted
 
 _PLAIN_SUFFIX = "\n\nAnswer:\n"
 
@@ -49,4 +50,5 @@ class PromptRenderer:
         try:
             return self._chat.prompt(messages)
         except DroppedRow as error:
-            raise KilnError(f"tasks.{self._plan.task}: item {item.id}: {error.reason}: {error.detail}") from None
+            problem = f"{error.reason}: {quoted(error.detail)}"
+            raise KilnError(f"tasks.{self._plan.task}: item {quoted(item.id)}: {problem}") from None

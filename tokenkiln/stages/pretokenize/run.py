@@ -9,6 +9,7 @@ from tokenkiln.artifacts.prompts import PromptsManifest, write_prompts
 from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.tasks import TaskItem, TaskItems
 from tokenkiln.config.plans import PretokenizePlan
+from tokenkiln.stages.code import stage_code
 from tokenkiln.stages.pretokenize.cache import cache_key, cached
 from tokenkiln.stages.pretokenize.encoding import Tokenized, tokenize
 from tokenkiln.stages.pretokenize.rendering import PromptRenderer
@@ -17,6 +18,7 @@ from tokenkiln.tokenization.resolve import resolve_tokenizer
 from tokenkiln.tokenization.tokenizer import FastTokenizerDiffers, Tokenizer
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import say, warn
+from tokenkiln.util.text import quoted
 
 
 def pretokenize(plan: PretokenizePlan, site: Site) -> None:
@@ -33,11 +35,13 @@ def pretokenize(plan: PretokenizePlan, site: Site) -> None:
         except FastTokenizerDiffers:
             return tokenize(Tokenizer(tokenizer.path, fast=False), prompts, continuations)
 
-    made, status = cached(cache_key(tokenizer.fingerprint, prompts, continuations), site.runtime, build)
+    key = cache_key(stage_code(site.root, "pretokenize"), tokenizer.fingerprint, prompts, continuations)
+    made, status = cached(key, site.runtime, plan.private, build)
     counts = [1 + len(endings) for endings in continuations]
     lengths = np.array([len(made.sequences[first]) for first in np.cumsum(counts) - counts])
     if not lengths.all():
-        raise KilnError(f"tasks.{plan.task}: the prompt of item {items[lengths.argmin()].id} is empty once tokenized.")
+        empty = quoted(items[lengths.argmin()].id, str(lengths.argmin() + 1))
+        raise KilnError(f"tasks.{plan.task}: the prompt of item {empty} is empty once tokenized.")
     if made.lossy:
         warn(f"tasks.{plan.task}: the tokenizer of {plan.model} cannot represent part of {made.lossy:,} texts.")
     if plan.max_new_tokens:

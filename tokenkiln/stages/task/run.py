@@ -12,6 +12,7 @@ from tokenkiln.stages.task.items import ItemMaker
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.sampling import covering_subset
 from tokenkiln.util.terminal import say
+from tokenkiln.util.text import quoted
 
 
 def prepare_task(plan: TaskPlan, site: Site) -> None:
@@ -21,7 +22,8 @@ def prepare_task(plan: TaskPlan, site: Site) -> None:
     for number, read in enumerate(read_rows(plan.rows, site, for_training=False), 1):
         item, place = make(read, number), f"{read.file} {read.place}"
         if item.id in places:
-            raise KilnError(f'tasks.{plan.task}: {place} has the duplicate id "{item.id}" of {places[item.id]}.')
+            repeated = f'the duplicate id "{quoted(item.id)}"'
+            raise KilnError(f"tasks.{plan.task}: {place} has {repeated} of {places[item.id]}.")
         places[item.id] = place
         items.append(item)
         questions.append(make.question_texts(read))

@@ -27,6 +27,7 @@ from tokenkiln.engines.loading import load_weights
 from tokenkiln.inference.model import context_length
 from tokenkiln.loading.dataset import PackedDataset, Tensors
 from tokenkiln.loading.loss import target_losses
+from tokenkiln.stages.code import stage_code
 from tokenkiln.stages.train.trainer import (
     DistillingTrainer,
     arguments_on,
@@ -64,7 +65,7 @@ def train(plan: TrainPlan, site: Site) -> None:
     checksums = [packed.manifest.checksum]
     if logits:
         checksums += [TeacherLogits(logits / source.name).manifest.checksum for source in packed.manifest.sources]
-    key = digest([dataclasses.asdict(plan), checksums])
+    key = digest([dataclasses.asdict(plan), stage_code(site.root, "train"), checksums])
     side = site.work / "resume" / f"train-{plan.student}-{key[:16]}"
     losses: list[tuple[int, float]] = []  # by step
     steps = 0

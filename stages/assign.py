@@ -1,0 +1,9 @@
+"""Note which teacher rows a student learns from, in data/assigned/STUDENT.
+
+python -m stages.assign [STUDENT ...] [key=value ...]
+"""
+
+from tokenkiln import run_stage
+
+if __name__ == "__main__":
+    run_stage("assign")

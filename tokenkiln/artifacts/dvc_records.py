@@ -1,0 +1,55 @@
+"""What DVC has recorded of stages' outputs. This reads its files without importing DVC, which takes a second."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from tokenkiln.artifacts.site import Site
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.files import read_remembered, to_json, write_atomic
+
+Recorded = tuple[str, str]  # an output's path, and the hash under which DVC stores it
+_REMEMBERED = 500
+
+
+def _outputs(stage: object) -> Iterator[Recorded]:
+    if isinstance(stage, dict):
+        yield from ((out["path"], out["md5"]) for out in stage.get("outs", ()) if "md5" in out)
+
+
+def _load(content: bytes) -> dict[str, object]:
+    loaded = yaml.load(content, getattr(yaml, "CBaseLoader", yaml.BaseLoader))  # every value stays text
+    return loaded if isinstance(loaded, dict) else {}
+
+
+def locked_outputs(root: Path) -> dict[str, str]:
+    """From dvc.lock, which keeps the entries of stages that are gone too."""
+    try:
+        stages = _load((root / "dvc.lock").read_bytes()).get("stages")
+    except FileNotFoundError:
+        return {}
+    except yaml.YAMLError as error:
+        raise KilnError(f"dvc.lock is not valid YAML ({error}). Restore it from git.") from None
+    return dict(out for stage in (stages.values() if isinstance(stages, dict) else ()) for out in _outputs(stage))
+
+
+def run_cache_outputs(folder: Path, prefix: str) -> Iterator[Recorded]:
+    """The newest first."""
+    for file in sorted(folder.glob("*/*/*"), key=lambda file: -file.stat().st_mtime):
+        if prefix.encode() in (content := file.read_bytes()):
+            try:
+                yield from (out for out in _outputs(_load(content)) if out[0].startswith(prefix))
+            except yaml.YAMLError:
+                continue  # DVC discards such an entry too
+
+
+def outputs_seen(site: Site, prefixes: tuple[str, ...]) -> list[Recorded]:
+    """Those in dvc.lock now, then those that it held at the start of earlier runs."""
+    earlier = read_remembered(site.work / "outputs_seen.json", list[Recorded]) or []
+    return [out for out in dict.fromkeys([*locked_outputs(site.root).items(), *earlier]) if out[0].startswith(prefixes)]
+
+
+def remember_outputs(site: Site, prefixes: tuple[str, ...]) -> None:
+    """One stage can overwrite the entry that a later one needs, as when a source is split in two."""
+    write_atomic(site.work / "outputs_seen.json", to_json(outputs_seen(site, prefixes)[:_REMEMBERED]))

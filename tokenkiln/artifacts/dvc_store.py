@@ -1,0 +1,135 @@
+"""DVC's cache and default remote, where each file lies under its MD5, and a folder as a list of its files."""
+
+import hashlib
+import json
+import logging
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenkiln.artifacts.dvc_records import locked_outputs
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.files import copy_atomic
+
+_OBJECT = re.compile(r"[0-9a-f]{32}(\.dir)?")
+
+
+class RemoteUnreachable(KilnError):
+    pass
+
+
+def file_md5(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+
+
+def is_intact(path: Path, md5: str) -> bool:
+    return path.is_file() and file_md5(path) == md5.removesuffix(".dir")
+
+
+class DvcStore:
+    def __init__(self, root: Path, repo: Any) -> None:
+        self._root, self._repo = root, repo
+        self.objects, self.runs = Path(repo.cache.local.path), Path(repo.stage_cache.cache_dir)
+
+    def cached(self, md5: str) -> Path:
+        return Path(self._repo.cache.local.oid_to_path(md5))
+
+    def damaged_objects(self) -> list[str]:
+        """DVC itself trusts every object that is read-only."""
+        named = {path.parent.name + path.name: path for path in sorted(self.objects.glob("??/*"))}
+        return [md5 for md5, path in named.items() if _OBJECT.fullmatch(md5) and not is_intact(path, md5)]
+
+    def put(self, md5: str, source: Path) -> None:
+        copy_atomic(source, self.cached(md5))
+        self.cached(md5).chmod(0o444)
+
+    def fetch(self, md5: str, target: Path, remote: bool) -> bool:
+        """Copies an intact object from the cache or else, if allowed, from the remote. False if neither has one."""
+        if is_intact(self.cached(md5), md5):
+            shutil.copyfile(self.cached(md5), target)
+            return True
+        return remote and self._download(md5, target) and is_intact(target, md5)
+
+    def read(self, md5: str, remote: bool) -> bytes | None:
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder) / "object"
+            return copy.read_bytes() if self.fetch(md5, copy, remote) else None
+
+    def listing(self, md5: str, remote: bool) -> dict[str, str]:
+        """The hash of each file of a folder. Empty if that list cannot be had."""
+        return {entry["relpath"]: entry["md5"] for entry in json.loads(self.read(md5, remote) or "[]")}
+
+    @cached_property
+    def locked(self) -> dict[str, str]:
+        return locked_outputs(self._root)
+
+    def locked_files(self, folder: Path, remote: bool = False) -> dict[str, str]:
+        """The hash of each file that dvc.lock has below this folder, by its name there."""
+        files: dict[str, str] = {}
+        for path, md5 in self.locked.items():
+            if not (self._root / path).is_relative_to(folder):
+                continue
+            below = (self._root / path).relative_to(folder)
+            inside = self.listing(md5, remote) if md5.endswith(".dir") else {"": md5}
+            files |= {(below / name).as_posix(): own for name, own in inside.items()}
+        return files
+
+    def mend_remote(self, md5: str) -> bool:
+        """Replaces the remote's copy with the cache's, if the remote has a damaged one."""
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder) / "object"
+            if not self._download(md5, copy) or is_intact(copy, md5):
+                return False
+        with self._reaching():
+            place = self._remote.odb.oid_to_path(md5)
+            self._remote.fs.rm_file(place)
+            self._remote.fs.put_file(str(self.cached(md5)), place)
+        return True
+
+    @property
+    def has_remote(self) -> bool:
+        return bool(self._repo.config["core"].get("remote"))
+
+    @cached_property
+    def _remote(self) -> Any:
+        return self._repo.cloud.get_remote()
+
+    def _download(self, md5: str, target: Path) -> bool:
+        with self._reaching():
+            if not self.has_remote:
+                return False
+            try:
+                self._remote.fs.get_file(self._remote.odb.oid_to_path(md5), str(target))
+            except FileNotFoundError:
+                if not self._remote.fs.exists(self._remote.path):  # such as a disk that is not mounted
+                    raise
+                return False
+        return True
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each kind of remote fails in its own way. Its text may hold a signed address
+            name = self._repo.config["core"].get("remote")
+            raise RemoteUnreachable(f'DVC\'s remote "{name}" cannot be reached ({type(error).__name__})') from None
+
+
+def open_store(root: Path) -> DvcStore | None:
+    """None for a folder in which DVC has never run."""
+    if not ((root / "dvc.lock").exists() or (root / ".dvc/cache").exists()):
+        return None
+    from dvc.exceptions import NotDvcRepoError
+    from dvc.repo import Repo
+
+    logging.getLogger("dvc").setLevel(logging.CRITICAL)
+    try:
+        return DvcStore(root, Repo(str(root)))
+    except NotDvcRepoError:
+        return None

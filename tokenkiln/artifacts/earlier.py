@@ -1,0 +1,107 @@
+"""Finds a model's earlier results under any name: in the workspace, in DVC's cache, and last on the remote.
+
+DVC deletes a stage's output before running it, and `configure` removes that of a name which is gone. Both stay in DVC's
+cache, under the hashes that dvc.lock and the run cache hold.
+"""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Generic
+
+import msgspec
+
+from tokenkiln.artifacts.dvc_records import outputs_seen, run_cache_outputs
+from tokenkiln.artifacts.dvc_store import DvcStore, RemoteUnreachable, open_store
+from tokenkiln.artifacts.folder import SomeManifest
+from tokenkiln.artifacts.manifest import FileSum
+from tokenkiln.artifacts.ownership import MANIFEST
+from tokenkiln.artifacts.site import Site
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.terminal import warn
+
+COSTLY = ("logits",)  # the folders of data/ whose results are looked for again
+_Copy = Callable[[str, Path], bool]  # a file's name and where to put it → whether it was there
+
+
+@dataclass(frozen=True)
+class Earlier(Generic[SomeManifest]):
+    manifest: SomeManifest
+    _copy: _Copy
+
+    def fetch(self, name: str, target: Path) -> bool:
+        """False if the file is missing or damaged."""
+        return self._copy(name, target) and FileSum.of(target) == self.manifest.files[name]
+
+
+def retired_folder(site: Site, kind: str) -> Path:
+    """For results of a name that is gone, which DVC's cache does not hold."""
+    return site.work / "resume" / f"retired-{kind}"
+
+
+def earlier_results(
+    site: Site, parts: tuple[str, ...], kind: type[SomeManifest], remote: bool = True
+) -> Iterator[Earlier[SomeManifest]]:
+    """Artifacts of the same kind as data/PARTS, the nearest first. A caller that stops early never needs the remote."""
+    for content, copy in _found(site, parts, remote and site.runtime.reuse == "remote"):
+        try:
+            manifest = msgspec.convert(json.loads(content), kind)
+        except (ValueError, msgspec.ValidationError):
+            continue
+        yield Earlier(manifest, copy)
+
+
+def _found(site: Site, parts: tuple[str, ...], remote: bool) -> Iterator[tuple[bytes, _Copy]]:
+    pattern = "*/" * (len(parts) - 1) + MANIFEST
+    retired = retired_folder(site, parts[0]).glob(f"*/{MANIFEST}")
+    for manifest in [*sorted((site.data / parts[0]).glob(pattern)), *sorted(retired)]:
+        if manifest.is_file():
+            yield manifest.read_bytes(), partial(_copy_from_disk, manifest.parent)
+    if not (store := open_store(site.root)):
+        return
+    prefix, own = f"data/{parts[0]}/", "/".join(("data", *parts))
+    shared = sorted(outputs_seen(site, (prefix,)), key=lambda out: out[0] != own)
+    elsewhere = []
+    for path, md5 in dict.fromkeys([*shared, *run_cache_outputs(store.runs, prefix)]):
+        if found := _stored(store, md5, False, remote):
+            yield found
+        elif (path, md5) in shared:
+            elsewhere.append((path, md5))
+    for path, md5 in elsewhere:
+        if remote and (found := _stored(store, md5, True, True)):
+            yield found
+        elif (path, md5) == shared[0] and path == own and remote:
+            warn(f"the earlier {own} is in neither DVC's cache nor its remote, so it is not reused.")
+
+
+def _stored(store: DvcStore, md5: str, remote: bool, remote_files: bool) -> tuple[bytes, _Copy] | None:
+    try:
+        files = store.listing(md5, remote)
+        content = store.read(files[MANIFEST], remote) if MANIFEST in files else None
+    except RemoteUnreachable as error:
+        raise _stop(error) from None
+    return (content, partial(_copy_from_store, store, files, remote_files)) if content else None
+
+
+def _copy_from_disk(folder: Path, name: str, target: Path) -> bool:
+    if not (folder / name).is_file():
+        return False
+    shutil.copyfile(folder / name, target)
+    return True
+
+
+def _copy_from_store(store: DvcStore, files: dict[str, str], remote: bool, name: str, target: Path) -> bool:
+    try:
+        return name in files and store.fetch(files[name], target, remote)
+    except RemoteUnreachable as error:
+        raise _stop(error) from None
+
+
+def _stop(error: RemoteUnreachable) -> KilnError:
+    return KilnError(
+        f"{error}, and may hold earlier results that this stage would otherwise compute again. Run again once it can "
+        "be. To go on without it, set TOKENKILN_REUSE=local, or runtime.reuse: local."
+    )
