@@ -253,3 +253,19 @@ def test_a_template_without_calls_gets_a_remedy(kiln, capsys):
 def test_the_shipped_template_keeps_every_public_row_with_calls(kiln, shared):
     source = {"path": shared / "chat/glaive_toolcall_en_demo.json", "format": "sharegpt"}
     assert kiln.format(source, **CHATML, format={"max_tokens": None}).manifest.dropped == {}
+
+
+def test_rarer_shapes_keep_their_text_or_are_named(kiln):
+    sealed = [{"type": "redacted_thinking", "data": "x"}, {"type": "text", "text": "Very."}]
+    around = [{"type": "text", "text": "One."}, {"type": "tool_use"} | CALL, {"type": "text", "text": "Two."}]
+    swapped = [calling(CALL | {"id": "a"}, CALL | {"id": "b"}), *(RESULT | {"tool_call_id": name} for name in "ba")]
+    rows = [
+        {"messages": [ASK, {"role": "assistant", "content": None, "refusal": "No."}]},
+        {"messages": [ASK, DONE | {"content": sealed}], "systemInstruction": {"parts": [{"text": "Be brief."}]}},
+        {"messages": [ASK, DONE | {"content": around}]},
+        {"messages": [ASK, *swapped, DONE]},
+    ]
+    unread = kiln.format(kiln.source(rows, "messages"), **CHATML).manifest.unread
+    assert [name.split()[0] for name in unread] == ["content.redacted_thinking", "messages.tool_call_id"]
+    assert [turns[0].partition("<")[0] for turns in kiln.targets()] == ["No.", "Very.", "One.\n\nTwo.\n", ""]
+    assert "system\nBe brief." in kiln.texts()[1]

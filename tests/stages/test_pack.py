@@ -1,3 +1,4 @@
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -145,6 +146,9 @@ def test_decontamination_finds_quotes_and_ignores_boilerplate(kiln, in_rows, in_
         ("猫为什么在夜里,总是跑来跑去?", "猫为什么在夜里、总是「跑来跑去」。"),
         ("Où est la grande Straße de la ville?", "OU\u0300 EST LA GRANDE STRASSE DE LA VILLE"),
         ("What is 12 * 5 - 3 in all?", "What is \uff11\uff12 \u00d7 5 \u2212 3 in all"),
+        ("İstanbul hangi ülkenin en kalabalık şehridir?", "İSTANBUL HANGİ ÜLKENİN EN KALABALIK ŞEHRİDİR"),  # noqa: RUF001
+        ("ما هي أكبر مدينة في هذا البلد", "مَا هِيَ أَكْبَرُ مَدِينَةٍ فِي هَذَا الْبَلَدِ"),
+        ("ทำไมนกฮูกจึงออกล่าเหยื่อในตอนกลางคืนเป็นส่วนใหญ่", "ถามว่า ทำไมนกฮูกจึงออกล่าเหยื่อในตอนกลางคืนเป็นส่วนใหญ่ ครับ"),
     ],
 )
 def test_decontamination_folds_every_script(kiln, question, quote):
@@ -157,6 +161,6 @@ def test_decontamination_folds_every_script(kiln, question, quote):
 def test_a_source_missing_after_a_partial_pull_fails_the_pack(kiln):
     params = CHARS | {"sources": {"a": kiln.source(pairs(5)), "b": kiln.source(pairs(5))}}
     kiln.run(params)
-    (kiln.data / "formatted/b/manifest.json").unlink()
+    shutil.rmtree(kiln.data / "formatted/b")
     with pytest.raises(KilnError, match="formatted/b is missing"):
         kiln.run(params, "pack")

@@ -6,7 +6,10 @@ import unicodedata
 import numpy as np
 
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
-_SIGNS = {"\u00d7": "*", "\u00f7": "/", "\u2212": "-", "\u2044": "/"}
+_SAME_AS = {"\u00d7": "*", "\u00f7": "/", "\u2212": "-", "\u2044": "/", "\u0131": "i"}  # signs, and Turkish's other i
+_OPTIONAL = ("COMBINING DOT ABOVE", "ARABIC TATWEEL")  # the first is left over from Turkish's capital I
+_OPTIONAL_VOWELS = ("ARABIC", "HEBREW")
+_UNSPACED = ("THAI", "LAO", "KHMER", "MYANMAR")  # these have no spaces, so a vowel or tone mark ends a "word"
 
 
 class _Folded(dict[int, str]):
@@ -15,10 +18,14 @@ class _Folded(dict[int, str]):
     def __missing__(self, code: int) -> str:
         character = chr(code)
         category = unicodedata.category(character)
-        if category == "Cf" or "VARIATION SELECTOR" in unicodedata.name(character, ""):  # invisible, as a soft hyphen
+        name = unicodedata.name(character, "")
+        invisible = category == "Cf" or "VARIATION SELECTOR" in name  # as a soft hyphen is
+        if invisible or name in _OPTIONAL or (category == "Mn" and name.startswith(_OPTIONAL_VOWELS)):
             self[code] = ""
+        elif category[0] == "M" and name.startswith(_UNSPACED):
+            self[code] = character + " "
         else:
-            self[code] = character if category[0] in "LMN" else _SIGNS.get(character, " ")
+            self[code] = _SAME_AS.get(character, character if category[0] in "LMN" else " ")
         return self[code]
 
 

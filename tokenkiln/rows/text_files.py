@@ -77,7 +77,7 @@ def read_table(file: TextIO, plan: RowsPlan, usual: str = ",", given: Header | N
             yield text
 
     reader = csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    line = skipped + 1
+    line, warned = skipped + 1, False
     try:
         header = given.names if given else [name.strip() for name in next(reader)]
         if repeated := [name for i, name in enumerate(header) if name and name in header[:i]]:
@@ -87,12 +87,16 @@ def read_table(file: TextIO, plan: RowsPlan, usual: str = ",", given: Header | N
         line = skipped + reader.line_num + 1
         consumed.clear()
         for cells in reader:
-            if delimiter == "\t" and len(consumed) > 1 and all(_is_a_row(text, named) for text in consumed):
-                raise KilnError(
+            if len(consumed) > 1 and all(_is_a_row(text, named, delimiter) for text in consumed):
+                problem = (
                     f"line {line} opens a quote that ends {len(consumed) - 1} lines later, but each of those lines "
-                    'looks like a row. Put each cell that has a " in quotes, and double the " inside it. '
-                    "If the cell does span lines, save the file as JSON Lines."
+                    'looks like a row. Put each cell that has a " in quotes, and double the " inside it.'
                 )
+                if delimiter == "\t":
+                    raise KilnError(f"{problem} If the cell does span lines, save the file as JSON Lines.")
+                if len(consumed) > 2 and not warned:  # prose has commas too, so here it may well be one cell
+                    warned = True
+                    warn(f"{plan.origin.key}: {problem} It is read as one cell.")
             consumed.clear()
             if any(value.strip() for value in cells[named:]) or (len(cells) < named and "".join(cells).strip()):
                 raise KilnError(
@@ -109,9 +113,9 @@ def read_table(file: TextIO, plan: RowsPlan, usual: str = ",", given: Header | N
         raise KilnError(f"line {line} {TOO_LARGE if 'field limit' in str(error) else problem}") from None
 
 
-def _is_a_row(line: str, columns: int) -> bool:
+def _is_a_row(line: str, columns: int, delimiter: str) -> bool:
     """An indented line of code in a cell has tabs too, but starts with one."""
-    return columns > 1 and line.count("\t") == columns - 1 and not line.startswith("\t")
+    return columns > 1 and line.count(delimiter) == columns - 1 and not line.startswith(delimiter)
 
 
 def _repeats_header(cells: list[str], names: list[str], line: int) -> bool:
@@ -176,11 +180,12 @@ def _find_header(top: list[str], plan: RowsPlan, usual: str) -> tuple[int, str]:
     number, delimiter = max(product(range(len(top)), delimiters), key=fit)
     key, names = plan.origin.key, filled(number, delimiter)
     if names and all(wanted) and not matches(number, delimiter):
+        problem, _, fix = advice.on_columns("", names, plan).partition("\n")
         raise KilnError(
-            f"line {number + 1} {advice.on_columns('', names, plan)} If the table has no header, name its columns "
-            f"in order, as in {key}.columns: [{', '.join(plan.columns[0])}]. If its header is further down, "
-            "remove the lines above that."
+            f"line {number + 1} {problem}\nIf the table has no header, name its columns in order, as in "
+            f"{key}.columns: [{', '.join(plan.columns[0])}]. If its header is further down, remove the lines above "
+            f"that.\nIf this line is the header: {fix}"
         )
-    if rows_above(number, delimiter) > 1:
+    if rows_above(number, delimiter):
         warn(f"{key}: the {number} lines above a header are skipped, though some look like rows.")
     return number, delimiter

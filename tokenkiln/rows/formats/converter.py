@@ -104,6 +104,8 @@ def _refuse_bad_answer(row: Fields) -> None:
 
 def _add_system(row: Fields, chat: Chat) -> None:
     value = row.get("system")
+    if isinstance(value, dict):  # a message, as in Gemini's API
+        value = next((value[key] for key in spellings.CONTENT if key in value), value)
     system = read_parts(value, row.unread).text if isinstance(value, list) else text_of(value, "system", needed=False)
     if not system.strip():
         return

@@ -17,6 +17,7 @@ class Parts:
     calls: list[Row] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
     flags: set[bool] = field(default_factory=set)  # whether each part is to be trained
+    after_a_call: bool = False
 
 
 def take_flag(holder: Row) -> bool | None:
@@ -52,10 +53,14 @@ def _add(parts: Parts, part: Row, unread: set[str]) -> None:
     refuse_media(part)
     parts.flags.add(take_flag(part) is not False)
     name = part.pop("type", None) or next((key for key in (*spellings.PARTS, *spellings.PART_VALUE) if key in part), "")
+    if name in spellings.SEALED_PARTS:
+        unread.add(f"content.{name}")
+        return
     kind = "text" if name in spellings.PART_VALUE else spellings.PARTS.get(str(name))
     if kind is None:
         raise DroppedRow(NOT_TEXT, f"a part of type {name}" if name else f"a part with only {', '.join(part)}")
     if kind == "call":
+        parts.after_a_call = True
         inner = take(part, [name, *spellings.PART_VALUE])
         parts.calls += [part] if inner is None else objects(inner, "a tool call")
         if inner is None:
@@ -72,7 +77,10 @@ def _add(parts: Parts, part: Row, unread: set[str]) -> None:
         if kind == "reasoning" or take(part, ["thought"]):
             parts.reasoning += text_of(value, "a reasoning part", needed=False)
         else:
+            if parts.after_a_call and parts.text and not parts.text[-1].isspace():
+                parts.text += "\n\n"  # templates write all text before the calls
             parts.text += text_of(value, "a text part", needed=False)
+            parts.after_a_call = False
     unread.update(f"content.{key}" for key, value in part.items() if not is_empty(value))
 
 

@@ -4,7 +4,7 @@
 COLUMNS = {
     "answer": ("completion", "chosen"),
     "output": ("chosen",),
-    "system": ("system_prompt",),
+    "system": ("system_prompt", "system_instruction", "systemInstruction"),
     "tools": ("functions",),
     "label": ("kto_tag",),
 }
@@ -15,7 +15,7 @@ MEDIA = frozenset(
 
 # A message's keys.
 ROLE = ("role", "from")
-CONTENT = ("content", "value", "text", "parts")
+CONTENT = ("content", "value", "text", "parts", "refusal")
 REASONING = ("reasoning_content", "thinking", "reasoning")
 CALLS = ("tool_calls", "function_call")
 # Each of these keys is true or false. The value here is the one that means that the message is trained.
@@ -74,6 +74,7 @@ PARTS = {
     "function_response": "result",
     "functionResponse": "result",
 }
+SEALED_PARTS = ("redacted_thinking",)  # encrypted, and the rest of the message stands without them
 PART_VALUE = ("text", "value", "content", "summary")  # or the key that its type names
 
 # The keys of a call, of its result and of a tool's definition.

@@ -29,6 +29,8 @@ def unread_keys(
         without = [{name: value for name, value in message.items() if name != key} for message in messages]
         if not template.mentions(key) or renders_the_same(template, without, context, text):
             unread.append(f"messages.{key}")
+    if not template.mentions("tool_call_id") and _results_out_of_order(messages):
+        unread.append("messages.tool_call_id of results that are not in the order of their calls")
     if "documents" in given:
         others = {name: value for name, value in context.variables.items() if name != "documents"}
         if renders_the_same(template, messages, replace(context, variables=others), text):
@@ -36,6 +38,19 @@ def unread_keys(
     # A switch that the template names counts as read, though it may be at its default.
     ignored = [name for name in given if name not in context.variables and not is_empty(given[name])]
     return unread + [f"chat_template_kwargs.{name}" for name in ignored if name != "documents"]
+
+
+def _results_out_of_order(messages: list[Message]) -> bool:
+    """A template without ids leaves only the order to say which call a result answers."""
+    waiting: list[object] = []
+    for message in messages:
+        if "tool_calls" in message:
+            waiting = [call.get("id") for call in message["tool_calls"]]
+        elif message["role"] == "tool" and waiting:
+            expected, answered = waiting.pop(0), message.get("tool_call_id")
+            if answered != expected and answered in waiting:
+                return True
+    return False
 
 
 def _other_keys(message: Message) -> list[str]:
