@@ -45,10 +45,12 @@ def folder(tiny, tmp_path):
     return str(shutil.copytree(tiny, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors")))
 
 
-def teach(kiln, folder, *servers, rows=None, runtime=None, sources=None, **options):
+def teach(kiln, folder, *servers, rows=None, runtime=None, sources=None, afresh=False, **options):
     teacher = {"path": folder, "top_k": 8, "store_dtype": "float32", "shard_rows": 8} | SERVED | options
     runtime = {"servers": [server.url for server in servers]} | (runtime or {})
     sources = sources or {"s": kiln.source(rows or pairs(30))}
+    if afresh:
+        shutil.rmtree(kiln.data / "logits/t")
     kiln.run(CHARS | {"sources": sources, "teachers": {"t": teacher}, "runtime": runtime})
     return kiln.ws.teacher("t", next(iter(sources)))
 
@@ -117,7 +119,7 @@ def test_the_others_take_over_from_a_server_that_dies(kiln, folder, serve, capsy
     expected = copied(teach(kiln, folder, good))
     absent.stop()
     dying.before = lambda _: "drop" if len(dying.work()) > 2 else None
-    assert_same(copied(teach(kiln, folder, broken, dying, good, absent)), expected)
+    assert_same(copied(teach(kiln, folder, broken, dying, good, absent, afresh=True)), expected)
     said = capsys.readouterr().err
     assert f"{absent.url} cannot be used" in said
     assert said.count("the other servers take its work") == 2
@@ -262,11 +264,11 @@ def test_a_server_is_matched_by_its_folder_or_its_hub_name(kiln, tiny, folder, s
     monkeypatch.setattr("tokenkiln.util.hub.snapshot", lambda *arguments: asked.extend(arguments[3]) or Path(tiny))
     hub = {"repo": "org/model", "revision": "a" * 40, "served_as": None}
     for server in (serve(name="org/model"), serve(root="org/model")):
-        assert len(teach(kiln, None, server, **hub)) == 30
+        assert len(teach(kiln, None, server, afresh=True, **hub)) == 30
     assert "*.json" in asked
     assert "*.safetensors" not in asked
     with pytest.raises(KilnError, match=f"serves commit {'b' * 40}"):
-        teach(kiln, None, serve(root=f"/cache/models--org--model/snapshots/{'b' * 40}"), **hub)
+        teach(kiln, None, serve(root=f"/cache/models--org--model/snapshots/{'b' * 40}"), afresh=True, **hub)
 
 
 @pytest.mark.parametrize("root", ["org/other", f"/cache/models--org--other/snapshots/{'b' * 40}/"])

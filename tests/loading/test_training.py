@@ -3,6 +3,7 @@ import pickle
 
 import datasets
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -20,6 +21,7 @@ from tokenkiln.loading.export.base import Selection
 from tokenkiln.loading.export.writer import write_dataset
 from tokenkiln.loading.loss import sparse_kl, target_losses
 from tokenkiln.stages.train.trainer import DistillingTrainer, isolates_packed_examples
+from tokenkiln.util.files import file_sha256
 
 
 def prepare(kiln, tiny, pack=None, teacher=None, **extra):
@@ -299,3 +301,24 @@ def test_the_teacher_logits_export_holds_raw_logits_by_context(kiln, tiny):
         torch.tensor(row["labels_logits_values"][1])[:, :-1], expected.values[:, :-1], atol=1e-4, rtol=0
     )
     assert torch.tensor(row["labels_logits_positions"][1])[:, :-1].tolist() == expected.indices[:, :-1].tolist()
+
+
+def test_many_shards_hold_no_descriptors_and_are_checked_once_among_workers(kiln, tiny, tmp_path, monkeypatch):
+    sources = {f"s{i}": kiln.source(pairs(20, 20 * i), name=f"{i}.jsonl") for i in range(3)}
+    teachers = {"t": {"path": tiny, "top_k": 2, "shard_rows": 2}}
+    kiln.run(CHARS | {"sources": sources, "teachers": teachers, "pack": {"seq_len": 64, "val_fraction": 0}})
+    shards, before = len(list(kiln.data.glob("logits/t/*/*.safetensors"))), psutil.Process().num_fds()
+    held = [list(kiln.ws.teacher("t", name)) for name in sources]
+    assert sum(map(len, held)) == 60
+    assert psutil.Process().num_fds() - before < 3 < shards
+
+    def logged(path):
+        with (tmp_path / "log").open("a") as log:
+            log.write(f"{path.name}\n")
+        return file_sha256(path)
+
+    monkeypatch.setattr("tokenkiln.artifacts.folder.file_sha256", logged)
+    data = kiln.ws.dataset("train", "t")
+    for _ in range(2):
+        list(torch.utils.data.DataLoader(data, num_workers=2, collate_fn=len, multiprocessing_context="fork"))
+    assert (tmp_path / "log").read_text().count(".safetensors") in (shards, shards + 1)  # two may start on one at once

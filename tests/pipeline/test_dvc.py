@@ -10,29 +10,9 @@ import sysconfig
 
 import pytest
 from support.kiln import CHARS, REPO, Kiln, pairs, tree
+from support.team import edit, teammate
 
 SECRET = "Which zebra quartz vault opens under the ninth violet moon of the harvest in the old town?"
-
-
-def teammate(kiln, folder, *remote):
-    """A fresh clone with no caches. For the processes that it starts, the Hub is a closed port."""
-    kiln.dvc("remote", "add", "--default", "--force", "shared", *remote or [folder / "remote"])
-    kiln.commit()
-    kiln.dvc("push", "--run-cache")
-    kiln.shell("git", "clone", "-q", ".", folder / "elsewhere/clone")
-    other = Kiln(folder / "elsewhere/clone")
-    other.env = {
-        "HF_HOME": str(folder / "hf"),
-        "HF_ENDPOINT": "http://127.0.0.1:9",
-        "TOKENKILN_CACHE": str(folder / "cache"),
-    }
-    return other
-
-
-def edit(kiln, change):
-    params = json.loads((kiln.root / "params.yaml").read_text())
-    change(params)
-    kiln.params(params)
 
 
 def test_only_what_a_change_touches_runs_again(kiln, tiny, tmp_path):

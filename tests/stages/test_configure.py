@@ -123,7 +123,7 @@ def test_editing_a_script_changes_its_plan_unless_it_is_the_teachers(kiln, tiny)
     params = CHARS | {"sources": {"s": kiln.source(pairs(3))}, "teachers": {"t": {"path": tiny}}}
     before = kiln.run(params, "").plan_files()
     for stage in ("pack", "logits"):
-        kiln.write(f"stages/{stage}.py", (kiln.root / f"stages/{stage}.py").read_text() + "# a comment\n")
+        kiln.write(f"stages/{stage}.py", (kiln.root / f"stages/{stage}.py").read_text() + "print(1)\n")
     assert [path for path, plan in kiln.run(params, "").plan_files().items() if plan != before[path]] == [
         "data/plans/pack.json"
     ]

@@ -191,6 +191,7 @@ def test_pickled_weights_and_unasked_code_never_run(kiln, tiny, tmp_path):
 
 def test_a_failed_run_resumes_and_a_damaged_leftover_is_recomputed(kiln, tiny, monkeypatch):
     whole = tree(teach(kiln, tiny, pairs(60), shard_rows=8).path)
+    shutil.rmtree(kiln.data / "logits/t")
     submit, calls = ShardMaker.submit, []
 
     def counted(self, work):

@@ -88,6 +88,7 @@ def test_the_output_equals_the_local_one_though_a_worker_is_killed(kiln, tiny, c
     kiln.run(params)
     claim.unlink()
     local, shards = tree(kiln.data / "logits/t/s"), len(kiln.ws.teacher("t", "s").manifest.shards)
+    shutil.rmtree(kiln.data / "logits/t")
     kiln.run(params | {"runtime": {"engine": "ray", "ray_address": address, "threads": 1}}, "")
 
     with kiln.start(sys.executable, "-m", "stages.logits", "t-s") as process:

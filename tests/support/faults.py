@@ -29,7 +29,8 @@ def kill_at_rename(count):
         if event != "os.rename":
             return
         target = str(arguments[1])
-        if "/data/" in target and not target.endswith(("site.json", "hashes.json", "-setup")):
+        bookkeeping = "/.work/" in target and target.endswith((".json", "-setup"))
+        if "/data/" in target and not bookkeeping:
             renames.append(target)
             if len(renames) == count:
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -82,6 +82,8 @@ class Folders:
         for path in (root / "data/plans").rglob("*.json"):
             if path.relative_to(root).as_posix() not in files and path.read_bytes().startswith(_PLAN_START):
                 path.unlink()
+        for path in (root / "data/plans").rglob(".*.json.*.tmp"):  # from a run that was killed
+            path.unlink()
         for name, content in files.items():
             if not (root / name).is_file() or (root / name).read_bytes() != content:
                 write_atomic(root / name, content)

@@ -1,0 +1,42 @@
+"""A private task's text reaches neither the terminal nor git."""
+
+import json
+
+import pytest
+from support.kiln import CHARS, tree
+
+ROW = {"prompt": "zebra question", "answer": "zebra answer"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("no_header.csv", "zebra question,zebra answer\nother,row\n", {}),
+        ("twice.csv", "prompt,answer,zebra,zebra\na,b,c,d\n", {}),
+        ("keys.jsonl", [{"zebra question": "zebra answer"}], {}),
+        ("ids.jsonl", [ROW | {"id": "zebra"}] * 2, {}),
+        ("arrays.json", json.dumps({"zebra a": [ROW], "zebra b": [ROW]}), {}),
+        ("path.json", json.dumps({"zebra": [ROW]}), {"rows_at": "rows"}),
+        ("typo.jsonl", [ROW | {"zebra": 1}], {"fields": {"id": "cobra"}}),
+        ("lookup.jsonl", [ROW], {"answer": "{{ {'a': 1}[answer] }}"}),
+        ("damaged.jsonl.gz", "zebra", {}),
+    ],
+)
+def test_an_error_names_the_place_but_quotes_nothing(kiln, name, content, options):
+    task = {"path": kiln.write(name, content)} | options
+    for private in (False, True):
+        kiln.run(CHARS | {"tasks": {"k": task | {"private": private}}}, "")
+        said = kiln.stage("task", "k", ok=False)
+        assert "tasks.k" in said
+        assert ("ze" in said) != private
+
+
+@pytest.mark.parametrize("runtime", [{"prompt_cache_dir": "prompts"}, {}])
+def test_no_cache_inside_the_repository_offers_it_to_git(kiln, tiny, runtime):
+    tasks = {"k": {"path": kiln.write("k.jsonl", [ROW]), "private": True, "max_new_tokens": 1}}
+    kiln.params(CHARS | {"tasks": tasks, "models": {"m": {"path": tiny}}, "runtime": runtime})
+    kiln.env = {} if runtime else {"TOKENKILN_CACHE": str(kiln.root / "cache")}
+    kiln.repro()
+    kiln.commit()
+    assert not [name for name in kiln.shell("git", "ls-files").split() if name.startswith(("prompts", "cache", "k."))]
+    assert tree(kiln.root / "prompts") == {}
