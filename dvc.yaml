@@ -21,6 +21,16 @@ stages:
     outs:
       - data/raw/${item.source}
 
+  generate:  # does nothing for a source that has its own answers
+    matrix:
+      source: ${sources}
+    cmd: python -m stages.generate ${item.source}
+    deps:
+      - data/plans/generate/${item.source}.json
+      - data/raw/${item.source}
+    outs:
+      - data/generated/${item.source}
+
   tokenizer:
     cmd: python -m stages.tokenizer
     deps:
@@ -35,6 +45,7 @@ stages:
     deps:
       - data/plans/format/${item.source}.json
       - data/raw/${item.source}
+      - data/generated/${item.source}
       - data/tokenizer
     outs:
       - data/formatted/${item.source}
@@ -179,6 +190,7 @@ stages:
     deps:
       - data/plans/report.json
       - data/tokenizer
+      - data/generated
       - data/formatted
       - data/tasks
       - data/packed

@@ -280,7 +280,7 @@ def test_a_server_that_was_started_with_another_repository_is_pointed_out(kiln, 
 def test_a_server_that_is_not_running_is_called_that(kiln, folder, serve):
     server = serve()
     server.stop()
-    with pytest.raises(KilnError, match=r"^teachers.t: \S+ cannot be used: nothing answers there. Start vLLM"):
+    with pytest.raises(KilnError, match=r"^teachers.t: \S+ cannot be used: nothing answers there. Start the server"):
         teach(kiln, folder, server)
 
 

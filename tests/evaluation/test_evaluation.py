@@ -14,11 +14,11 @@ from transformers import AutoTokenizer
 from tokenkiln import KilnError
 from tokenkiln.artifacts.predictions import Prediction
 from tokenkiln.artifacts.tasks import TaskItem
-from tokenkiln.config.schema import Decoding, Scoring, Synthetic
+from tokenkiln.config.schema import Scoring, Synthetic
+from tokenkiln.engines.endings import Endings
 from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.rows.synthetic import generate
 from tokenkiln.stages.predict import builtin
-from tokenkiln.stages.predict.endings import Endings
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
 GPT2 = {"repo": "openai-community/gpt2"}
@@ -224,7 +224,7 @@ def test_rows_stop_on_their_own_and_say_why(kiln, tmp_path, capsys):
 def test_special_tokens_are_not_skipped_into_a_match(kiln):
     kiln.run({"tokenizer": SMOL}, "tokenizer")
     tokenizer = Tokenizer(kiln.data / "tokenizer")
-    endings = Endings(tokenizer, Decoding(stop=["END"]), ["<|im_end|>"], [])
+    endings = Endings(tokenizer, 32, ["END"], ["<|im_end|>"], [])
     said = endings.read(tokenizer.backend.encode_batch(["4<|im_start|>2<|im_end|>"])[0])
     scored = exact_match(said, ["42"])
     assert (scored.prediction, scored.correct) == ("4<|im_start|>2", False)

@@ -30,7 +30,7 @@ def test_only_what_a_change_touches_runs_again(kiln, tiny, tmp_path):
         }
     )
     estimate = re.search(r"teacher pass: (\d+) of \1 shards, ([\d,]+) tokens, about ([\d.]+) kB", kiln.cli("status"))
-    assert len(kiln.repro()) == 13
+    assert len(kiln.repro()) == 15
     assert "m on k: accuracy" in kiln.output
     assert estimate[2] == f"{kiln.ws.examples('a').manifest['tokens']:,}"
     assert float(estimate[3]) * 1000 == pytest.approx(sum(map(len, tree(kiln.data / "logits/t/a").values())), rel=0.25)
@@ -47,7 +47,7 @@ def test_only_what_a_change_touches_runs_again(kiln, tiny, tmp_path):
     assert tree(kiln.data / "packed") == packed
     edit(kiln, lambda params: params["tasks"]["k"].update(extract="(.)"))
     kiln.write("b.jsonl", pairs(6, 500))
-    assert kiln.repro() - {"report"} == {"download@b", "format@b", "logits@t-b", "pack", "evaluate@m-k"}
+    assert kiln.repro() - {"report"} == {"download@b", "generate@b", "format@b", "logits@t-b", "pack", "evaluate@m-k"}
 
     other = teammate(kiln, tmp_path)
     other.dvc("pull", "data/packed", "data/logits/t/a", "data/logits/t/b")
@@ -67,7 +67,7 @@ def test_only_what_a_change_touches_runs_again(kiln, tiny, tmp_path):
     shutil.rmtree(other.root / ".dvc/cache")
     other.shell("git", "clean", "-xfdq", "data")
     other.write("a.jsonl", [*pairs(100), {"prompt": "edited", "answer": "row"}, *pairs(99, 101)])
-    assert other.repro(pull=True) == {"download@a", "format@a", "logits@t-a", "pack", "report"}
+    assert other.repro(pull=True) == {"download@a", "generate@a", "format@a", "logits@t-a", "pack", "report"}
     shards, computed = map(int, re.search(r"in (\d+) shards \((\d+) computed\)", other.output).groups())
     assert computed <= 3 < 15 <= shards
     assert not list(other.data.glob(".work/**/*.safetensors"))

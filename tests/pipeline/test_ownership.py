@@ -96,3 +96,22 @@ def test_clean_and_trial_runs_leave_the_users_files_in_scratch(kiln):
     assert "the pipeline clears" in kiln.stage("pack", f"sources.s.path={mine[2]}", ok=False)
     kiln.cli("clean")
     assert sorted(f"data/scratch/{name}" for name in tree(kiln.data / "scratch")) == sorted(mine)
+
+
+def test_a_backup_is_not_overwritten_by_a_new_name_and_an_edit_is_not_pruned(kiln):
+    params = base(kiln)
+    kiln.params(params)
+    kiln.repro()
+    backup = tree(shutil.copytree(kiln.data / "raw/s", kiln.data / "raw/best"))
+    kiln.write("data/packed/notes.txt", "mine")
+    kiln.params(params | {"sources": {"best": kiln.source(pairs(4), name="other.jsonl")}})
+    kiln.repro(ok=False)
+    assert "data/raw/best is a copy" in kiln.output
+    assert "data/packed holds notes.txt" in kiln.output
+    assert tree(kiln.data / "raw/best") == backup
+
+    (kiln.data / "packed/notes.txt").unlink()
+    kiln.write("data/raw/s/rows.jsonl", pairs(2))
+    kiln.params(params | {"sources": {"other": kiln.source(pairs(4), name="other.jsonl")}})
+    kiln.repro()
+    assert (len(kiln.lines("raw/s/rows.jsonl")), (kiln.data / "formatted/s").exists()) == (2, False)

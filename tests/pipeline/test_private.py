@@ -40,3 +40,15 @@ def test_no_cache_inside_the_repository_offers_it_to_git(kiln, tiny, runtime):
     kiln.commit()
     assert not [name for name in kiln.shell("git", "ls-files").split() if name.startswith(("prompts", "cache", "k."))]
     assert tree(kiln.root / "prompts") == {}
+
+
+def test_a_generators_exception_quotes_no_prompt(kiln):
+    kiln.write("lookup.py", "def make():\n    return lambda request: [{}[request.decode(request.prompts[0])]]\n")
+    model = {"tokenizer": {"char": True}, "generator": {"_target_": "lookup.make"}}
+    kiln.params(
+        CHARS | {"tasks": {"k": {"path": kiln.write("k.jsonl", [ROW]), "private": True}}, "models": {"m": model}}
+    )
+    kiln.repro(ok=False)
+    assert "KeyError" in kiln.output
+    assert "lookup.py" in kiln.output
+    assert "zebra" not in kiln.output

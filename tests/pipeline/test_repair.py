@@ -37,11 +37,23 @@ def test_one_good_copy_mends_the_others(kiln, tiny, tmp_path, good):
     said = kiln.cli("verify", "--repair", ok=bool(good))
     if not good:
         assert "Run `dvc repro`" in said
+        assert "--repair" not in said[said.index("FAULT") :]
         kiln.repro()
         assert "(1 computed)" in kiln.output
         kiln.cli("verify", "--repair")
     assert [file_md5(path) for path in copies.values()] == [md5] * 3
     assert (tree(shard.parent), kiln.repro()) == (whole, set())
+
+
+def test_damage_on_the_remote_alone_is_mended(kiln, tmp_path):
+    kiln.params(CHARS | {"sources": {"s": kiln.source(pairs(9))}})
+    kiln.repro()
+    teammate(kiln, tmp_path)
+    whole = tree(tmp_path / "remote/files")
+    truncate(stored(tmp_path / "remote", file_md5(kiln.data / "packed/train.bin")))
+    truncate(next(tmp_path.glob("remote/files/md5/*/*.dir")))
+    assert kiln.cli("verify", "--repair").count("on the remote") == 2
+    assert tree(tmp_path / "remote/files") == whole
 
 
 def test_lists_of_files_manifests_and_our_own_notes(kiln):

@@ -128,3 +128,34 @@ def test_a_remote_that_cannot_be_reached_stops_the_stage(kiln, tiny, tmp_path, p
     other.env["TOKENKILN_REUSE"] = "local"
     other.repro()
     assert tree(other.data / "logits") == tree(kiln.data / "logits")
+
+
+def test_a_new_teammate_finds_shards_that_dvc_lock_no_longer_names(kiln, tiny, tmp_path, passes):
+    kiln.params(start(kiln, tiny))
+    kiln.repro()
+    teammate(kiln, tmp_path / "first", tmp_path / "remote")
+    edit(kiln, lambda params: params["teachers"]["t"].update(sources=[]))
+    kiln.repro()
+    other = teammate(kiln, tmp_path / "second", tmp_path / "remote")
+    edit(other, lambda params: params["teachers"]["t"].update(sources=["s"], top_k=7))
+    other.repro(pull=True)
+    assert passes == [120]
+
+
+def test_an_empty_remote_may_be_a_share_that_is_not_mounted(kiln, tiny, tmp_path, passes):
+    kiln.params(start(kiln, tiny))
+    kiln.repro()
+    other = teammate(kiln, tmp_path)
+    shutil.rmtree(tmp_path / "remote")
+    (tmp_path / "remote").mkdir()
+    edit(other, rename("teachers", "t", "u"))
+    other.repro(ok=False)
+    assert ("it is empty or absent" in other.output, passes) == (True, [120])
+
+
+def test_an_absent_teacher_is_named_with_its_folder(kiln, tiny):
+    params = start(kiln, tiny)
+    kiln.run(params, "tokenizer download format")
+    shutil.rmtree(kiln.root / "m")
+    kiln.run(params, "")
+    assert f"{kiln.root}/m/" in kiln.stage("logits", "t-s", ok=False)

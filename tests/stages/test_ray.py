@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support.kiln import CHARS, Kiln, pairs, tree
+from support.models import digit_writer, save_tiny
 
 CLUSTER = """
 import os, time
@@ -50,7 +51,7 @@ def wait_for(condition, process, seconds=180):
     return found
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def cluster():
     with tempfile.TemporaryDirectory(prefix="ray") as home:  # short, since Ray puts sockets below it
         # Without this file a head asks cloud metadata addresses where it runs, even with usage statistics off:
@@ -101,6 +102,18 @@ def test_the_output_equals_the_local_one_though_a_worker_is_killed(kiln, tiny, c
     assert process.returncode == 0, output
     assert "a Ray worker died" in output
     assert tree(kiln.data / "logits/t/s") == local
+
+
+def test_samples_equal_the_local_ones(kiln, cluster, tmp_path):
+    address, kiln.env, _ = cluster
+    writer = {"path": save_tiny(tmp_path / "m", digit_writer()), "mode": "raw", "n": 3}
+    params = CHARS | {"sources": {"s": kiln.source([{"prompt": f"{i}?"} for i in range(20)], generate=writer)}}
+    kiln.run(params)
+    local = tree(kiln.data / "generated/s")
+    shutil.rmtree(kiln.data / "generated/s")
+    kiln.run(params | {"runtime": {"engine": "ray", "ray_address": address, "threads": 1}}, "")
+    assert "(60 generated)" in kiln.shell(sys.executable, "-m", "stages.generate", "s")
+    assert tree(kiln.data / "generated/s") == local
 
 
 def workers(head):

@@ -53,3 +53,14 @@ def scripted(following):
 
 def char_ids(text):
     return _characters().encode(text).ids
+
+
+def digit_writer():
+    """After a prompt that ends in "?" it writes one of 1, 2 and 3, and then goes on with "!" or ends, all at random."""
+    model = scripted({})
+    (ask, one, two, three, more), weight = char_ids("?123!"), model.lm_head.weight
+    with torch.no_grad():
+        weight[1, ask] = 0
+        weight[[one, two, three], ask] = 2
+        weight[more, [one, two, three, more]] = 1.95
+    return model

@@ -65,10 +65,14 @@ class Vllm(ThreadingHTTPServer):
         return rows
 
     def _tokens(self, prompt, body):
-        assert (body["temperature"], body["repetition_penalty"]) == (0, 1)
-        tokens = []
+        assert body["repetition_penalty"] == 1
+        tokens, seeded = [], torch.Generator().manual_seed(body.get("seed", 0))
         while len(tokens) < body["max_tokens"] and not set(tokens) & set(body["stop_token_ids"]):
-            tokens.append(int(torch.argmax(plain_logits(self.model, prompt + tokens)[-1])))
+            logits = plain_logits(self.model, prompt + tokens)[-1]
+            if body["temperature"]:
+                tokens.append(int(torch.multinomial((logits / body["temperature"]).softmax(0), 1, generator=seeded)))
+            else:
+                tokens.append(int(logits.argmax()))
         return {"token_ids": tokens}
 
 

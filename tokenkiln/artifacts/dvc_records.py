@@ -1,6 +1,9 @@
 """What DVC has recorded of stages' outputs. This reads its files without importing DVC, which takes a second."""
 
+import shutil
+import subprocess
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import yaml
@@ -10,7 +13,7 @@ from tokenkiln.util.errors import KilnError
 from tokenkiln.util.files import read_remembered, to_json, write_atomic
 
 Recorded = tuple[str, str]  # an output's path, and the hash under which DVC stores it
-_REMEMBERED = 500
+_REMEMBERED, _COMMITS = 500, 30
 
 
 def _outputs(stage: object) -> Iterator[Recorded]:
@@ -23,15 +26,34 @@ def _load(content: bytes) -> dict[str, object]:
     return loaded if isinstance(loaded, dict) else {}
 
 
+def _in_lock(content: bytes) -> dict[str, str]:
+    stages = _load(content).get("stages")
+    return dict(out for stage in (stages.values() if isinstance(stages, dict) else ()) for out in _outputs(stage))
+
+
 def locked_outputs(root: Path) -> dict[str, str]:
     """From dvc.lock, which keeps the entries of stages that are gone too."""
     try:
-        stages = _load((root / "dvc.lock").read_bytes()).get("stages")
+        return _in_lock((root / "dvc.lock").read_bytes())
     except FileNotFoundError:
         return {}
     except yaml.YAMLError as error:
         raise KilnError(f"dvc.lock is not valid YAML ({error}). Restore it from git.") from None
-    return dict(out for stage in (stages.values() if isinstance(stages, dict) else ()) for out in _outputs(stage))
+
+
+def committed_outputs(root: Path, prefix: str) -> Iterator[Recorded]:
+    """From the last commits of dvc.lock, the newest first. Only these tell a new teammate of replaced results."""
+
+    def git(*arguments: str) -> bytes:
+        return subprocess.run(["git", *arguments], cwd=root, capture_output=True).stdout
+
+    if not shutil.which("git"):
+        return
+    for commit in git("rev-list", f"--max-count={_COMMITS}", "HEAD", "--", "dvc.lock").decode().split():
+        with suppress(yaml.YAMLError):  # a merge conflict that was committed
+            yield from (
+                out for out in _in_lock(git("show", f"{commit}:./dvc.lock")).items() if out[0].startswith(prefix)
+            )
 
 
 def run_cache_outputs(folder: Path, prefix: str) -> Iterator[Recorded]:

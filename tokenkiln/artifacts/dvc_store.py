@@ -80,6 +80,14 @@ class DvcStore:
             files |= {(below / name).as_posix(): own for name, own in inside.items()}
         return files
 
+    def other_size_on_remote(self, md5: str) -> bool:
+        """Finds a truncated copy without downloading it."""
+        with self._reaching():
+            try:
+                return self._remote.fs.size(self._remote.odb.oid_to_path(md5)) != self.cached(md5).stat().st_size
+            except FileNotFoundError:
+                return False
+
     def mend_remote(self, md5: str) -> bool:
         """Replaces the remote's copy with the cache's, if the remote has a damaged one."""
         with tempfile.TemporaryDirectory() as folder:
@@ -107,7 +115,8 @@ class DvcStore:
             try:
                 self._remote.fs.get_file(self._remote.odb.oid_to_path(md5), str(target))
             except FileNotFoundError:
-                if not self._remote.fs.exists(self._remote.path):  # such as a disk that is not mounted
+                # Where a share is not mounted, there is an empty folder or none.
+                if not (self._remote.fs.exists(self._remote.path) and self._remote.fs.ls(self._remote.path)):
                     raise
                 return False
         return True
@@ -118,7 +127,8 @@ class DvcStore:
             yield
         except Exception as error:  # each kind of remote fails in its own way. Its text may hold a signed address
             name = self._repo.config["core"].get("remote")
-            raise RemoteUnreachable(f'DVC\'s remote "{name}" cannot be reached ({type(error).__name__})') from None
+            cause = "it is empty or absent" if isinstance(error, FileNotFoundError) else type(error).__name__
+            raise RemoteUnreachable(f'DVC\'s remote "{name}" cannot be reached ({cause})') from None
 
 
 def open_store(root: Path) -> DvcStore | None:

@@ -14,7 +14,7 @@ from typing import Generic
 
 import msgspec
 
-from tokenkiln.artifacts.dvc_records import outputs_seen, run_cache_outputs
+from tokenkiln.artifacts.dvc_records import committed_outputs, outputs_seen, run_cache_outputs
 from tokenkiln.artifacts.dvc_store import DvcStore, RemoteUnreachable, open_store
 from tokenkiln.artifacts.folder import SomeManifest
 from tokenkiln.artifacts.manifest import FileSum
@@ -23,7 +23,7 @@ from tokenkiln.artifacts.site import Site
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import warn
 
-COSTLY = ("logits",)  # the folders of data/ whose results are looked for again
+COSTLY = ("logits", "generated")  # the folders of data/ whose results are looked for again
 _Copy = Callable[[str, Path], bool]  # a file's name and where to put it → whether it was there
 
 
@@ -64,6 +64,7 @@ def _found(site: Site, parts: tuple[str, ...], remote: bool) -> Iterator[tuple[b
         return
     prefix, own = f"data/{parts[0]}/", "/".join(("data", *parts))
     shared = sorted(outputs_seen(site, (prefix,)), key=lambda out: out[0] != own)
+    shared += committed_outputs(site.root, prefix)
     elsewhere = []
     for path, md5 in dict.fromkeys([*shared, *run_cache_outputs(store.runs, prefix)]):
         if found := _stored(store, md5, False, remote):
@@ -73,8 +74,8 @@ def _found(site: Site, parts: tuple[str, ...], remote: bool) -> Iterator[tuple[b
     for path, md5 in elsewhere:
         if remote and (found := _stored(store, md5, True, True)):
             yield found
-        elif (path, md5) == shared[0] and path == own and remote:
-            warn(f"the earlier {own} is in neither DVC's cache nor its remote, so it is not reused.")
+        elif remote and (store.locked.get(path) == md5 or (path, md5) == shared[0]):
+            warn(f"the earlier {path} is in neither DVC's cache nor its remote, so it is not reused.")
 
 
 def _stored(store: DvcStore, md5: str, remote: bool, remote_files: bool) -> tuple[bytes, _Copy] | None:

@@ -14,6 +14,9 @@ from tokenkiln.artifacts.folder import Artifact
 from tokenkiln.artifacts.manifest import Manifest
 from tokenkiln.util.files import digest
 
+# Reasons in dropped.jsonl for a generated sample.
+CUT_OFF, REJECTED_BY_CHECK, NOT_KEPT = "cut off at max_new_tokens", "rejected by check", "passed over by check.keep"
+
 
 def token_dtype(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from tokenkiln.util.files import file_sha256
+
 MANIFEST = "manifest.json"
 # What file managers and editors leave in any folder that they show.
 _LITTER = (".DS_Store", "._*", "Thumbs.db", "desktop.ini", ".directory", ".nfs*", ".ipynb_checkpoints/*", ".gitignore")
@@ -38,6 +40,13 @@ def other_files(folder: Path) -> list[str]:
     """Those that no stage wrote."""
     named = named_files(folder)
     return sorted(name for name in entries(folder) if name not in named and not is_litter(name))
+
+
+def edited_files(folder: Path) -> list[str]:
+    """Those that differ from what the folder's manifest says a stage wrote."""
+    written = json.loads((folder / MANIFEST).read_bytes())["files"]
+    present = [name for name in entries(folder) if name in written and (folder / name).is_file()]
+    return sorted(name for name in present if file_sha256(folder / name) != written[name]["sha256"])
 
 
 def first_link(top: Path, path: Path) -> Path | None:

@@ -9,7 +9,7 @@ from tokenkiln.artifacts.manifest import Manifest
 from tokenkiln.artifacts.probe import Probe
 from tokenkiln.config.plans import RequestKind
 
-Ended = Literal["end_token", "stop", "max_new_tokens", "context", "too_long", "generator"]
+Ended = Literal["end_token", "stop", "max_new_tokens", "context", "too_long", "generator", "filtered", "malformed"]
 
 
 class PredictionsManifest(Manifest, kw_only=True, omit_defaults=True):

@@ -1,4 +1,4 @@
-"""What a teacher pass would take, for `tokenkiln status`."""
+"""What a model's work would take, for `tokenkiln status`."""
 
 import contextlib
 import io
@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenkiln.artifacts.examples import Examples, token_dtype
 from tokenkiln.artifacts.site import Site
-from tokenkiln.config.plans import DownloadPlan, LogitsPlan
+from tokenkiln.config.plans import DownloadPlan, GeneratePlan, LogitsPlan
 from tokenkiln.config.schema import Storing
 from tokenkiln.stages.configure.run import Resolved
 from tokenkiln.stages.logits.reuse import Reuse
@@ -22,21 +22,47 @@ _ROW_BYTES = 10  # beside a row's entries: its count, its log-sum-exp and its re
 _HEADER_BYTES = 1000
 
 
-def teacher_cost(plan: LogitsPlan, resolved: Resolved, site: Site, stale: Container[str]) -> str:
-    """Formats the source into the site's scratch folder if it must, which is quick beside a teacher pass."""
-    assert plan.scoring
-    for name, run in [("tokenizer", ""), ("download", plan.source), ("format", plan.source)]:
+def _prepare(steps: list[tuple[str, str]], resolved: Resolved, site: Site, stale: Container[str]) -> str | None:
+    """Runs these into the site's scratch folder if it must, which is quick beside a model. Otherwise says why not."""
+    for name, run in steps:
         stage, step = STAGES[name], resolved.plans[name, run]
         if stage.address(step) not in stale or site.output(*stage.output(step)).exists():
             continue
         if isinstance(step, DownloadPlan) and step.rows.origin.repo:
             return f"its cost is known once `dvc repro {stage.address(step)}` has fetched the rows"
+        if isinstance(step, GeneratePlan) and step.writer:
+            return f"its cost is known once `dvc repro {stage.address(step)}` has written the answers"
         try:
             with contextlib.redirect_stdout(io.StringIO()):
                 stage.run(step, site)
         except KilnError as error:
             return f"its cost is not known: {error}"
+    return None
 
+
+def generation_cost(plan: GeneratePlan, resolved: Resolved, site: Site, stale: Container[str]) -> str:
+    from tokenkiln.stages.generate.questions import Questions
+    from tokenkiln.stages.generate.store import Finder
+
+    assert plan.writer
+    if unknown := _prepare([("download", plan.source)], resolved, site, stale):
+        return unknown
+    limit = plan.writer.writing.max_new_tokens
+    try:
+        questions = Questions(plan.source, plan.writer, site)
+        missing = {key for asking in questions for key in asking.keys}
+    except KilnError as error:
+        return f"its cost is not known: {error}"
+    total = len(missing)
+    known = sum(1 for _ in Finder(site, plan.source, questions.writer).answers(missing, limit, remote=False))
+    return f"generation: {total - known:,} of {total:,} samples, at most {(total - known) * limit:,} tokens"
+
+
+def teacher_cost(plan: LogitsPlan, resolved: Resolved, site: Site, stale: Container[str]) -> str:
+    assert plan.scoring
+    steps = [("tokenizer", ""), *((name, plan.source) for name in ("download", "generate", "format"))]
+    if unknown := _prepare(steps, resolved, site, stale):
+        return unknown
     vocab_size, storing = Tokenizer(site.input("tokenizer")).vocab_size, plan.scoring.storing
     reuse = Reuse(plan, site, Examples(site.input("formatted", plan.source)), vocab_size)
     reuse.look()

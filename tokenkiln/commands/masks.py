@@ -10,9 +10,10 @@ import numpy as np
 
 from tokenkiln.artifacts.examples import Examples
 from tokenkiln.artifacts.ownership import MANIFEST
-from tokenkiln.artifacts.raw import RawRows
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import FormatPlan, plan_path
 from tokenkiln.stages.format.examples import Formatter
+from tokenkiln.stages.format.inputs import format_input
 from tokenkiln.stages.format.workers import CHUNK_BYTES
 from tokenkiln.tokenization.audit.audit import Claim
 from tokenkiln.tokenization.tokenizer import Tokenizer
@@ -33,9 +34,13 @@ def audit_masks(examples: Examples, tokenizer: Tokenizer, data: Path) -> Iterato
             msgspec.to_builtins(plan.formatting) | {"train_on": train_on}, type(plan.formatting)
         )
         plan = dataclasses.replace(plan, formatting=formatting)
-    formatter, faults, unmatched, row = Formatter(plan, tokenizer), [], 0, 1
+    if plan.check and not (data / "generated" / source / MANIFEST).exists():
+        warn(f"the masks of {source} are not audited, since data/generated/{source} is not here.")
+        return
+    given = format_input(plan, Site(data.parent))
+    formatter, faults, unmatched, row = Formatter(plan, tokenizer, given), [], 0, 1
     with (
-        RawRows(raw).file("rows.jsonl").open("rb") as file,
+        given.file.open("rb") as file,
         progress(f"audit {source}", len(examples), "examples") as advance,
     ):
         while lines := file.readlines(CHUNK_BYTES):

@@ -79,7 +79,11 @@ class Repair:
                 self._suspects.add(locked[name])
 
     def _mend_remote(self) -> None:
+        store = self._store
         try:
+            if self._remote and store.has_remote:
+                current = {*store.locked.values(), *store.locked_files(self._site.root).values()}
+                self._suspects.update(filter(store.other_size_on_remote, current))
             for md5 in sorted(self._suspects):
                 if self._remote and self._store.cached(md5).exists():
                     if self._store.mend_remote(md5):

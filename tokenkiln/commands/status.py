@@ -19,8 +19,8 @@ from dvc.repo.reproduce import get_active_graph, plan_repro
 from dvc.stage import Stage as DvcStage
 from dvc_data.hashfile.hash import fobj_md5
 
-from tokenkiln.commands.cost import teacher_cost
-from tokenkiln.config.plans import LogitsPlan
+from tokenkiln.commands.cost import generation_cost, teacher_cost
+from tokenkiln.config.plans import GeneratePlan, LogitsPlan
 from tokenkiln.stages.configure.run import resolve
 from tokenkiln.stages.table import stage_of
 from tokenkiln.util.errors import KilnError
@@ -49,6 +49,8 @@ def show_status(root: Path) -> None:
             plan = plans.get(address)
             if isinstance(plan, LogitsPlan) and plan.scoring:
                 say(f"    {teacher_cost(plan, resolved, site, stale)}")
+            elif isinstance(plan, GeneratePlan) and plan.writer:
+                say(f"    {generation_cost(plan, resolved, site, stale)}")
     say("A stage is skipped if its inputs come out the same, and restored if DVC's run cache has its result.")
 
 

@@ -40,6 +40,8 @@ def verify_workspace(root: Path, recompute: int, repair: bool = False) -> bool:
                 continue
             faults = list(_faults(stage, path, root, recompute))
             for fault in faults:
+                if repair:
+                    fault = fault.replace("`tokenkiln verify --repair`", "`dvc repro`, which makes it again")
                 say(f"FAULT {path.relative_to(root)}: {fault}")
             checked += 1
             if faults:

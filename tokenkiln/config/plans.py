@@ -9,6 +9,7 @@ from tokenkiln.config import schema
 # Stands in for the source hash in teacher plans and shard keys, so that editing a comment costs no GPU hours.
 # Raise it when stored values change: tests/stages/test_logits.py holds the golden output.
 LOGITS_VERSION = 1
+GENERATE_VERSION = 1  # the same for the keys of generated samples
 
 # What a task needs from a model: new text, or the likelihood of its gold answers or of its choices.
 RequestKind = Literal["generate", "answers", "choices"]
@@ -46,6 +47,7 @@ class RowsPlan:
     reading: schema.Reading
     columns: list[list[str]]  # a row must have every column of one of these lists
     renamed: dict[str, str] = field(default_factory=dict)  # a field → its column, which some row must have
+    in_where: list[str] = field(default_factory=list)  # more columns that some row must have
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,9 @@ class FormatPlan:
     formatting: schema.Formatting
     template: schema.Template
     format: schema.Format
+    choosing: schema.Choosing = field(default_factory=schema.Choosing)
+    check: schema.Check | None = None  # None unless a model writes the answers
+    check_code: str | None = None
 
 
 @dataclass(frozen=True)
@@ -130,6 +135,21 @@ class LogitsPlan:
 
 
 @dataclass(frozen=True)
+class WriterPlan:
+    model: ModelPlan
+    tokenizer: TokenizerPlan | None  # None for a server that takes messages
+    writing: schema.Writing
+    formatting: schema.Formatting  # only what decides the prompts
+    choosing: schema.Choosing
+
+
+@dataclass(frozen=True)
+class GeneratePlan:
+    source: str
+    writer: WriterPlan | None  # None: the source has its own answers
+
+
+@dataclass(frozen=True)
 class PretokenizePlan:
     model: str
     task: str
@@ -187,11 +207,13 @@ class ReportPlan:
     tasks: list[str]
     models: list[str]
     students: list[str]
+    generated: list[str] = field(default_factory=list)  # the sources whose answers a model wrote
 
 
 Plan = (
     TokenizerPlan
     | DownloadPlan
+    | GeneratePlan
     | FormatPlan
     | TaskPlan
     | PackPlan

@@ -84,11 +84,13 @@ class Formatting(Continuation):
 class Mix(Settings):
     weight: Annotated[float, Range(0, 1000)] | None = None
     tokens: Count | None = None
+    use: Choice[Literal["train", "val"]] = "train"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source(Rows, Formatting, Mix):
-    pass
+class Choosing(Settings):
+    where: str | None = None
+    sample: Annotated[float, Range(0, 1, open_low=True)] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +119,7 @@ class Template(Settings):
 @dataclass(frozen=True, kw_only=True)
 class Format(Settings):
     max_tokens: Annotated[int, Range(2)] | None = 2048
-    overlong: Overlong = "drop"
+    overlong: Choice[Literal["drop", "truncate", "split", "error"]] = "drop"
     max_unmaskable: Share = 0.25
 
 
@@ -130,6 +132,7 @@ class Pack(Settings):
     seed: Annotated[int, Range(0, 2**63)] = 1337
     val_fraction: Annotated[float, Range(0, 1, open_high=True)] = 0.02
     dedup: bool = True
+    near_dedup: Annotated[float, Range(0.3, 1)] | None = None
     decontaminate: bool = True
 
 
@@ -141,7 +144,7 @@ class Loading(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Serving(Settings):
-    engine: Choice[Literal["transformers", "vllm"]] = "transformers"
+    engine: Choice[Literal["transformers", "vllm", "openai"]] = "transformers"
     served_as: str | None = None
 
 
@@ -197,6 +200,48 @@ class Scoring(Settings):
     ignore: Many[str] = field(default_factory=list)
     ignore_case: bool = False
     ignore_punctuation: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling(Settings):
+    temperature: Annotated[float, Range(0, 100)] | None = None  # None: greedy for one sample, and 1 for several
+    top_p: Annotated[float, Range(0, 1, open_low=True)] = 1.0
+    top_k: Count | None = None
+
+    def for_count(self, samples: int) -> "Sampling":
+        """With its temperature filled in."""
+        usual = 1.0 if samples > 1 else 0.0
+        temperature = usual if self.temperature is None else self.temperature
+        return Sampling(temperature=temperature, top_p=self.top_p, top_k=self.top_k)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Writing(Sampling):
+    n: Annotated[int, Range(1, 1024)] = 1
+    seed: Natural = 0
+    max_new_tokens: Count = 512
+    stop: Many[str] = field(default_factory=list)
+    mode: Choice[Literal["auto", "chat", "plain", "raw"]] = "auto"
+    template_args: Options = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generate(Weights, Writing):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check(Scoring):
+    score: str | None = None  # type: ignore[assignment]
+    _target_: str | None = None
+    args: Options = field(default_factory=dict)
+    keep: Choice[Literal["all", "first", "shortest"]] = "all"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(Rows, Formatting, Mix, Choosing):
+    generate: Generate | None = None
+    check: Check | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

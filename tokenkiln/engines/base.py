@@ -8,7 +8,8 @@ from typing import Self
 import numpy as np
 
 from tokenkiln.artifacts.probe import Probe
-from tokenkiln.inference.requests import Request, Scores
+from tokenkiln.config.schema import Sampling
+from tokenkiln.inference.requests import Draws, Request, Scores
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import say, warn
 
@@ -21,6 +22,11 @@ class Stopping:
     finished: Callable[[list[int]], bool]  # given the tokens generated so far
     end_ids: frozenset[int] = frozenset()
     strings: Sequence[str] = ()
+
+
+def draws_for(sampling: Sampling, seeds: Sequence[int]) -> Draws | None:
+    """None for greedy decoding."""
+    return Draws(sampling.temperature, sampling.top_p, sampling.top_k, seeds) if sampling.temperature else None
 
 
 @dataclass(frozen=True)
@@ -62,9 +68,13 @@ class Engine(ABC):
 
     @abstractmethod
     def generate(
-        self, prompts: Sequence[np.ndarray], stopping: Stopping, vocab_size: int | None = None
+        self,
+        prompts: Sequence[np.ndarray],
+        stopping: Stopping,
+        vocab_size: int | None = None,
+        draws: Draws | None = None,
     ) -> Iterator[tuple[int, list[int]]]:
-        """Each prompt's index and its greedy continuation, in any order."""
+        """Each prompt's index and its continuation, in any order. It is greedy without `draws`."""
 
     def positions_for(self, length: int) -> int:
         """How much of the context it takes to score the last of `length` tokens."""

@@ -27,11 +27,11 @@ class _Listing(msgspec.Struct):
 
 
 async def find_servers(client: Client, plan: ModelPlan, site: Site) -> list[pool.Server]:
-    key = plan.origin.key
+    key, engine = plan.origin.key, plan.serving.engine if plan.serving else ""
     urls = list(dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in site.runtime.servers))
     if not urls:
         raise KilnError(
-            f'{key}: engine vllm needs a server. Set runtime.servers, such as ["http://127.0.0.1:8000"], '
+            f'{key}: engine {engine} needs a server. Set runtime.servers, such as ["http://127.0.0.1:8000"], '
             "or TOKENKILN_SERVERS."
         )
     found, others, silent = [], [], []
@@ -43,7 +43,7 @@ async def find_servers(client: Client, plan: ModelPlan, site: Site) -> list[pool
         else:
             others.append(f"{url} serves {', '.join(map(_described, listing)) or 'nothing'}")
     if not found and not others:
-        raise KilnError(printable(f"{key}: {'. '.join(silent)}. Start vLLM there, and wait until it has loaded."))
+        raise KilnError(printable(f"{key}: {'. '.join(silent)}. Start the server, and wait until it has loaded."))
     if not found:
         wanted = (plan.serving and plan.serving.served_as) or plan.origin.repo or site.locations.get(key)
         advice = f"If one of them is this model, set {key}.served_as to its name."
@@ -111,8 +111,9 @@ def _accept(url: str, served: _Served, plan: ModelPlan) -> pool.Server:
             f"Start vLLM with --revision {origin.commit}, or set {origin.key}.revision."
         )
     # Only a warning, since a quantised copy or a mirror has another name too.
-    if (name := _hub_name(served)) and name.lower() != (origin.repo or "").lower() and not Path(name).is_dir():
+    name = _hub_name(served) if origin.repo or origin.files else None
+    if name and name.lower() != (origin.repo or "").lower() and not Path(name).is_dir():
         warn(f"{origin.key}: {url} serves {_described(served)}. Is that {origin.repo or 'the model in its path'}?")
-    if not served.max_model_len:
+    if not served.max_model_len and plan.serving and plan.serving.engine == "vllm":
         raise KilnError(f"{origin.key}: {url} gives no max_model_len for its model, so it is not a vLLM server.")
-    return pool.Server(url, served.id, served.max_model_len)
+    return pool.Server(url, served.id, served.max_model_len or 0)

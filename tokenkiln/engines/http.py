@@ -81,7 +81,7 @@ class Client:
     def _reason(self, content: bytes) -> str:
         try:
             answer = json.loads(content)
-            error = answer.get("error", answer)
+            error = answer.get("error") or answer.get("detail") or answer
             text = str(error["message"] if isinstance(error, dict) else error)
         except (ValueError, AttributeError, KeyError):
             return ""

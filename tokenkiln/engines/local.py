@@ -17,7 +17,7 @@ from tokenkiln.inference.budget import Budget
 from tokenkiln.inference.devices import is_out_of_memory
 from tokenkiln.inference.generation import Generator
 from tokenkiln.inference.model import LanguageModel, context_length
-from tokenkiln.inference.requests import Request, Scores
+from tokenkiln.inference.requests import Draws, Request, Scores
 from tokenkiln.inference.routes import fastest
 from tokenkiln.inference.scoring import ScoringPass
 from tokenkiln.util.errors import KilnError
@@ -87,6 +87,12 @@ class LocalEngine(Engine):
         return ScoringPass(self.model, self.budget, vocab_size).submit(requests, k, temperature)
 
     def generate(
-        self, prompts: Sequence[np.ndarray], stopping: Stopping, vocab_size: int | None = None
+        self,
+        prompts: Sequence[np.ndarray],
+        stopping: Stopping,
+        vocab_size: int | None = None,
+        draws: Draws | None = None,
     ) -> Iterator[tuple[int, list[int]]]:
-        return Generator(self.model, stopping.max_new_tokens, stopping.finished, self.budget, vocab_size)(prompts)
+        return Generator(self.model, stopping.max_new_tokens, stopping.finished, self.budget, vocab_size, draws)(
+            prompts
+        )

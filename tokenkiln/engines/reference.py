@@ -9,7 +9,7 @@ import torch
 from tokenkiln.engines.base import Stopping
 from tokenkiln.engines.local import LocalEngine
 from tokenkiln.inference.model import LanguageModel
-from tokenkiln.inference.requests import Request, Scores
+from tokenkiln.inference.requests import Draws, Request, Scores
 
 
 class ReferenceEngine(LocalEngine):
@@ -33,8 +33,13 @@ class ReferenceEngine(LocalEngine):
         return lambda: Scores(*(torch.cat(column).numpy() for column in zip(*parts, strict=True)))
 
     def generate(
-        self, prompts: Sequence[np.ndarray], stopping: Stopping, vocab_size: int | None = None
+        self,
+        prompts: Sequence[np.ndarray],
+        stopping: Stopping,
+        vocab_size: int | None = None,
+        draws: Draws | None = None,
     ) -> Iterator[tuple[int, list[int]]]:
+        assert not draws, "it is only ever greedy"
         for index, prompt in enumerate(prompts):
             tokens: list[int] = []
             while len(tokens) < min(stopping.max_new_tokens, self.context - len(prompt) + 1):

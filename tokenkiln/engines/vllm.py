@@ -17,7 +17,7 @@ from tokenkiln.engines.base import Engine, Setup, Stopping
 from tokenkiln.engines.discovery import find_servers
 from tokenkiln.engines.http import Client, Passing, Refused
 from tokenkiln.inference.forest import lexical_order
-from tokenkiln.inference.requests import Request, Scores
+from tokenkiln.inference.requests import Draws, Request, Scores
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import warn
@@ -152,14 +152,22 @@ class VllmEngine(Engine):
         return wait
 
     def generate(
-        self, prompts: Sequence[np.ndarray], stopping: Stopping, vocab_size: int | None = None
+        self,
+        prompts: Sequence[np.ndarray],
+        stopping: Stopping,
+        vocab_size: int | None = None,
+        draws: Draws | None = None,
     ) -> Iterator[tuple[int, list[int]]]:
-        groups = list(self._prompt_groups(prompts, stopping))
+        # A request has one seed, so each sample is one. The server's prefix cache computes their prompt once.
+        groups = [[i] for i in lexical_order(prompts)] if draws else list(self._prompt_groups(prompts, stopping))
         running: deque[tuple[list[list[int]], Future[list[list[list[int]]]]]] = deque()
         while groups or running:
             while groups and len(running) < 3:  # later rounds keep the servers busy while one waits for its slowest
                 batch, groups = groups[: self._at_once], groups[self._at_once :]
-                jobs = [partial(self._generate_on, [prompts[i] for i in group], stopping) for group in batch]
+                jobs = [
+                    partial(self._generate_on, [prompts[i] for i in group], stopping, draws and draws.of(group))
+                    for group in batch
+                ]
                 running.append((batch, self._client.submit(self._pool.run(jobs))))
             batch, future = running.popleft()
             for group, generated in zip(batch, future.result(), strict=True):
@@ -178,8 +186,10 @@ class VllmEngine(Engine):
         for indices in by_room.values():
             yield from (indices[start : start + size] for start in range(0, len(indices), size))
 
-    async def _generate_on(self, prompts: list[np.ndarray], stopping: Stopping, server: pool.Server) -> list[list[int]]:
-        body = {
+    async def _generate_on(
+        self, prompts: list[np.ndarray], stopping: Stopping, draws: Draws | None, server: pool.Server
+    ) -> list[list[int]]:
+        body: dict[str, object] = {
             **_GREEDY,
             "prompt": [prompt.tolist() for prompt in prompts],
             "max_tokens": self._room(prompts[0], stopping),
@@ -189,6 +199,9 @@ class VllmEngine(Engine):
             "skip_special_tokens": False,
             "return_token_ids": True,
         }
+        if draws:
+            body |= {"temperature": draws.temperature, "top_p": draws.top_p, "top_k": draws.top_k or 0, "min_p": 0}
+            body["seed"] = draws.seeds[0]
         return await self._complete(server, body, partial(replies.read_tokens, count=len(prompts)))
 
     def _cut(self, tokens: list[int], stopping: Stopping, vocab_size: int) -> list[int]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tokenkiln.evaluation.folding import fold_texts
+from tokenkiln.util.hashing import scramble
 
 LONG_RUN, SHORT_RUN, _LONGEST_RUN = 13, 6, 64  # in words
 INDEX = np.dtype([("anchor", "<u8"), ("hash", "<u8"), ("words", "<i8"), ("item", "<i8")])
@@ -30,13 +31,6 @@ def _powers_up_to(n: int) -> np.ndarray:
         bases = np.array([[_BASE], [pow(_BASE, -1, 2**64)]], np.uint64)
         _powers = np.repeat(bases, n + n // 4 + 1, axis=1).cumprod(axis=1)
     return _powers
-
-
-def scramble(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser: equal in, equal out, and otherwise as good as random."""
-    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> 31)
 
 
 class Words:

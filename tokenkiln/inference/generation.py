@@ -1,9 +1,9 @@
-"""Greedy generation. Shared prefixes are computed once, finished rows retire, and waiting ones take their place."""
+"""Generation. Shared prefixes are computed once, finished rows retire, and waiting ones take their place."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 import torch
@@ -14,7 +14,8 @@ from tokenkiln.inference.budget import Budget
 from tokenkiln.inference.devices import upload
 from tokenkiln.inference.forest import Forest, batches, lexical_order, shared_length
 from tokenkiln.inference.model import LanguageModel
-from tokenkiln.inference.requests import NOT_FINITE
+from tokenkiln.inference.requests import NOT_FINITE, Draws
+from tokenkiln.inference.sampler import sample
 from tokenkiln.inference.slots import Slots
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.sampling import equal_lengths
@@ -38,7 +39,10 @@ class Generator:
         finished: Finished,
         budget: Budget | None = None,
         vocab_size: int | None = None,
+        draws: Draws | None = None,
     ) -> None:
+        """Greedy without `draws`. For several samples of a prompt, give it several times: it is computed once."""
+        self._draws = draws
         self._model, self._max_new, self._finished, self._vocab_size = model, max_new_tokens, finished, vocab_size
         self._budget = budget or Budget(model)
 
@@ -60,20 +64,23 @@ class Generator:
             yield from self._continuous(prompts, prefix, group)
         rest, lengths = [i for i in order if not fast[i]], [len(prompt) for prompt in prompts]
         for batch in equal_lengths(lengths, rest, lambda n: max(1, self._budget.tokens // (n + self._max_new))):
-            yield from zip(batch, self._with_transformers(np.stack([prompts[i] for i in batch])), strict=True)
+            yield from zip(batch, self._with_transformers(np.stack([prompts[i] for i in batch]), batch), strict=True)
 
     def _room(self, prompt: np.ndarray) -> int:
         return min(self._max_new, self._model.context - len(prompt) + 1)
 
-    def _pick(self, hidden: Tensor) -> list[int]:
-        return self._usable(self._model.head(hidden)).argmax(1).tolist()
+    def _pick(self, hidden: Tensor, rows: list[_Row]) -> None:
+        steps = [len(row.tokens) for row in rows]
+        tokens = self._choose(self._model.head(hidden), [row.index for row in rows], steps)
+        for row, token in zip(rows, tokens.tolist(), strict=True):
+            row.tokens.append(token)
 
-    def _usable(self, logits: Tensor) -> Tensor:
+    def _choose(self, logits: Tensor, indices: list[int], steps: list[int]) -> Tensor:
         if self._vocab_size:
             logits[:, self._vocab_size :] = -torch.inf
         if not logits.amax(1).isfinite().all():
             raise KilnError(NOT_FINITE)
-        return logits
+        return sample(logits, self._draws.of(indices), np.array(steps)) if self._draws else logits.argmax(1)
 
     def _prefill(
         self, sequences: list[np.ndarray], past: KeysValues | None
@@ -100,20 +107,21 @@ class Generator:
         while waiting or live:
             free = capacity - len(live)
             # Admitting rows costs a pass of its own, so wait until a few slots are free.
-            if waiting and free >= min(len(waiting), max(1, capacity // 8)):
-                admitted = [waiting.popleft() for _ in range(min(free, len(waiting)))]
+            enough = waiting and free >= min(len(waiting), max(1, capacity // 8))
+            if admitted := _next_prompts(waiting, suffixes, free, may_split=not live) if enough else []:
                 for batch in batches(suffixes, admitted, self._budget.tokens):
                     paths, hidden, recorded = self._prefill([suffixes[i] for i in batch], past)
                     slots.admit(len(live), recorded, paths)
-                    firsts = self._pick(hidden[upload(np.array([path[-1] for path in paths]), hidden.device)])
-                    live += [_Row(i, len(suffixes[i]), [token]) for i, token in zip(batch, firsts, strict=True)]
+                    rows = [_Row(i, len(suffixes[i]), []) for i in batch]
+                    self._pick(hidden[upload(np.array([path[-1] for path in paths]), hidden.device)], rows)
+                    live += rows
             else:
                 stored = np.array([row.stored for row in live])
                 slots.begin_step(stored)
                 hidden = self._model.hidden(np.array([row.tokens[-1] for row in live]), prefix + stored, slots)
-                for row, token in zip(live, self._pick(hidden), strict=True):
+                self._pick(hidden, live)
+                for row in live:
                     row.stored += 1
-                    row.tokens.append(token)
             for slot in reversed(range(len(live))):
                 row = live[slot]
                 if len(row.tokens) >= self._room(prompts[row.index]) or self._finished(row.tokens):
@@ -123,7 +131,7 @@ class Generator:
                         slots.move(len(live), slot, last.stored)
                         live[slot] = last
 
-    def _with_transformers(self, batch: np.ndarray) -> list[list[int]]:
+    def _with_transformers(self, batch: np.ndarray, indices: list[int]) -> list[list[int]]:
         """Off the forest route. Prompts of one length need no padding, which not every model ignores."""
         from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
@@ -136,6 +144,10 @@ class Generator:
                     ended[row] = tokens
             return torch.tensor([row in ended for row in range(len(ids))], device=ids.device)
 
+        def force(ids: Tensor, logits: Tensor) -> Tensor:
+            tokens = self._choose(logits, indices, [ids.shape[1] - start] * len(indices))
+            return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
+
         # Keys computed below the rope's switch do not hold past it, so generation starts again from there.
         end, switch = start + self._room(batch[0]), self._model.rope_switch + 1
         ids = upload(batch.astype(np.int64), self._model.device)
@@ -146,12 +158,21 @@ class Generator:
                 ids = model.generate(
                     ids,
                     attention_mask=torch.ones_like(ids),
-                    logits_processor=LogitsProcessorList([lambda _, logits: self._usable(logits)]),
+                    logits_processor=LogitsProcessorList([force]),
                     stopping_criteria=StoppingCriteriaList([stop]),
                 )
         finally:
             model.generation_config = usual
         return [ended.get(row, tokens) for row, tokens in enumerate(ids[:, start:].tolist())]
+
+
+def _next_prompts(waiting: deque[int], prompts: Sequence[np.ndarray], free: int, may_split: bool) -> list[int]:
+    """Up to `free` rows. The samples of one prompt go in together if they can, so that it is computed once."""
+    first = list(islice(waiting, free + 1))
+    count = min(free, len(first))
+    while 0 < count < len(first) and np.array_equal(prompts[first[count - 1]], prompts[first[count]]):
+        count -= 1
+    return [waiting.popleft() for _ in range(count or (free if may_split else 0))]
 
 
 def _prefix_groups(prompts: Sequence[np.ndarray], order: list[int]) -> Iterator[tuple[int, list[int]]]:
@@ -168,7 +189,7 @@ def _prefix_groups(prompts: Sequence[np.ndarray], order: list[int]) -> Iterator[
     runs = [order[start:end] for start, end in pairwise([0, *cuts, len(order)])]
     rest = []
     for run in runs:
-        if len(run) >= _OWN_GROUP_ROWS:
+        if len({prompts[i].tobytes() for i in run}) >= _OWN_GROUP_ROWS:
             yield common(run), run
         else:
             rest += run

@@ -1,6 +1,7 @@
 """What scoring takes and gives, whichever engine does it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,3 +22,16 @@ class Scores:
     logprobs: np.ndarray  # [rows, k], at the temperature
     logsumexp: np.ndarray | None  # of the logits over the temperature. A server does not give it
     actual: np.ndarray  # the log-probability of the token that is there, at temperature 1
+
+
+@dataclass(frozen=True)
+class Draws:
+    """How to sample. As in transformers, the temperature acts first, then `top_k`, then `top_p`."""
+
+    temperature: float
+    top_p: float
+    top_k: int | None
+    seeds: Sequence[int]  # one for each prompt, below 2**63. It alone decides that prompt's random numbers
+
+    def of(self, chosen: Iterable[int]) -> "Draws":
+        return replace(self, seeds=[self.seeds[i] for i in chosen])

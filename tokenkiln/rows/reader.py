@@ -50,7 +50,9 @@ class ReadRow:
 
 def read_rows(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[ReadRow]:
     origin, count = plan.origin, 0
-    unseen, columns = dict(plan.renamed), dict[str, None]()
+    # Columns that no row has had so far, each with the setting that names it.
+    unseen = dict.fromkeys(plan.in_where, "where") | {name: f"fields.{key}" for key, name in plan.renamed.items()}
+    columns: dict[str, None] = {}
     with hub_errors(origin.key, origin.repo) if origin.repo else nullcontext():
         for name, rows in _files(plan, site, for_training):
             before = count
@@ -61,7 +63,7 @@ def read_rows(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[ReadRo
                         count += 1
                         if unseen and not read.row.keys() <= columns.keys():
                             columns |= dict.fromkeys(read.row)
-                            unseen = {field: name for field, name in unseen.items() if not find_column(read.row, name)}
+                            unseen = {name: key for name, key in unseen.items() if not find_column(read.row, name)}
                         if count == plan.reading.limit:
                             break
             except UnicodeError:
@@ -77,9 +79,9 @@ def read_rows(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[ReadRo
     if count == 0:
         raise KilnError(f"{origin.key}: there are no rows in {origin.repo or ', '.join(origin.files)}.")
     if unseen:
-        field, column = next(iter(unseen.items()))
+        column, setting = next(iter(unseen.items()))
         hint = quoted(nearest(column, columns), "")
-        raise KilnError(f'{origin.key}.fields.{field}: no row has a column "{column}". {hint}')
+        raise KilnError(f'{origin.key}.{setting}: no row has a column "{column}". {hint}')
 
 
 def _files(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[tuple[str, Generator[Located, None, None]]]:

@@ -12,12 +12,12 @@ from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.tasks import TaskItem, TaskItems
 from tokenkiln.config.plans import EvaluatePlan
 from tokenkiln.evaluation.scorers import SCORERS
-from tokenkiln.evaluation.scorers.base import Scorer
+from tokenkiln.evaluation.scorers.base import Scorer, Unscorable
 from tokenkiln.evaluation.statistics import accuracy
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.files import to_json
 from tokenkiln.util.terminal import say
-from tokenkiln.util.text import one_line
+from tokenkiln.util.text import one_line, quoted
 
 
 def evaluate(plan: EvaluatePlan, site: Site) -> None:
@@ -62,7 +62,10 @@ def _score(scorer: Scorer, item: TaskItem, prediction: Prediction, plan: Evaluat
     if prediction.ended == "too_long":
         scored = ScoredItem.of(item, "", correct=False)
     else:
-        scored = scorer.score(item, prediction, plan.scoring)
+        try:
+            scored = scorer.score(item, prediction, plan.scoring)
+        except Unscorable as error:
+            raise KilnError(f"tasks.{plan.task}: item {quoted(item.id)}: {error}. Mend it, or change score.") from None
     if len(item.answers) > 1:
         scored.answers = item.answers
     scored.ended, scored.numbers, scored.groups = prediction.ended, prediction.numbers, item.groups

@@ -5,19 +5,31 @@ has no plan: it writes the others' plans.
 """
 
 import pkgutil
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config import plans
+from tokenkiln.util.errors import KilnError
 from tokenkiln.util.text import withholding
 
 
 @contextmanager
 def running(address: str, plan: object, site: Site) -> Iterator[None]:
-    with site.lock(address), withholding(getattr(plan, "private", False)):
-        yield
+    private = getattr(plan, "private", False)
+    with site.lock(address), withholding(private):
+        try:
+            yield
+        except Exception as error:
+            if not private or isinstance(error, KilnError) or (isinstance(error, OSError) and error.errno):
+                raise
+            # Its text may quote a prompt, as when a user's generator fails to look one up.
+            frames = "".join(traceback.format_tb(error.__traceback__)[-3:])
+            raise KilnError(
+                f"{address}: {type(error).__name__}, whose text is withheld because the task is private.\n{frames}"
+            ) from None
 
 
 @dataclass(frozen=True)
@@ -59,6 +71,7 @@ class Stage:
 _TABLE = [
     Stage("tokenizer", plans.TokenizerPlan, "tokenizer:save_tokenizer", "tokenizer"),
     Stage("download", plans.DownloadPlan, "download:download", "raw", ("source",)),
+    Stage("generate", plans.GeneratePlan, "generate.run:generate", "generated", ("source",)),
     Stage("format", plans.FormatPlan, "format.run:format_source", "formatted", ("source",)),
     Stage("task", plans.TaskPlan, "task.run:prepare_task", "tasks", ("task",)),
     Stage("pack", plans.PackPlan, "pack.run:pack", "packed"),

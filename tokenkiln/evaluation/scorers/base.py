@@ -1,5 +1,6 @@
 """What a scorer is."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,6 +9,21 @@ from tokenkiln.artifacts.results import ScoredItem
 from tokenkiln.artifacts.tasks import TaskItem
 from tokenkiln.config.plans import RequestKind
 from tokenkiln.config.schema import Scoring
+
+
+class Unscorable(Exception):
+    """The gold answer does not fit the scorer."""
+
+
+def extracted(text: str, settings: Scoring) -> str | None:
+    """The part that `extract` picks, or all of it without that setting."""
+    if not settings.extract:
+        return text
+    matches = list(re.finditer(settings.extract, text))
+    if not matches:
+        return None
+    match = matches[0 if settings.extract_match == "first" else -1]
+    return next(filter(None, match.groups()), match[0])
 
 
 def _no_more_metrics(scored: list[ScoredItem]) -> dict[str, float]:

@@ -7,7 +7,7 @@ from tokenkiln.artifacts.predictions import Prediction
 from tokenkiln.artifacts.results import ScoredItem
 from tokenkiln.artifacts.tasks import TaskItem
 from tokenkiln.config.schema import Scoring
-from tokenkiln.evaluation.scorers.base import Scorer
+from tokenkiln.evaluation.scorers.base import Scorer, extracted
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
@@ -20,14 +20,6 @@ def _normalize(text: str, settings: Scoring) -> str:
     return (text.translate(_NO_PUNCTUATION) if settings.ignore_punctuation else text).strip()
 
 
-def _extract(text: str, pattern: str, which: str) -> str | None:
-    matches = list(re.finditer(pattern, text))
-    if not matches:
-        return None
-    match = matches[0 if which == "first" else -1]
-    return next(filter(None, match.groups()), match[0])
-
-
 def _matches(found: str, answers: list[str], settings: Scoring) -> bool:
     if found in answers:
         return True
@@ -38,7 +30,7 @@ def _matches(found: str, answers: list[str], settings: Scoring) -> bool:
 
 def _score(item: TaskItem, prediction: Prediction, settings: Scoring) -> ScoredItem:
     text = (prediction.text or "").strip()
-    found = _extract(text, settings.extract, settings.extract_match) if settings.extract else text
+    found = extracted(text, settings)
     scored = ScoredItem.of(item, text, correct=found is not None and _matches(found, item.answers, settings))
     if settings.extract:
         scored.extracted = found

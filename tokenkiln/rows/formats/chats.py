@@ -27,7 +27,9 @@ def _with_chosen(row: Fields, messages: list[Message], chosen: list[Message]) ->
 
 
 def _format(name: str) -> RowFormat:
-    return RowFormat((name, "chosen", "prompt"), ((name,), ("chosen",)), lambda row: _convert(row, name))
+    return RowFormat(
+        (name, "chosen", "prompt"), ((name,), ("chosen",)), lambda row: _convert(row, name), answer_fields=()
+    )
 
 
 MESSAGES, SHAREGPT = _format("messages"), _format("conversations")

@@ -36,6 +36,8 @@ def _convert(row: Fields) -> Iterator[Sample]:
         prompts, responses = [row.get("question")], [_first_answer(row.get("answers"), row.unread)]
     else:
         prompts, responses = _listed(row.get("prompts")), _listed(row.get("responses"))
+    if row.open_answer and responses in ([None], [""], []):
+        responses = [None] * len(prompts)
     if len(prompts) != len(responses):
         raise DroppedRow("unequal numbers of prompts and responses", f"{len(prompts)} and {len(responses)}")
     if not prompts:
@@ -43,7 +45,7 @@ def _convert(row: Fields) -> Iterator[Sample]:
     for prompt, response in zip(prompts, responses, strict=True):
         try:
             asked = f"{context}\n\n{text_of(prompt, 'prompt')}"
-            yield Chat(exchange(asked, "", text_of(response, "response")), group=context)
+            yield Chat(exchange(asked, "", text_of(response, "response", not row.open_answer)), group=context)
         except DroppedRow as dropped:
             yield dropped
 
@@ -52,4 +54,5 @@ FORMAT = RowFormat(
     ("context", "prompts", "responses", "question", "answers"),
     (("context", "prompts", "responses"), ("context", "question", "answers")),
     _convert,
+    answer_fields=("responses", "answers"),
 )

@@ -39,15 +39,15 @@ class _Layout:
 
 
 class Converter:
-    def __init__(self, options: Formatting) -> None:
-        self._options, self._format = options, FORMATS[options.format]
+    def __init__(self, options: Formatting, open_answer: bool = False) -> None:
+        self._options, self._format, self._open_answer = options, FORMATS[options.format], open_answer
         self._ignored = {fold(name) for name in options.ignore_columns}
         self._layouts: dict[tuple[str, ...], _Layout] = {}
 
     def __call__(self, row: Row) -> tuple[list[Sample], set[str]]:
         """The row's samples, and the names of its columns and keys that none of them uses."""
         layout = self._layouts.get(tuple(row)) or self._lay_out(tuple(row))
-        fields, samples = Fields(row, layout.fields, self._options), []
+        fields, samples = Fields(row, layout.fields, self._options, self._open_answer), []
         try:
             for sample in self._samples(row, fields, layout):
                 samples.append(sample)

@@ -45,7 +45,7 @@ def as_messages(row: Fields, name: str, role: str) -> list[Message]:
     """A field that is a list of messages, or else the text of one message with this role."""
     value = row.get(name)
     if not _holds_messages(value, name):
-        return [{"role": role, "content": text_of(value, name)}]
+        return [{"role": role, "content": text_of(value, name, needed=role != "assistant" or not row.open_answer)}]
     entries = value if isinstance(value, list) else objects(value, name)
     if not any(isinstance(entry, dict) and not entry.keys().isdisjoint(spellings.ROLE) for entry in entries):
         raise DroppedRow(MALFORMED, f"{name} is a list or an object, but neither text nor messages")
@@ -77,9 +77,8 @@ def _history(row: Fields) -> list[Message]:
 
 def _alpaca(row: Fields) -> list[Chat]:
     given = row.text("input", needed=False)
-    return [
-        Chat(_history(row) + exchange(row.text("instruction", needed=not given.strip()), given, row.text("output")))
-    ]
+    instruction, answer = row.text("instruction", needed=not given.strip()), row.text("output", not row.open_answer)
+    return [Chat(_history(row) + exchange(instruction, given, answer))]
 
 
 def _prompt_answer(row: Fields) -> list[Chat]:
@@ -87,5 +86,9 @@ def _prompt_answer(row: Fields) -> list[Chat]:
     return [Chat(_history(row) + answered(row, prompt, answer))]
 
 
-ALPACA = RowFormat(("instruction", "input", "output", "history"), (("instruction", "output"),), _alpaca)
-PROMPT_ANSWER = RowFormat(("prompt", "answer", "history"), (("prompt", "answer"),), _prompt_answer)
+ALPACA = RowFormat(
+    ("instruction", "input", "output", "history"), (("instruction", "output"),), _alpaca, answer_fields=("output",)
+)
+PROMPT_ANSWER = RowFormat(
+    ("prompt", "answer", "history"), (("prompt", "answer"),), _prompt_answer, answer_fields=("answer",)
+)

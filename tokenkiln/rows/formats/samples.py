@@ -49,11 +49,12 @@ Sample = Chat | Document | Passage | DroppedRow
 class Fields:
     """A row, read by a format's own field names. A column that the format never asks for is reported as unread."""
 
-    __slots__ = ("_columns", "_row", "options", "taken", "unread")
+    __slots__ = ("_columns", "_row", "open_answer", "options", "taken", "unread")
 
-    def __init__(self, row: Row, columns: Mapping[str, list[str]], options: Formatting) -> None:
+    def __init__(self, row: Row, columns: Mapping[str, list[str]], options: Formatting, open_answer: bool) -> None:
         """`columns` has those of the row's columns that can stand for each field."""
         self._row, self._columns, self.options = row, columns, options
+        self.open_answer = open_answer  # a model will write it, so the row needs none
         self.taken: set[str] = set()
         self.unread: set[str] = set()  # keys inside the columns that were taken
 
@@ -83,14 +84,17 @@ class RowFormat:
     required: tuple[tuple[str, ...], ...]  # a row must have every field of one of these
     convert: Callable[[Fields], Iterable[Sample]]
     makes_chats: bool = True  # then a row may have the fields in `CHAT_FIELDS` too
+    answer_fields: tuple[str, ...] | None = None  # that `generate` makes optional. None if it has no prompts for that
 
     @property
     def all_fields(self) -> tuple[str, ...]:
         return (*self.fields, *CHAT_FIELDS) if self.makes_chats else self.fields
 
-    def required_columns(self, renamed: Mapping[str, str]) -> list[list[str]]:
+    def required_columns(self, renamed: Mapping[str, str], open_answer: bool = False) -> list[list[str]]:
         """Each set of columns that is enough, the usual one first."""
-        options = (product(*(column_names(name, renamed) for name in fields)) for fields in self.required)
+        optional = (self.answer_fields or ()) if open_answer else ()
+        required = [[name for name in fields if name not in optional] for fields in self.required]
+        options = (product(*(column_names(name, renamed) for name in fields)) for fields in required)
         return [list(columns) for option in options for columns in option]
 
 

@@ -31,6 +31,11 @@ def check(params: schema.Params) -> None:
     for name, teacher in params.teachers.items():
         _one_origin(f"teachers.{name}", teacher, "repo", "path")
         _serving(f"teachers.{name}", teacher)
+        if teacher.engine == "openai":
+            raise KilnError(
+                f"teachers.{name}.engine: such a server gives no log-probabilities for given text. Use vllm or "
+                "transformers, or let it write answers with a source's generate."
+            )
         if teacher.engine == "vllm" and teacher.temperature != 1:
             raise KilnError(
                 f"teachers.{name}.temperature: vLLM gives a prompt's log-probabilities at temperature 1 only, and its "
@@ -52,7 +57,46 @@ def check(params: schema.Params) -> None:
 
 def _serving(key: str, entry: schema.Serving) -> None:
     if entry.served_as and entry.engine == "transformers":
-        raise KilnError(f"{key}.served_as: applies only with engine: vllm.")
+        raise KilnError(f"{key}.served_as: applies only with engine: vllm or openai.")
+
+
+def _sampling(key: str, entry: schema.Sampling, count: int, stop: list[str]) -> None:
+    if "" in stop:
+        raise KilnError(f"{key}.stop: an empty string would end every answer at once. Write [] for none.")
+    if entry.temperature == 0 and count > 1:
+        raise KilnError(f"{key}.temperature: at 0, all {count} samples would be the same. Raise it, or take one.")
+    if entry.temperature is None and count == 1 and (entry.top_p < 1 or entry.top_k):
+        raise KilnError(f"{key}.temperature: one sample is greedy unless this is set, so top_p and top_k do nothing.")
+
+
+def _scoring(key: str, scoring: schema.Scoring) -> None:
+    for option, pattern in [("extract", scoring.extract or ""), *(("ignore", pattern) for pattern in scoring.ignore)]:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise KilnError(f"{key}.{option}: {pattern!r} is not a regular expression: {error}.") from None
+
+
+def _generate(key: str, source: schema.Source, kind: str) -> None:
+    if not (entry := source.generate):
+        if source.check:
+            raise KilnError(f"{key}.check: applies only with generate. To filter a source's own rows, use where.")
+        return
+    if FORMATS[kind].answer_fields is None:
+        raise KilnError(f"{key}.generate: format {kind} has no prompts to answer. Use prompt_answer, with fields.")
+    _one_origin(f"{key}.generate", entry, "repo", "path", required=not (entry.engine == "openai" and entry.served_as))
+    _serving(f"{key}.generate", entry)
+    _sampling(f"{key}.generate", entry, entry.n, entry.stop)
+    if entry.engine == "openai" and entry.mode not in ("auto", "chat"):
+        raise KilnError(f"{key}.generate.mode: with engine openai, the server applies its own chat template.")
+    if check := source.check:
+        _scoring(f"{key}.check", check)
+        if check.score:
+            choose(f"{key}.check.score", check.score, [name for name in SCORERS if SCORERS[name].request == "generate"])
+        elif project(schema.Scoring, check) != project(schema.Scoring, schema.Check()):
+            raise KilnError(f"{key}.check.score: set it, such as to exact_match, for the other scoring keys to apply.")
+        if check.args and not check._target_:
+            raise KilnError(f"{key}.check.args: applies only with _target_.")
 
 
 def _refers(key: str, name: str, group: Collection[str]) -> None:
@@ -115,6 +159,9 @@ def _source(key: str, source: schema.Source) -> None:
         raise KilnError(f"{key}.split_turns: applies only where the assistant's turns are trained.")
     if source.weight is not None and source.tokens is not None:
         raise KilnError(f"{key}: set weight or tokens, not both.")
+    if source.use == "val" and (source.weight is not None or source.tokens is not None):
+        raise KilnError(f"{key}.use: a validation set is used once as it is, so it takes no weight or tokens.")
+    _generate(key, source, name)
     defaults = dataclasses.asdict(schema.Continuation())
     given = dataclasses.asdict(project(schema.Continuation, source))
     changed = [option for option in defaults if given[option] != defaults[option]]
@@ -130,18 +177,15 @@ def _task(key: str, task: schema.Task) -> None:
     if task.fewshot_from:
         _rows(f"{key}.fewshot_from", task.fewshot_from)
     choose(f"{key}.score", task.score, SCORERS)
-    if "" in task.stop:
-        raise KilnError(f"{key}.stop: an empty string would end every answer at once. Write [] for none.")
-    for option, pattern in [("extract", task.extract or ""), *(("ignore", pattern) for pattern in task.ignore)]:
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise KilnError(f"{key}.{option}: {pattern!r} is not a regular expression: {error}.") from None
+    _sampling(key, schema.Sampling(), 1, task.stop)
+    _scoring(key, task)
 
 
 def _model(key: str, model: schema.Model, tasks: dict[str, schema.Task]) -> None:
     _one_origin(key, model, "repo", "path", required=not (model.generator and model.tokenizer))
     _serving(key, model)
+    if model.engine == "openai":
+        raise KilnError(f"{key}.engine: openai can write a source's answers. To evaluate, use vllm or transformers.")
     if model.generator and model.engine != "transformers":
         raise KilnError(f"{key}: set generator or engine, not both.")
     if model.tokenizer:

@@ -8,15 +8,17 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from tokenkiln.artifacts.dvc_records import locked_outputs
 from tokenkiln.artifacts.dvc_store import DvcStore, is_intact, open_store
 from tokenkiln.artifacts.earlier import COSTLY, retired_folder
 from tokenkiln.artifacts.folder import refuse_links
-from tokenkiln.artifacts.ownership import MANIFEST, first_link, named_files, other_files, remove_artifact
+from tokenkiln.artifacts.ownership import MANIFEST, edited_files, first_link, named_files, other_files, remove_artifact
 from tokenkiln.artifacts.site import Site
-from tokenkiln.config.plans import Plan
+from tokenkiln.config.plans import Plan, plan_path
 from tokenkiln.stages.table import STAGES, stage_of
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.files import file_sha256, write_atomic
+from tokenkiln.util.terminal import warn
 
 _SHOWN = 5
 _PLAN_START = b'{\n "code": '
@@ -25,8 +27,8 @@ _PLAN_START = b'{\n "code": '
 class Folders:
     def __init__(self, site: Site, plans: Iterable[Plan], inputs: dict[Path, str]) -> None:
         """`inputs` has each local file that a stage reads, with its key in params.yaml."""
-        self._site, self._inputs = site, inputs
-        self._wanted = [stage_of(plan).output(plan) for plan in plans]
+        self._site, self._inputs, self._plans = site, inputs, list(plans)
+        self._wanted = [stage_of(plan).output(plan) for plan in self._plans]
 
     @cached_property
     def _store(self) -> DvcStore | None:
@@ -60,8 +62,9 @@ class Folders:
                 )
 
     def refuse_other_files(self) -> None:
-        site = self._site
-        for folder in (site.data.joinpath(*parts) for parts in self._wanted):
+        site, found = self._site, []
+        for plan, parts in zip(self._plans, self._wanted, strict=True):
+            folder = site.data.joinpath(*parts)
             refuse_links(site, folder)
             shown = folder.relative_to(site.root)
             if folder.is_file():
@@ -72,10 +75,20 @@ class Folders:
                 others = [name for name in others if name not in locked]
             if others:
                 more = f" and {len(others) - _SHOWN:,} more" if len(others) > _SHOWN else ""
-                raise KilnError(
-                    f"{shown} holds {', '.join(others[:_SHOWN])}{more}, which no stage wrote. The pipeline clears that "
-                    "folder, so move what you want to keep out of it, and delete the rest."
-                )
+                found.append(f"{shown} holds {', '.join(others[:_SHOWN])}{more}, which no stage wrote.")
+            elif self._is_a_copy(plan, folder):
+                found.append(f"{shown} is a copy, which no stage wrote under that name.")
+        if found:
+            advice = "The pipeline clears such a folder, so move what you want to keep out of it, and delete the rest."
+            raise KilnError("\n".join([*found, advice]))
+
+    def _is_a_copy(self, plan: Plan, folder: Path) -> bool:
+        """Whether a name that is new to params.yaml has a finished output already, such as a backup."""
+        stage, root = stage_of(plan), self._site.root
+        is_new = (root / "data/plans").exists() and not (root / plan_path(stage.name, stage.run_name(plan))).exists()
+        if not (is_new and named_files(folder)) or self._site.receipt(folder).exists():
+            return False
+        return not any((root / path).is_relative_to(folder) for path in locked_outputs(root))
 
     def write_plans(self, files: dict[str, bytes]) -> None:
         root = self._site.root
@@ -114,6 +127,10 @@ class Folders:
         elif written_here:
             in_cache = False
         else:
+            return
+        if edited := edited_files(folder):
+            shown = folder.relative_to(self._site.root)
+            warn(f"{shown} is no longer used. It stays, since {edited[0]} was changed there: move or delete it.")
             return
         if kind in COSTLY and not in_cache and not other_files(folder):
             kept = retired_folder(self._site, kind)

@@ -1,5 +1,6 @@
 """pins.json: the commit of each Hub name and the hashes of each local path."""
 
+import glob
 import json
 import os
 import re
@@ -85,9 +86,12 @@ class Pins:
                 self._files[name] = {file.relative_to(folder).as_posix(): self._hashes.sha256(file) for file in files}
                 return self._files[name]
         self.inputs[(self._root / given).absolute() / "*"] = key  # a stage may be about to write it
-        if name in self._saved_files:
-            return self._saved_files[name]
         target = self._root / given
+        if name in self._saved_files:
+            if not glob.has_magic(given):  # only its pinned files tell whether an absent path is a file or a folder
+                was_a_file = list(self._saved_files[name]) == [target.name]
+                self.locations[key] = str((target.parent if was_a_file else target).absolute())
+            return self._saved_files[name]
         siblings = [other.name for other in target.parent.glob("*")][:1000]
         problem = "holds no file that can be used." if target.is_dir() else "does not exist."
         if "${" in path:

@@ -9,6 +9,7 @@ from tokenkiln.config import plans, schema
 from tokenkiln.config.schema import project
 from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.rows import synthetic
+from tokenkiln.rows.choosing import Chooser
 from tokenkiln.rows.formats import FORMATS
 from tokenkiln.rows.listing import list_files
 from tokenkiln.rows.templates import required_columns
@@ -51,7 +52,12 @@ class Planner:
         yield from self._models()
         yield from self._students()
         yield plans.ReportPlan(
-            list(params.sources), list(params.teachers), list(params.tasks), list(params.models), list(params.students)
+            list(params.sources),
+            list(params.teachers),
+            list(params.tasks),
+            list(params.models),
+            list(params.students),
+            [name for name, source in params.sources.items() if source.generate],
         )
 
     def _rows(self, key: str, rows: schema.Rows, columns: list[list[str]], renamed: dict[str, str]) -> plans.RowsPlan:
@@ -67,7 +73,7 @@ class Planner:
             template = self.pins.pin(f"{key}.chat_template", schema.Origin(path=spec.chat_template), "model", lister)
         return plans.TokenizerPlan(origin, project(schema.TokenizerOptions, spec), template)
 
-    def _model(self, key: str, entry: schema.Teacher | schema.Model | schema.Student) -> plans.ModelPlan:
+    def _model(self, key: str, entry: schema.Weights | schema.Student) -> plans.ModelPlan:
         served = isinstance(entry, schema.Serving) and entry.engine != "transformers"
         patterns = (*_MODEL_FILES, "*.py", "*.json") if entry.trust_remote_code else _MODEL_FILES
         origin = self.pins.pin(key, entry, "model", model_files(patterns, needs_weights=not served), "weights")
@@ -89,14 +95,33 @@ class Planner:
 
     def _sources(self) -> Iterator[plans.Plan]:
         for name, source in self.params.sources.items():
-            kind = choose("format", source.format, FORMATS)
-            columns = FORMATS[kind].required_columns(source.fields)
-            yield plans.DownloadPlan(name, self._rows(f"sources.{name}", source, columns, source.fields))
+            key, kind = f"sources.{name}", choose("format", source.format, FORMATS)
+            columns = FORMATS[kind].required_columns(source.fields, open_answer=bool(source.generate))
+            choosing = project(schema.Choosing, source)
+            rows = self._rows(key, source, columns, source.fields)
+            yield plans.DownloadPlan(name, dataclasses.replace(rows, in_where=Chooser(key, choosing).columns))
             formatting = dataclasses.replace(project(schema.Formatting, source), format=kind)
             if source.synthetic:
                 formatting = dataclasses.replace(formatting, ignore_columns=list(synthetic.DESCRIBING_COLUMNS))
+            writer = self._writer(f"{key}.generate", source.generate, formatting, choosing) if source.generate else None
+            yield plans.GeneratePlan(name, writer)
+            check = (source.check or schema.Check()) if writer else None
+            code = self._code_of(dataclasses.asdict(check)) if check and check._target_ else None
             template = _with_args(self.template, source.template_args)
-            yield plans.FormatPlan(name, formatting, template, self.params.format)
+            yield plans.FormatPlan(name, formatting, template, self.params.format, choosing, check, code)
+
+    def _writer(
+        self, key: str, entry: schema.Generate, formatting: schema.Formatting, choosing: schema.Choosing
+    ) -> plans.WriterPlan:
+        model = self._model(key, entry)
+        tokenizer = None if entry.engine == "openai" else self._own_tokenizer(model) or self.tokenizer
+        prompting = schema.Formatting(
+            format=formatting.format,
+            fields=formatting.fields,
+            ignore_columns=formatting.ignore_columns,
+            system=formatting.system,
+        )
+        return plans.WriterPlan(model, tokenizer, project(schema.Writing, entry), prompting, choosing)
 
     def _tasks(self) -> Iterator[plans.Plan]:
         for name, task in self.params.tasks.items():

@@ -16,6 +16,7 @@ from tokenkiln.stages.configure.folders import Folders
 from tokenkiln.stages.configure.pins import Pins
 from tokenkiln.stages.configure.planning import Planner
 from tokenkiln.stages.configure.private import keep_private_files_from_git, refuse_shared_private_rows
+from tokenkiln.stages.configure.release import require_stages
 from tokenkiln.stages.table import stage_of
 from tokenkiln.util.files import HashCache, to_json
 from tokenkiln.util.terminal import say
@@ -47,6 +48,7 @@ def resolve(root: Path, overrides: Sequence[str] = ()) -> Resolved:
     """Check the settings and plan every stage, changing nothing that DVC or git tracks."""
     params = load_params(root, overrides)
     check(params)
+    require_stages(root, params)
     with_environment(params.runtime)
     hashes = HashCache(Site(root).work / "hashes.json")
     pins = Pins(root, hashes)

@@ -10,16 +10,23 @@ from xxhash import xxh3_64_intdigest
 
 from tokenkiln.artifacts.examples import Block, Drop, token_dtype
 from tokenkiln.config.plans import FormatPlan
+from tokenkiln.config.schema import Choosing
+from tokenkiln.rows.answered import read_answered
+from tokenkiln.rows.choosing import Chooser
 from tokenkiln.rows.formats.converter import Converter
 from tokenkiln.rows.formats.samples import Chat, Document, Passage, Sample
 from tokenkiln.rows.formats.training import NO_ANSWER, examples_of
-from tokenkiln.rows.values import parse
+from tokenkiln.rows.values import fold, parse
+from tokenkiln.stages.format.inputs import FormatInput
 from tokenkiln.stages.format.passages import cut_passages
+from tokenkiln.stages.format.pieces import split_document
 from tokenkiln.tokenization.audit.audit import FAILED_AUDIT, Audit, Claim
 from tokenkiln.tokenization.chat.renderer import MarkedChat, Renderer
 from tokenkiln.tokenization.masking import Encoded, Marked, encode_all, plain
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow, KilnError
+
+TOO_LONG, SPLIT = "longer than format.max_tokens", "a piece of a longer document"
 
 
 @dataclass
@@ -45,9 +52,17 @@ class Candidate:
 
 
 class Formatter:
-    def __init__(self, plan: FormatPlan, tokenizer: Tokenizer) -> None:
+    def __init__(self, plan: FormatPlan, tokenizer: Tokenizer, given: FormatInput | None = None) -> None:
         self._plan, self._options, self._tokenizer = plan, plan.formatting, tokenizer
-        self._dtype, self._convert = token_dtype(tokenizer.vocab_size), Converter(plan.formatting)
+        self._dtype, self._convert = token_dtype(tokenizer.vocab_size), Converter(plan.formatting, bool(plan.check))
+        self._chooser = Chooser(f"sources.{plan.source}", plan.choosing)
+        self._chooses = plan.choosing != Choosing()
+        self._answers = None
+        if plan.check and given:
+            from tokenkiln.stages.format.answers import Answers
+
+            shows_reasoning = bool(self._renderer.habits().reasoning_keys or self._options.reasoning_as)
+            self._answers = Answers(plan, given.root, given.max_new_tokens, shows_reasoning)
 
     @cached_property
     def _renderer(self) -> Renderer:
@@ -72,8 +87,11 @@ class Formatter:
             if candidate.cut:
                 made.notes["truncated"] += 1
         for row in unread.keys() & {candidate.row for candidate in candidates}:
-            made.unread.update(name for name in unread[row] if not self._convert.is_ignored(name))
+            made.unread.update(name for name in unread[row] if not self._is_known(name))
         return made
+
+    def _is_known(self, name: str) -> bool:
+        return self._convert.is_ignored(name) or fold(name) in map(fold, self._chooser.columns)
 
     def candidates(self, lines: list[bytes], first_row: int) -> tuple[list[Candidate], list[Drop], dict[int, set[str]]]:
         """The rows' examples, what could not become one, and what each row has that nothing read."""
@@ -81,16 +99,29 @@ class Formatter:
         numbered = list(self._samples(lines, first_row, unread))
         texts = [self._render(sample) for _, sample in numbered]
         encoded = iter(encode_all(self._tokenizer, [text for text in texts if isinstance(text, Marked)]))
-        candidates, dropped = [], []
+        candidates: list[Candidate] = []
+        dropped, settings = [], self._plan.format
+        splits = settings.max_tokens if settings.overlong == "split" and self._options.format == "text" else None
         for (row, sample), text in zip(numbered, texts, strict=True):
-            result = text if isinstance(text, DroppedRow) else self._candidate(row, sample, text, next(encoded))
-            if isinstance(result, DroppedRow):
-                dropped.append(Drop(row, result.reason, result.detail))
+            result = text if isinstance(text, DroppedRow) else next(encoded)
+            if splits and isinstance(text, Marked) and isinstance(result, tuple) and len(result[0]) > splits:
+                candidates += self._pieces(row, text, result[0], splits)
                 continue
-            candidates.append(result)
+            made = text if isinstance(text, DroppedRow) else self._candidate(row, sample, text, result)
+            if isinstance(made, DroppedRow):
+                dropped.append(Drop(row, made.reason, made.detail))
+                continue
+            candidates.append(made)
             if isinstance(text, MarkedChat) and text.unread:
                 unread.setdefault(row, set()).update(text.unread)
         return candidates, dropped, unread
+
+    def _pieces(self, row: int, document: Marked, ids: np.ndarray, limit: int) -> Iterator[Candidate]:
+        group = str(xxh3_64_intdigest(ids.data))
+        for tokens, mask in split_document(self._tokenizer, ids, limit):
+            mask[0] = 0
+            if len(tokens) > 1:
+                yield Candidate(row, tokens, mask, group, Marked("", notes=[*document.notes, SPLIT]), None, False)
 
     def _block(self, kept: list[Candidate]) -> Block:
         hashes = [xxh3_64_intdigest(example.tokens.data) for example in kept]
@@ -111,10 +142,7 @@ class Formatter:
         rows: list[int] = []
         samples: list[Sample] = []
         for row, line in enumerate(lines, first_row):
-            try:
-                found, left = self._convert(parse(line))
-            except KilnError as error:
-                raise KilnError(f"sources.{self._plan.source}: row {row}: {error}") from None
+            found, left = self._read(row, line)
             rows += [row] * len(found)
             samples += found
             if left:
@@ -127,6 +155,22 @@ class Formatter:
                     yield row, example
             except DroppedRow as dropped:
                 yield row, dropped
+
+    def _read(self, number: int, line: bytes) -> tuple[list[Sample], set[str]]:
+        if self._answers:
+            answered = read_answered(line)
+            if answered.row is None:
+                return [DroppedRow(*question.dropped) for question in answered.questions if question.dropped], set()
+            row = answered.row
+        else:
+            row = parse(line)
+            if self._chooses and (left_out := self._chooser.left_out(row, number)):
+                return [left_out], set()
+        try:
+            samples, unread = self._convert(row)
+        except KilnError as error:
+            raise KilnError(f"sources.{self._plan.source}: row {number}: {error}") from None
+        return list(self._answers.fill(number, answered, samples)) if self._answers else samples, unread
 
     def _render(self, sample: Sample) -> Marked | DroppedRow:
         if isinstance(sample, DroppedRow):
@@ -175,8 +219,8 @@ class Formatter:
                 )
             # A document has no natural length, so cutting it to fit is part of making it an example.
             passage = self._options.format == "continuation" and self._options.cut == "tokens"
-            if settings.overlong == "drop" and not passage:
-                return DroppedRow("longer than format.max_tokens", f"{len(ids):,} tokens")
+            if settings.overlong in ("drop", "split") and not passage:
+                return DroppedRow(TOO_LONG, f"{len(ids):,} tokens")
             ids, mask, cut = ids[: settings.max_tokens], mask[: settings.max_tokens], True
         if 1 not in mask.tobytes():  # several times quicker than numpy is on so short an array
             return DroppedRow("no target left after truncating" if cut else NO_ANSWER)

@@ -3,11 +3,21 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from tokenkiln.artifacts.examples import Drop, ExamplesManifest, example_writer, token_dtype
+from tokenkiln.artifacts.examples import (
+    CUT_OFF,
+    NOT_KEPT,
+    REJECTED_BY_CHECK,
+    Drop,
+    ExamplesManifest,
+    example_writer,
+    token_dtype,
+)
 from tokenkiln.artifacts.folder import json_lines, writing
-from tokenkiln.artifacts.raw import RawRows
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import FormatPlan
+from tokenkiln.rows.choosing import BY_SAMPLE, BY_WHERE
+from tokenkiln.stages.format.examples import SPLIT, TOO_LONG
+from tokenkiln.stages.format.inputs import format_input
 from tokenkiln.stages.format.workers import format_file
 from tokenkiln.tokenization.audit.audit import FAILED_AUDIT
 from tokenkiln.tokenization.chat.template import REFUSED
@@ -18,6 +28,7 @@ from tokenkiln.util.terminal import progress, say, tally, warn
 from tokenkiln.util.text import printable
 
 _NOT_MASKED = (REFUSED, UNMASKABLE, LOST_MESSAGE, FAILED_AUDIT)
+_ASKED_FOR = (BY_WHERE, BY_SAMPLE, REJECTED_BY_CHECK, NOT_KEPT, SPLIT)
 _SHOWN = 3
 _MOST_UNREAD = 100
 
@@ -32,10 +43,12 @@ def format_source(plan: FormatPlan, site: Site) -> None:
         f"format {plan.source}: {made.examples:,} examples from {made.rows:,} rows, {made.tokens:,} tokens, "
         f"{made.targets:,} targets → {site.shown('formatted', plan.source)}"
     )
-    if made.dropped:
-        warn(f"dropped from {plan.source} ({tally(made.dropped)}). See `tokenkiln show {plan.source} --dropped`.")
-    if made.notes:
-        warn(f"kept in {plan.source}, with a note ({tally(made.notes)}).")
+    if asked_for := {reason: n for reason, n in (made.dropped | made.notes).items() if reason in _ASKED_FOR}:
+        say(f"format {plan.source}: {tally(asked_for)}")
+    if dropped := {reason: n for reason, n in made.dropped.items() if reason not in _ASKED_FOR}:
+        warn(f"dropped from {plan.source} ({tally(dropped)}). See `tokenkiln show {plan.source} --dropped`.")
+    if notes := {note: n for note, n in made.notes.items() if note not in _ASKED_FOR}:
+        warn(f"kept in {plan.source}, with a note ({tally(notes)}).")
     if made.unread:
         warn(
             f"unread in {plan.source} ({tally(made.unread)}). Name what should be read in "
@@ -46,6 +59,10 @@ def format_source(plan: FormatPlan, site: Site) -> None:
 
 
 def _remedies(plan: FormatPlan, reasons: list[str]) -> Iterator[str]:
+    if TOO_LONG in reasons and plan.formatting.format == "text":
+        yield "to keep long documents, in pieces, set format.overlong: split."
+    if CUT_OFF in reasons:
+        yield f"raising sources.{plan.source}.generate.max_new_tokens writes only the cut-off samples again."
     if LOST_CALL in reasons:
         yield f"{plan.source} has tool calls that this template cannot write. To keep those rows, set template: chatml."
     if (LOST_REASONING in reasons or LOST_START in reasons) and not plan.formatting.split_turns:
@@ -56,7 +73,7 @@ def _remedies(plan: FormatPlan, reasons: list[str]) -> Iterator[str]:
 
 
 def _write(plan: FormatPlan, site: Site, fast: bool) -> ExamplesManifest:
-    raw, tokenizer = RawRows(site.input("raw", plan.source)), Tokenizer(site.input("tokenizer"))
+    given, tokenizer = format_input(plan, site), Tokenizer(site.input("tokenizer"))
     tokenizer.check()
     dtype = token_dtype(tokenizer.vocab_size)
     dropped, notes, unread = Counter[str](), Counter[str](), Counter[str]()
@@ -65,9 +82,9 @@ def _write(plan: FormatPlan, site: Site, fast: bool) -> ExamplesManifest:
         writing(site, "formatted", plan.source) as draft,
         example_writer(draft.path, dtype) as out,
         (draft.path / "dropped.jsonl").open("wb") as drops,
-        progress(f"format {plan.source}", raw.manifest.rows, "rows") as advance,
+        progress(f"format {plan.source}", given.rows, "rows") as advance,
     ):
-        for part in format_file(raw.file("rows.jsonl"), plan, tokenizer.path, site.runtime.workers, fast):
+        for part in format_file(given, plan, tokenizer.path, site.runtime.workers, fast):
             out.append(part.block)
             drops.write(json_lines(part.dropped))
             notes += part.notes
@@ -79,7 +96,7 @@ def _write(plan: FormatPlan, site: Site, fast: bool) -> ExamplesManifest:
             advance(part.n_rows)
         _require_enough(plan, out.examples, dropped, firsts)
         draft.manifest = manifest = ExamplesManifest(
-            rows=raw.manifest.rows,
+            rows=given.rows,
             examples=out.examples,
             dropped=dict(sorted(dropped.items())),
             notes=dict(sorted(notes.items())),
@@ -103,7 +120,8 @@ def _most_common(unread: Counter[str]) -> dict[str, int]:
 
 
 def _require_enough(plan: FormatPlan, examples: int, dropped: Counter[str], firsts: list[Drop]) -> None:
-    unmasked, total = sum(dropped[reason] for reason in _NOT_MASKED), examples + dropped.total()
+    unmasked = sum(dropped[reason] for reason in _NOT_MASKED)
+    total = examples + sum(count for reason, count in dropped.items() if reason not in _ASKED_FOR)
     if not examples:
         problem = f"no row is left ({tally(dropped)})."
     elif unmasked > plan.format.max_unmaskable * total:

@@ -17,6 +17,7 @@ import numpy as np
 
 from tokenkiln.config.plans import FormatPlan
 from tokenkiln.stages.format.examples import Formatted, Formatter
+from tokenkiln.stages.format.inputs import FormatInput
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
 
@@ -48,9 +49,9 @@ def _format(formatter: Formatter, chunk: Chunk) -> Formatted:
         gc.enable()
 
 
-def _start_worker(plan: FormatPlan, tokenizer: Path, fast: bool) -> None:
+def _start_worker(plan: FormatPlan, tokenizer: Path, fast: bool, given: FormatInput) -> None:
     global _formatter
-    _formatter = Formatter(plan, Tokenizer(tokenizer, verify=False, fast=fast, cross_check=False))
+    _formatter = Formatter(plan, Tokenizer(tokenizer, verify=False, fast=fast, cross_check=False), given)
     threading.Thread(target=_die_with_parent, daemon=True).start()
 
 
@@ -71,11 +72,14 @@ def _context() -> BaseContext:
     return multiprocessing.get_context("fork" if untouched and threading.active_count() == 1 else "spawn")
 
 
-def format_file(path: Path, plan: FormatPlan, tokenizer: Path, workers: int | None, fast: bool) -> Iterator[Formatted]:
+def format_file(
+    given: FormatInput, plan: FormatPlan, tokenizer: Path, workers: int | None, fast: bool
+) -> Iterator[Formatted]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    path = given.file
     n_chunks = path.stat().st_size // CHUNK_BYTES
     workers = min(workers or min(cores, n_chunks // _CHUNKS_FOR_A_WORKER), n_chunks)
-    formatter = Formatter(plan, Tokenizer(tokenizer, fast=fast))
+    formatter = Formatter(plan, Tokenizer(tokenizer, fast=fast), given)
     if workers <= 1:
         yield from (_format(formatter, chunk) for chunk in _chunks(path))
         return
@@ -83,7 +87,7 @@ def format_file(path: Path, plan: FormatPlan, tokenizer: Path, workers: int | No
     # This process is one of the workers: it takes a chunk itself whenever the others have enough to do.
     # Its chunks are the sample that is checked against the reference tokenizer.
     os.environ.setdefault("RAYON_NUM_THREADS", "1")  # each core has a process already
-    pool = ProcessPoolExecutor(workers - 1, _context(), _start_worker, (plan, tokenizer, fast))
+    pool = ProcessPoolExecutor(workers - 1, _context(), _start_worker, (plan, tokenizer, fast, given))
     results: deque[Future[Formatted]] = deque()
     try:
         for number, chunk in enumerate(_chunks(path)):

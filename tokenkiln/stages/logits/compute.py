@@ -68,3 +68,8 @@ class ShardMaker:
         losses /= np.add.reduceat(is_target.astype(np.int64), row_offsets[:-1])
         rows = DenseRows(scores.ids, scores.logprobs, scores.logsumexp, scores.actual, losses)
         return encode_shard(work, rows, self._storing, self._vocab_size, setup.dtype, setup.route, setup.probe)
+
+
+def shard_job(storing: Storing, vocab_size: int, engine: Engine, work: Work) -> Callable[[], bytes]:
+    """What a Ray worker does with a shard."""
+    return ShardMaker(engine, storing, vocab_size).submit(work)

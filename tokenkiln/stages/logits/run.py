@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -82,10 +83,10 @@ def _compute(
     side: SideFolder,
     probes: list[Probe],
 ) -> None:
+    from tokenkiln.engines.cluster import run_on_ray
     from tokenkiln.engines.devices import pick_device
     from tokenkiln.engines.opening import open_engine
-    from tokenkiln.stages.logits.cluster import run_on_ray
-    from tokenkiln.stages.logits.compute import ShardMaker
+    from tokenkiln.stages.logits.compute import ShardMaker, shard_job
 
     key, runtime = plan.model.origin.key, site.runtime
     if runtime.engine == "local" and not plan.model.serving:
@@ -109,7 +110,9 @@ def _compute(
             engine.require_known_ids(max(int(work.tokens.max()) for work in works))
         with progress(label, sum(len(work.tokens) for work in works), "tokens") as advance:
             if on_ray:
-                run_on_ray(label, works, sink, plan, site, tokenizer.vocab_size)
+                job = partial(shard_job, plan.storing, tokenizer.vocab_size)
+                for work, content, _ in run_on_ray(label, plan.model, site, job, works, Work.described):
+                    sink(work, content)
             else:
                 ShardMaker(engine, plan.storing, tokenizer.vocab_size).run(works, sink)
 

@@ -14,3 +14,6 @@ class Work:
     mask: np.ndarray
     offsets: np.ndarray
     rows: np.ndarray
+
+    def described(self) -> str:
+        return f"the shard from row {self.rows[0]}"

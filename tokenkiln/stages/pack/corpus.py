@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from tokenkiln.artifacts.examples import Examples
+from tokenkiln.artifacts.examples import Example, Examples
 from tokenkiln.artifacts.packed import Removal
 from tokenkiln.config.schema import Pack
 from tokenkiln.evaluation.overlap import Matcher
@@ -23,13 +23,15 @@ class Corpus:
         self.example = np.arange(self.firsts[-1]) - self.firsts[self.source]
         self.length = np.concatenate([np.empty(0, np.int64), *(np.diff(each.offsets) for each in self.examples)])
         self.hash = np.concatenate([np.empty(0, np.uint64), *(each.hashes for each in self.examples)])
-        groups = np.concatenate([np.empty(0, np.uint64), *(each.groups for each in self.examples)])
         _, first, which = np.unique(self.hash, return_index=True, return_inverse=True)
         self.original = first[which]  # the first example with the same tokens
-        self.group = groups[self.original]
+        self.group = self.own_groups()[self.original]
         self.kept = np.ones(len(self.source), bool)
         self.truncated = np.zeros(len(self.source), bool)
         self.removed: list[Removal] = []
+
+    def example_at(self, i: int) -> Example:
+        return self.examples[self.source[i]][self.example[i]]
 
     def place(self, i: int) -> tuple[str, int]:
         """The name of an example's source, and its row there."""
@@ -45,16 +47,28 @@ class Corpus:
         counts = Counter((removal.source, removal.reason) for removal in self.removed)
         return {name: {reason: n for (source, reason), n in counts.items() if source == name} for name in self.names}
 
+    def keep_from_training(self, held_out: np.ndarray) -> None:
+        """Removes the other examples that have the tokens, the context or the prompt of one of these."""
+        for keys in (self.hash, self.own_groups()):
+            known, firsts = np.unique(keys[held_out], return_index=True)
+            firsts = np.flatnonzero(held_out)[firsts]
+            for i in np.flatnonzero(~held_out & np.isin(keys, known)).tolist():
+                source, row = self.place(firsts[np.searchsorted(known, keys[i])])
+                self.remove(i, "in the validation set", f"as {source} row {row}")
+
+    def own_groups(self) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.uint64), *(each.groups for each in self.examples)])
+
     def deduplicate(self, wanted: np.ndarray) -> None:
         """Keep the first of the examples that have the same tokens and the same mask, among those `wanted`."""
         repeated = np.bincount(self.original, minlength=len(self.kept))[self.original] > 1
-        candidates = np.flatnonzero(repeated & wanted)
+        candidates = np.flatnonzero(repeated & wanted & self.kept)
         seen: dict[bytes, int] = {}
         original = -1
         for i in candidates[np.argsort(self.original[candidates], kind="stable")].tolist():
             if self.original[i] != original:
                 seen, original = {}, self.original[i]
-            example = self.examples[self.source[i]][self.example[i]]
+            example = self.example_at(i)
             first = seen.setdefault(example.tokens.tobytes() + example.mask.tobytes(), i)
             if first != i:
                 source, row = self.place(first)
@@ -82,7 +96,7 @@ class Corpus:
                 )
             if settings.overlong == "drop":
                 self.remove(i, "longer than pack.seq_len", f"{self.length[i]:,} tokens")
-            elif self.examples[self.source[i]][self.example[i]].mask[: settings.seq_len].any():
+            elif self.example_at(i).mask[: settings.seq_len].any():
                 self.length[i], self.truncated[i] = settings.seq_len, True
             else:
                 self.remove(i, "no target left after truncating", f"{self.length[i]:,} tokens")

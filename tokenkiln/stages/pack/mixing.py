@@ -3,8 +3,8 @@
 import numpy as np
 
 from tokenkiln.config.schema import Mix
-from tokenkiln.evaluation.overlap import scramble
 from tokenkiln.stages.pack.corpus import Corpus
+from tokenkiln.util.hashing import scramble
 
 
 def seeded_order(keys: np.ndarray, seed: int) -> np.ndarray:

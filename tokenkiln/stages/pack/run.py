@@ -26,7 +26,10 @@ _WRITE_TOKENS = 2**21
 def pack(plan: PackPlan, site: Site) -> None:
     settings, tokenizer = plan.pack, Tokenizer(site.input("tokenizer"))
     corpus = _clean(plan, site, tokenizer)
-    held_out = in_validation(corpus, settings.val_fraction)
+    held_out = _brought_for_validation(plan, corpus)
+    has_own = bool(held_out.any())
+    if not has_own:
+        held_out = in_validation(corpus, settings.val_fraction)
     chosen = {
         "train": mix(corpus, corpus.kept & ~held_out, list(plan.sources.values()), settings.seed),
         "val": np.flatnonzero(corpus.kept & held_out & _wanted(plan, corpus)),
@@ -65,6 +68,11 @@ def pack(plan: PackPlan, site: Site) -> None:
     for name, counts in removed.items():
         if counts:
             warn(f"left out of the pack from {name} ({tally(counts)}). See `tokenkiln show {name} --dropped`.")
+    if plan.sources and not len(chosen["val"]) and (has_own or settings.val_fraction):
+        remedy = (
+            "Check what was dropped from it" if has_own else "Raise pack.val_fraction, or add a source with use: val"
+        )
+        warn(f"pack: the validation split is empty, so no student will have a validation loss. {remedy}.")
     made = "; ".join(
         f"{name} {s.examples:,} examples, {s.tokens:,} tokens, {s.rows:,} packed rows" for name, s in splits.items()
     )
@@ -73,6 +81,10 @@ def pack(plan: PackPlan, site: Site) -> None:
 
 def _wanted(plan: PackPlan, corpus: Corpus) -> np.ndarray:
     return np.array([share.weight != 0 for share in plan.sources.values()], bool)[corpus.source]
+
+
+def _brought_for_validation(plan: PackPlan, corpus: Corpus) -> np.ndarray:
+    return np.array([share.use == "val" for share in plan.sources.values()], bool)[corpus.source]
 
 
 def _count(corpus: Corpus, picked: np.ndarray, source: int) -> Amount:
@@ -85,6 +97,8 @@ def _clean(plan: PackPlan, site: Site, tokenizer: Tokenizer) -> Corpus:
     for examples in corpus.examples:
         if examples.manifest.tokenizer != tokenizer.fingerprint:
             raise KilnError(f"{examples.path} was made with another tokenizer. Run `dvc repro`.")
+    if (held_out := _brought_for_validation(plan, corpus)).any():
+        corpus.keep_from_training(held_out)
     if plan.pack.dedup:
         corpus.deduplicate(_wanted(plan, corpus))
     indexes = [TaskItems(site.input("tasks", task)).array("ngrams.bin", overlap.INDEX) for task in plan.tasks]
@@ -92,6 +106,14 @@ def _clean(plan: PackPlan, site: Site, tokenizer: Tokenizer) -> Corpus:
         corpus.decontaminate(matcher, plan.tasks, tokenizer)
     if plan.pack.strategy == "best_fit":
         corpus.limit(plan.pack)
+    if plan.pack.near_dedup:
+        from tokenkiln.stages.pack.near import NearCopies
+
+        usable = corpus.kept & _wanted(plan, corpus)
+        order = np.append(np.flatnonzero(usable & held_out), np.flatnonzero(usable & ~held_out))
+        for i, original, similarity in NearCopies(corpus, tokenizer, plan.pack.near_dedup).find(order, site.work):
+            source, row = corpus.place(original)
+            corpus.remove(i, "near duplicate", f"of {source} row {row}, with a similarity of {similarity:.2f}")
     return corpus
 
 

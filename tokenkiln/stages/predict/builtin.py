@@ -7,9 +7,9 @@ import numpy as np
 from tokenkiln.artifacts.predictions import Prediction
 from tokenkiln.artifacts.prompts import Prompt
 from tokenkiln.engines.base import Engine
+from tokenkiln.engines.endings import Endings
 from tokenkiln.inference.forest import lexical_order
 from tokenkiln.inference.requests import NOT_FINITE, Request
-from tokenkiln.stages.predict.endings import Endings
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
 

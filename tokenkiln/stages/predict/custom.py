@@ -12,7 +12,7 @@ import numpy as np
 from tokenkiln.artifacts.predictions import Prediction
 from tokenkiln.config.interpolation import literal
 from tokenkiln.config.schema import Options
-from tokenkiln.stages.predict.endings import Endings
+from tokenkiln.engines.endings import Endings
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.sampling import equal_lengths

@@ -1,10 +1,8 @@
 """Runs one model on one task. Finished items go to a journal at once, so that a killed run resumes."""
 
 import dataclasses
-import json
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
 from tokenkiln.artifacts.folder import json_lines, writing
 from tokenkiln.artifacts.predictions import Prediction, PredictionsManifest
@@ -13,10 +11,10 @@ from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.students import TrainedStudent
 from tokenkiln.config.plans import PredictPlan
 from tokenkiln.engines.base import Engine
+from tokenkiln.engines.endings import Endings, model_ends
 from tokenkiln.stages.code import stage_code
 from tokenkiln.stages.predict import builtin
 from tokenkiln.stages.predict.custom import generate_with
-from tokenkiln.stages.predict.endings import Endings
 from tokenkiln.stages.predict.journal import Journal
 from tokenkiln.tokenization.resolve import resolve_tokenizer
 from tokenkiln.util.errors import KilnError
@@ -61,16 +59,6 @@ def predict(plan: PredictPlan, site: Site) -> None:
     say(f"{label}: {summary} → {site.shown('predictions', plan.model, plan.task)}")
 
 
-def _model_ends(folder: Path) -> list[int]:
-    """From generation_config.json or, as in transformers, from config.json if that names none."""
-    files = (folder / "generation_config.json", folder / "config.json")
-    for config in (json.loads(file.read_bytes()) for file in files if file.exists()):
-        for part in (config, config.get("text_config") or {}):
-            if (ends := part.get("eos_token_id")) is not None:
-                return ends if isinstance(ends, list) else [ends]
-    return []
-
-
 def _predict(
     plan: PredictPlan,
     site: Site,
@@ -90,7 +78,8 @@ def _predict(
         folder = site.locate_model(weights.origin, weights=bool(plan.generator))
     # With another tokenizer than the model's own, its configured end ids would mean other tokens.
     own = weights and plan.tokenizer and plan.tokenizer.origin.key == weights.origin.key
-    endings = Endings(tokenizer, decoding, prompts.manifest.terminators, _model_ends(folder) if folder and own else [])
+    ends = model_ends(folder) if folder and own else []
+    endings = Endings(tokenizer, decoding.max_new_tokens, decoding.stop, prompts.manifest.terminators, ends)
 
     if plan.generator:
         ids = [prompts[i].input_ids for i in waiting]

@@ -4,24 +4,16 @@ from tokenkiln.artifacts.tasks import TaskItem
 from tokenkiln.config.plans import PretokenizePlan
 from tokenkiln.tokenization.chat.renderer import Renderer
 from tokenkiln.tokenization.masking import Marked, plain
+from tokenkiln.tokenization.prompting import PLAIN_SUFFIX, pick_mode
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow, KilnError
 from tokenkiln.util.text import quoted
-
-_PLAIN_SUFFIX = "\n\nAnswer:\n"
 
 
 class PromptRenderer:
     def __init__(self, plan: PretokenizePlan, tokenizer: Tokenizer, templates: dict[str, str]) -> None:
         self._plan, self._tokenizer = plan, tokenizer
-        self.mode = plan.mode
-        if self.mode == "auto":
-            self.mode = "chat" if templates else "plain"
-        if self.mode == "chat" and not templates:
-            raise KilnError(
-                f"tasks.{plan.task}.mode: chat needs a chat template, and the tokenizer of {plan.model} has none. "
-                "Set mode to auto, plain or raw."
-            )
+        self.mode = pick_mode(f"tasks.{plan.task}.mode", plan.mode, plan.model, bool(templates))
         self._chat = Renderer(tokenizer, plan.template, templates) if self.mode in ("chat", "train") else None
 
     @property
@@ -39,7 +31,7 @@ class PromptRenderer:
     def prompt(self, item: TaskItem) -> Marked:
         shots = item.shots
         if not self._chat:
-            suffix = _PLAIN_SUFFIX if self.mode == "plain" else ""
+            suffix = PLAIN_SUFFIX if self.mode == "plain" else ""
             solved = "".join(f"{asked}{suffix}{self.answer(asked, answer)}\n\n" for asked, answer in shots)
             return plain(self._tokenizer, item.description + solved + item.prompt + suffix, add_bos=True)
         messages = []

@@ -7,6 +7,7 @@ import jinja2
 import numpy as np
 
 from tokenkiln.artifacts.folder import writing
+from tokenkiln.artifacts.generated import Generated
 from tokenkiln.artifacts.packed import PackedManifest
 from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.tasks import TaskItems
@@ -15,6 +16,7 @@ from tokenkiln.evaluation import overlap
 from tokenkiln.stages.report import charts
 from tokenkiln.stages.report.facts import Comparison, Facts, ScoreSummary, SourceSummary, TeacherSummary
 from tokenkiln.stages.report.samples import Samples
+from tokenkiln.stages.report.written import summarise_written
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.files import to_json
 from tokenkiln.util.tables import to_csv
@@ -40,6 +42,10 @@ def report(plan: ReportPlan, site: Site) -> None:
     page = environment.from_string(source).render(
         pack=facts.packed.manifest,
         mix=mix,
+        written={
+            name: summarise_written(Generated(site.input("generated", name)), facts.sources[name], samples.is_private)
+            for name in plan.generated
+        },
         hits=hits[:_HITS_SHOWN],
         n_hits=len(hits),
         teachers=teachers,

@@ -61,9 +61,12 @@ class Samples:
     def _public(self, source: str, indices: Iterable[int]) -> Iterator[int]:
         """An example that quotes a private task would show that task's text."""
         for index in indices:
-            text = self._tokenizer.decode(self._facts.sources[source][index].tokens).encode()
-            if not self._private.find(text, np.array([0, len(text)])):
+            if not self.is_private(self._tokenizer.decode(self._facts.sources[source][index].tokens)):
                 yield int(index)
+
+    def is_private(self, text: str) -> bool:
+        data = text.encode(errors="replace")
+        return bool(self._private.find(data, np.array([0, len(data)])))
 
     def _sample(self, source: str, index: int, teacher: str | None) -> ShownExample:
         example = self._facts.sources[source][index]

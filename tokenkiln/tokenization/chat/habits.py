@@ -39,6 +39,8 @@ class Habits:
     unasked_header: str  # the assistant's header, if the template ignores add_generation_prompt
     parseable: frozenset[str]  # special tokens that it looks for inside an answer, such as reasoning tags
     reasoning_keys: tuple[str, ...]  # under which it shows a message's reasoning
+    around_reasoning: tuple[str, str]  # what the model writes before it, and between it and the answer
+    before_answer: str  # what the model writes before an answer that has no reasoning: nothing
     writes_calls: bool
 
 
@@ -75,6 +77,10 @@ def learn(template: ChatTemplate, tokenizer: Tokenizer, with_tools: bool) -> Hab
 
     unasked_header = opening[len(unasked) :].rstrip(" ") if asked == unasked and opening.startswith(unasked) else ""
     structure = {*pattern.findall(opening + earlier + last), *stops, *after_calls}
+    keys = tuple(key for key in spellings.REASONING if _shows_reasoning(probe, key))
+    thinking = [_CHAT[0], _CHAT[1] | dict.fromkeys(keys[:1], _THOUGHT)]
+    before_thought = probe.between(thinking, _Q1, _THOUGHT) if _THOUGHT in probe.text(thinking) else ""
+    before_answer = probe.between(_CHAT[:2], _Q1, _A1)
     return Habits(
         stops=frozenset(stops | after_calls),
         terminators=frozenset(stops | others),
@@ -83,9 +89,15 @@ def learn(template: ChatTemplate, tokenizer: Tokenizer, with_tools: bool) -> Hab
         headers=_headers(asked + unasked_header, opening, earlier, pattern),
         unasked_header=unasked_header,
         parseable=frozenset(pattern.findall(template.source(with_tools))) - structure,
-        reasoning_keys=tuple(key for key in spellings.REASONING if _shows_reasoning(probe, key)),
+        reasoning_keys=keys,
+        around_reasoning=(_after(asked, before_thought), probe.between(thinking, _THOUGHT, _A1)),
+        before_answer=_after(asked + unasked_header, before_answer),
         writes_calls=bool(probe.text(_CALLING[:2]) or probe.text(_CALLING)),
     )
+
+
+def _after(prompt: str, text: str) -> str:
+    return text[len(prompt) :] if text.startswith(prompt) else ""
 
 
 def _closers(

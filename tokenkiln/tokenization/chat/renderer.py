@@ -29,7 +29,7 @@ from tokenkiln.tokenization.chat.marks import Marker, Style
 from tokenkiln.tokenization.chat.skeletons import PLAIN_KEYS, Skeletons
 from tokenkiln.tokenization.chat.template import REFUSED, ChatTemplate, Context
 from tokenkiln.tokenization.chat.turns import LOST_CALL, UNMASKABLE, Notes, Render, Spans, TurnFinder
-from tokenkiln.tokenization.chat.unread import renders_the_same, unread_keys
+from tokenkiln.tokenization.chat.unread import lost_from_prompt, renders_the_same, unread_keys
 from tokenkiln.tokenization.masking import Marked
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow
@@ -69,13 +69,23 @@ class Renderer:
             self._habits[with_tools] = self.habits() if with_tools and not habits.terminators else habits
         return self._habits[with_tools]
 
-    def prompt(self, messages: list[Message]) -> Marked:
-        """The text that asks for the next answer."""
-        text = self.template.render(messages, _NO_CONTEXT, ask=True)
-        if not any(map(self._tokenizer.holds_control, marks.strings(messages))):
-            return Marked(text, add_bos=self._add_bos)
-        render, *_ = self._marked_render(messages, _NO_CONTEXT, text, ask=True)
-        return Marked(text, literals=render.literals, add_bos=self._add_bos)
+    def prompt(self, messages: list[Message], tools: Tools = None, variables: Options | None = None) -> Marked:
+        """The text that asks for the next answer. Its notes say what the template leaves out of it."""
+        given = variables or {}
+        context = Context(tools, {name: given[name] for name in given if self.template.takes_variable(name)})
+        refusals = []
+        for spelt, spelt_context in self._spellings(messages, context):
+            try:
+                text = self.template.render(spelt, spelt_context, ask=True)
+            except DroppedRow as refusal:
+                refusals.append(refusal)
+                continue
+            notes = lost_from_prompt(self.template, spelt, spelt_context, text)
+            marked = Marked(text, add_bos=self._add_bos, notes=notes)
+            if any(map(self._tokenizer.holds_control, marks.strings([messages, tools, given]))):
+                marked.literals = self._marked_render(spelt, spelt_context, text, ask=True)[0].literals
+            return marked
+        raise refusals[0]
 
     def conversation(
         self, messages: list[Message], tools: Tools, trained: Sequence[int], variables: Options | None = None
@@ -109,7 +119,7 @@ class Renderer:
         yield messages, context
         if habits.writes_calls and any("tool_calls" in message for message in messages):
             yield from ((messages, other) for other in context.other_spellings())
-            named = _with_call_ids(messages)
+            named = with_call_ids(messages)
             yield from ((named, other) for other in (context, *context.other_spellings()))
 
     def _result(
@@ -176,7 +186,7 @@ def _with_reasoning_under(keys: tuple[str, ...], message: Message) -> Message:
     return {key: value for key, value in message.items() if key != held[0]} | {keys[0]: message[held[0]]}
 
 
-def _with_call_ids(messages: list[Message]) -> list[Message]:
+def with_call_ids(messages: list[Message]) -> list[Message]:
     """Some templates insist on nine-character ids for calls and results, which most data sets do not have."""
     named: list[Message] = []
     waiting: list[tuple[str | None, str]] = []

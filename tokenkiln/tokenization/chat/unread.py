@@ -5,19 +5,41 @@ from dataclasses import replace
 from tokenkiln.config.schema import Options
 from tokenkiln.rows.formats import spellings
 from tokenkiln.rows.formats.samples import Message, is_empty
+from tokenkiln.tokenization.chat.marks import TEXT_KEYS
 from tokenkiln.tokenization.chat.skeletons import PLAIN_KEYS
 from tokenkiln.tokenization.chat.template import ChatTemplate, Context
 from tokenkiln.util.errors import DroppedRow
 
 _ACCOUNTED_FOR = PLAIN_KEYS | {"tool_calls"}
+_PARTS = {"system": "the system prompt", "developer": "the system prompt", "tool": "tools' results"}
 _PAIRING = ("tool_call_id", "name")  # on a result, these only say which call it answers
 
 
-def renders_the_same(template: ChatTemplate, messages: list[Message], context: Context, text: str) -> bool:
+def renders_the_same(
+    template: ChatTemplate, messages: list[Message], context: Context, text: str, ask: bool = False
+) -> bool:
     try:
-        return template.render(messages, context) == text
+        return template.render(messages, context, ask) == text
     except DroppedRow:
         return False
+
+
+def lost_from_prompt(template: ChatTemplate, messages: list[Message], context: Context, text: str) -> list[str]:
+    """A part is lost if the prompt stays the same when that part is changed."""
+    lost = set()
+    if context.tools and renders_the_same(template, messages, replace(context, tools=None), text, ask=True):
+        lost.add("the tools")
+    for i, message in enumerate(messages):
+        changes: dict[str, Message] = {}
+        if message["content"].strip() not in text:
+            longer = {key: f"{message[key]}." for key in TEXT_KEYS if key in message}
+            changes[_PARTS.get(message["role"], "a message")] = message | longer
+        if "tool_calls" in message:
+            changes["tool calls"] = {key: value for key, value in message.items() if key != "tool_calls"}
+        for part, changed in changes.items():
+            if renders_the_same(template, [*messages[:i], changed, *messages[i + 1 :]], context, text, ask=True):
+                lost.add(part)
+    return [f"the template leaves out {part}" for part in sorted(lost)]
 
 
 def unread_keys(

@@ -1,0 +1,58 @@
+"""Decides when a generation is over, and what its text is."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenkiln.artifacts.predictions import Prediction
+from tokenkiln.engines.base import Stopping
+from tokenkiln.tokenization.tokenizer import Tokenizer
+
+
+def model_ends(folder: Path) -> list[int]:
+    """From generation_config.json or, as in transformers, from config.json if that names none."""
+    files = (folder / "generation_config.json", folder / "config.json")
+    for config in (json.loads(file.read_bytes()) for file in files if file.exists()):
+        for part in (config, config.get("text_config") or {}):
+            if (ends := part.get("eos_token_id")) is not None:
+                return ends if isinstance(ends, list) else [ends]
+    return []
+
+
+@dataclass(frozen=True)
+class _Finished:
+    """It needs no tokenizer's files, so it can travel to a Ray worker."""
+
+    ids: frozenset[int]
+    stops: list[bytes]
+    pieces: list[bytes]
+
+    def __call__(self, tokens: list[int]) -> bool:
+        if tokens[-1] in self.ids or not self.stops:
+            return tokens[-1] in self.ids
+        window = max(map(len, self.stops)) + 1  # a token has at least a byte
+        recent = b"".join(self.pieces[token] for token in tokens[-window:])
+        return any(stop in recent for stop in self.stops)
+
+
+class Endings:
+    def __init__(
+        self, tokenizer: Tokenizer, limit: int, stops: Sequence[str], terminators: Sequence[str], ends: Sequence[int]
+    ) -> None:
+        """`terminators` are the template's, and `ends` the model's own."""
+        self._tokenizer, self._limit = tokenizer, limit
+        self.ids = frozenset([*ends, *(tokenizer.controls[t].id for t in terminators if t in tokenizer.controls)])
+        self._stops = [*stops, *(text for text in terminators if text not in tokenizer.controls)]
+        finished = _Finished(self.ids, [stop.encode() for stop in self._stops], tokenizer.pieces if self._stops else [])
+        self.stopping = Stopping(limit, finished, self.ids, self._stops)
+
+    def read(self, tokens: list[int]) -> Prediction:
+        """Special tokens stay in the text, so that they cannot be skipped into a match."""
+        end = next((i for i, token in enumerate(tokens) if token in self.ids), len(tokens))
+        text = self._tokenizer.decode(tokens[:end])
+        if found := [text.find(stop) for stop in self._stops if stop in text]:
+            return Prediction(text=text[: min(found)], ended="stop")
+        if end < len(tokens):
+            return Prediction(text=text, ended="end_token")
+        return Prediction(text=text, ended="max_new_tokens" if len(tokens) >= self._limit else "context")

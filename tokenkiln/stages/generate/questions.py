@@ -1,0 +1,113 @@
+"""A source's rows as prompts for the model that answers them, each sample with the key under which it is stored."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tokenkiln.artifacts.raw import RawRows
+from tokenkiln.artifacts.site import Site
+from tokenkiln.config import schema
+from tokenkiln.config.plans import GENERATE_VERSION, WriterPlan
+from tokenkiln.engines.endings import Endings, model_ends
+from tokenkiln.rows.choosing import Chooser
+from tokenkiln.rows.formats.converter import Converter
+from tokenkiln.rows.formats.questions import as_question
+from tokenkiln.rows.formats.samples import Chat, Sample
+from tokenkiln.rows.values import Row, parse, serialize
+from tokenkiln.tokenization.chat.renderer import Renderer
+from tokenkiln.tokenization.masking import Marked, encode_all, plain
+from tokenkiln.tokenization.prompting import PLAIN_SUFFIX, pick_mode
+from tokenkiln.tokenization.resolve import resolve_tokenizer
+from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import DroppedRow
+from tokenkiln.util.files import digest
+
+
+@dataclass(frozen=True)
+class Asking:
+    """One prompt."""
+
+    row: int
+    chat: Chat
+    ids: np.ndarray | None  # None for a server that takes messages
+    notes: list[str]
+    keys: list[str]  # one for each sample
+    seeds: list[int]
+
+
+class Questions:
+    def __init__(self, source: str, plan: WriterPlan, site: Site) -> None:
+        self._plan, self._raw = plan, RawRows(site.input("raw", source))
+        self._chooser = Chooser(f"sources.{source}", plan.choosing)
+        self._convert = Converter(plan.formatting, open_answer=True)
+        model, writing = plan.model.deciding(), plan.writing
+        self.sampling = writing.for_count(writing.n)
+        self.writer = digest(
+            [GENERATE_VERSION, model.origin.commit, model.files, model.loading.dtype, model.distinctions]
+        )
+        deciding: list[object] = [self.writer, sorted(writing.stop)]
+        if self.sampling.temperature:
+            deciding += [float(self.sampling.temperature), float(writing.top_p), writing.top_k, writing.seed]
+        self.tokenizer: Tokenizer | None = None
+        self.renderer: Renderer | None = None
+        if plan.tokenizer:
+            self.tokenizer = Tokenizer(resolve_tokenizer(plan.tokenizer, site).path, fast=False)
+            self.endings = self._prepare(self.tokenizer, site)
+            deciding += [sorted(self.endings.ids), sorted(self.endings.stopping.strings)]
+        self._salt = digest(deciding)
+
+    def _prepare(self, tokenizer: Tokenizer, site: Site) -> Endings:
+        origin, writing = self._plan.model.origin, self._plan.writing
+        self._mode = pick_mode(f"{origin.key}.mode", writing.mode, "the model", bool(tokenizer.spec.chat_templates))
+        terminators = {tokenizer.named_tokens["eos_token"]}
+        if self._mode == "chat":
+            self.renderer = Renderer(tokenizer, schema.Template(args=writing.template_args))
+            terminators |= self.renderer.habits().stops | self.renderer.habits(with_tools=True).stops
+        own = self._plan.tokenizer and self._plan.tokenizer.origin.key == origin.key
+        folder = site.locate_model(self._plan.tokenizer.origin, weights=False) if self._plan.tokenizer and own else None
+        ends = model_ends(folder) if folder else []
+        return Endings(tokenizer, writing.max_new_tokens, writing.stop, sorted(terminators), ends)
+
+    def by_row(self) -> Iterator[tuple[Row | None, list[Asking | DroppedRow]]]:
+        """Each row, or None if it is left out, with its prompts."""
+        with self._raw.file("rows.jsonl").open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                row = parse(line)
+                if left_out := self._chooser.left_out(row, number):
+                    yield None, [left_out]
+                else:
+                    yield row, [self._asking(number, sample) for sample in self._convert(row)[0]]
+
+    def __iter__(self) -> Iterator[Asking]:
+        return (asking for _, found in self.by_row() for asking in found if isinstance(asking, Asking))
+
+    def _asking(self, row: int, sample: Sample) -> Asking | DroppedRow:
+        if isinstance(sample, DroppedRow):
+            return sample
+        assert isinstance(sample, Chat)
+        ids, notes, writing = None, [], self._plan.writing
+        try:
+            chat, _ = as_question(sample, self._plan.formatting.system)
+            if self.tokenizer:
+                marked = self._render(chat, self.tokenizer)
+                if isinstance(encoded := encode_all(self.tokenizer, [marked])[0], DroppedRow):
+                    return encoded
+                ids, notes = encoded[0], list(marked.notes)
+        except DroppedRow as dropped:
+            return dropped
+        seen = (
+            serialize([chat.messages, chat.tools, writing.template_args | chat.variables]) if ids is None else ids.data
+        )
+        prompt = hashlib.sha256(seen).hexdigest()
+        keys = [digest([self._salt, prompt, number])[:32] for number in range(writing.n)]
+        seeds = [int(digest([writing.seed, prompt, number])[:15], 16) for number in range(writing.n)]
+        return Asking(row, chat, ids, notes, keys, seeds)
+
+    def _render(self, chat: Chat, tokenizer: Tokenizer) -> Marked:
+        if self.renderer:
+            return self.renderer.prompt(chat.messages, chat.tools, chat.variables)
+        text = "\n\n".join(message["content"] for message in chat.messages)
+        marked = plain(tokenizer, text + PLAIN_SUFFIX if self._mode == "plain" else text, add_bos=True)
+        return replace(marked, notes=["without a chat template, the tools are left out"] if chat.tools else [])
