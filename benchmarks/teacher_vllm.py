@@ -25,8 +25,8 @@ def _beside_offline(root: Path, source: dict[str, Any], dtype: str) -> None:
     ours = TeacherPass(root, source, {"dtype": dtype})
     ids = [example.tokens.tolist() for example in ours.examples]
     with vllm_peer.offline(ours.site.locate_model(ours.plan.model.origin), dtype) as theirs:
-        theirs(ids[:4])
-        rounds = [(theirs(ids), timed(ours.run)[0]) for _ in range(ROUNDS)]
+        theirs(ids[:4], vllm_peer.TOP_100)
+        rounds = [(theirs(ids, vllm_peer.TOP_100)[0], timed(ours.run)[0]) for _ in range(ROUNDS)]
     print(f"{ours.describe()}, {dtype}: " + ", ".join(f"vLLM {a:.1f} s / tokenkiln {b:.1f} s" for a, b in rounds))
     their_time, our_time = (median(times) for times in zip(*rounds, strict=True))
     print(f"  medians {their_time:.1f} s and {our_time:.1f} s: {their_time / our_time:.2f}x; {ours.share(our_time)}")

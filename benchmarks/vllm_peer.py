@@ -29,13 +29,18 @@ import json, sys, time
 from vllm import LLM, SamplingParams
 
 llm = LLM(sys.argv[1], dtype=sys.argv[2], max_logprobs=128, max_model_len=2048, enforce_eager=True)
-settings = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=100, detokenize=False, flat_logprobs=True)
 for line in sys.stdin:
-    prompts = [{"prompt_token_ids": ids} for ids in json.loads(line)]
+    sequences, settings = json.loads(line)
+    prompts = [{"prompt_token_ids": ids} for ids in sequences]
+    llm.reset_prefix_cache()
     start = time.perf_counter()
-    llm.generate(prompts, settings, use_tqdm=False)
-    print("\\nseconds", time.perf_counter() - start, flush=True)
+    results = llm.generate(prompts, SamplingParams(detokenize=False, **settings), use_tqdm=False)
+    seconds = time.perf_counter() - start
+    outputs = [list(output.token_ids) for result in results for output in result.outputs]
+    print("\\nresult", json.dumps([seconds, outputs]), flush=True)
 """
+TOP_100 = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 100, "flat_logprobs": True}  # its fastest way to them
+Timed = tuple[float, list[list[int]]]  # seconds, and the tokens that were generated
 
 
 @contextmanager
@@ -72,17 +77,17 @@ def server(folder: Path, dtype: str, log: Path) -> Iterator[str]:
 
 
 @contextmanager
-def offline(folder: Path, dtype: str) -> Iterator[Callable[[list[list[int]]], float]]:
-    """A function that times vLLM's fastest way to the top 100 of these sequences. Between calls vLLM is frozen."""
+def offline(folder: Path, dtype: str) -> Iterator[Callable[[list[list[int]], dict[str, Any]], Timed]]:
+    """A function that times vLLM on these sequences, with these SamplingParams. Between calls vLLM is frozen."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with _process("-c", _OFFLINE, str(folder), dtype, **pipes) as child:
 
-        def run(sequences: list[list[int]]) -> float:
+        def run(sequences: list[list[int]], settings: dict[str, Any]) -> Timed:
             assert child.stdin and child.stdout
             os.killpg(child.pid, signal.SIGCONT)
-            print(json.dumps(sequences), file=child.stdin, flush=True)
-            answer = next(line for line in child.stdout if line.startswith("seconds "))
+            print(json.dumps([sequences, settings]), file=child.stdin, flush=True)
+            answer = next(line for line in child.stdout if line.startswith("result "))
             os.killpg(child.pid, signal.SIGSTOP)  # its idle processes poll, and would slow the other side
-            return float(answer.split()[1])
+            return tuple(json.loads(answer.removeprefix("result ")))
 
         yield run

@@ -1,6 +1,7 @@
 """Cuts the settings into one plan for each stage."""
 
 import dataclasses
+import importlib.util
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from tokenkiln.stages.code import CodeHashes
 from tokenkiln.stages.configure.outputs import Outputs
 from tokenkiln.stages.configure.pins import Pins, model_files
 from tokenkiln.util import hub
-from tokenkiln.util.errors import choose
+from tokenkiln.util.errors import KilnError, choose
 from tokenkiln.util.files import digest
 
 # tiktoken's own download host is often unreachable; this repository holds the same two files.
@@ -96,7 +97,8 @@ class Planner:
     def _sources(self) -> Iterator[plans.Plan]:
         for name, source in self.params.sources.items():
             key, kind = f"sources.{name}", choose("format", source.format, FORMATS)
-            columns = FORMATS[kind].required_columns(source.fields, open_answer=bool(source.generate))
+            is_open = bool(source.generate) and not (source.check and source.check.score)
+            columns = FORMATS[kind].required_columns(source.fields, open_answer=is_open)
             choosing = project(schema.Choosing, source)
             rows = self._rows(key, source, columns, source.fields)
             yield plans.DownloadPlan(name, dataclasses.replace(rows, in_where=Chooser(key, choosing).columns))
@@ -106,7 +108,10 @@ class Planner:
             writer = self._writer(f"{key}.generate", source.generate, formatting, choosing) if source.generate else None
             yield plans.GeneratePlan(name, writer)
             check = (source.check or schema.Check()) if writer else None
-            code = self._code_of(dataclasses.asdict(check)) if check and check._target_ else None
+            code = None
+            if check and check._target_:
+                _require_module(f"{key}.check._target_", check._target_, self.root)
+                code = self._code_of(dataclasses.asdict(check))
             template = _with_args(self.template, source.template_args)
             yield plans.FormatPlan(name, formatting, template, self.params.format, choosing, check, code)
 
@@ -200,6 +205,14 @@ class Planner:
     def _code_of(self, settings: schema.Options) -> str:
         with CodeHashes(self.root) as hashes:
             return hashes.of_targets(settings)
+
+
+def _require_module(key: str, target: str, root: Path) -> None:
+    """Without importing it, which may take seconds."""
+    module = target.partition(".")[0]
+    is_own = (root / f"{module}.py").exists() or (root / module).is_dir()
+    if "." not in target or not module.isidentifier() or not (is_own or importlib.util.find_spec(module)):
+        raise KilnError(f'{key}: "{target}" is not found. For accept() in the workspace\'s checks.py, write checks.accept.')
 
 
 def _request(task: schema.Task) -> plans.RequestKind:

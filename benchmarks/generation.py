@@ -1,0 +1,109 @@
+"""The `generate` stage beside transformers' batched `generate` and vLLM, in float32 and with loading left out.
+
+python -m benchmarks.generation [transformers] [vllm] [vllm_greedy]
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest import mock
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks import vllm_peer
+from benchmarks.common import SMALL, data, run_stages, timed, workspace, write_rows
+from tokenkiln.engines import opening
+from tokenkiln.stages.generate.questions import Questions
+
+LIMIT, ROUNDS = 128, 3
+SAMPLING = {"n": 4, "temperature": 0.8, "top_p": 0.95}
+
+
+class Stage:
+    """The whole stage on the first GSM8K questions, each in the model's chat template."""
+
+    def __init__(self, root: Path, count: int, sampling: dict[str, Any]) -> None:
+        lines = data("eval/gsm8k_test.jsonl").read_bytes().splitlines()[:count]
+        path = write_rows(root / "rows.jsonl", ({"prompt": json.loads(line)["question"]} for line in lines))
+        writer = {"repo": SMALL, "dtype": "float32", "max_new_tokens": LIMIT} | sampling
+        self.root, self.params = root, {"sources": {"s": {"path": path, "format": "prompt_answer", "generate": writer}}}
+        resolved = run_stages(root, self.params, "download")
+        plan = resolved.plans["generate", "s"].writer
+        self.questions = Questions("s", plan, resolved.site)
+        self.prompts = [asking.ids.tolist() for asking in self.questions]
+        self.folder = resolved.site.locate_model(plan.model.origin)
+        self.engine = opening.open_engine(plan.model, resolved.site, self.questions.tokenizer)
+        self.engine.start()
+
+    def rate(self) -> float:
+        """Generated tokens a second."""
+        shutil.rmtree(self.root / "data/generated/s", ignore_errors=True)
+        with (
+            mock.patch.object(self.engine, "start", return_value=self.engine.setup),
+            mock.patch.object(opening, "open_engine", return_value=self.engine),
+        ):
+            seconds, _ = timed(lambda: run_stages(self.root, self.params, "generate"))
+        return json.loads((self.root / "data/generated/s/manifest.json").read_bytes())["tokens"] / seconds
+
+    def texts(self) -> list[str]:
+        rows = map(json.loads, (self.root / "data/generated/s/answers.jsonl").read_bytes().splitlines())
+        return [answer["message"]["content"] for row in rows for answer in row["questions"][0]["answers"]]
+
+
+def _batched(model: Any, tokenizer: Any, prompts: list[list[int]], size: int) -> int:
+    """`size` prompts of similar length at a time. Tokens count up to and with each sample's end token."""
+    total, prompts = 0, sorted(prompts, key=len)
+    options = {"do_sample": True, "temperature": SAMPLING["temperature"], "top_p": SAMPLING["top_p"], "top_k": 0}
+    for start in range(0, len(prompts), size):
+        batch = tokenizer.pad({"input_ids": prompts[start : start + size]}, padding_side="left", return_tensors="pt")
+        ids = model.generate(**batch, max_new_tokens=LIMIT, num_return_sequences=SAMPLING["n"], **options)
+        for row in ids[:, batch.input_ids.shape[1] :].tolist():
+            total += row.index(tokenizer.eos_token_id) + 1 if tokenizer.eos_token_id in row else len(row)
+    return total
+
+
+def transformers(root: Path) -> None:
+    ours = Stage(root, 32, SAMPLING)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32), AutoTokenizer.from_pretrained(SMALL)
+    torch.manual_seed(0)
+    our_rates, their_rates = [], []
+    for size in (4, 8, 32):
+        seconds, tokens = timed(lambda size=size: _batched(model, tokenizer, ours.prompts, size))
+        their_rates.append(tokens / seconds)
+        our_rates.append(ours.rate())
+        print(f"  transformers, {size * SAMPLING['n']} rows: {their_rates[-1]:.1f}; tokenkiln: {our_rates[-1]:.1f}", flush=True)
+    print(f"tokens/s: transformers {max(their_rates):.1f}, tokenkiln {median(our_rates):.1f}: {median(our_rates) / max(their_rates):.2f}x")
+
+
+def _beside_vllm(ours: Stage, sampling: dict[str, Any]) -> list[list[int]]:
+    rounds = []
+    with vllm_peer.offline(ours.folder, "float32") as theirs:
+        theirs(ours.prompts[:2], sampling | {"max_tokens": 4})
+        for _ in range(ROUNDS):
+            seconds, outputs = theirs(ours.prompts, sampling | {"max_tokens": LIMIT})
+            rounds.append((sum(map(len, outputs)) / seconds, ours.rate()))
+            print(f"  vLLM: {rounds[-1][0]:.1f}; tokenkiln: {rounds[-1][1]:.1f}", flush=True)
+    their_rate, our_rate = (median(rates) for rates in zip(*rounds, strict=True))
+    print(f"tokens/s: vLLM {their_rate:.1f}, tokenkiln {our_rate:.1f}: {our_rate / their_rate:.2f}x")
+    return outputs
+
+
+def vllm(root: Path) -> None:
+    _beside_vllm(Stage(root, 32, SAMPLING), SAMPLING)
+
+
+def vllm_greedy(root: Path) -> None:
+    ours = Stage(root, 64, {})
+    texts = [ours.questions.endings.read(tokens).text for tokens in _beside_vllm(ours, {"temperature": 0})]
+    print(f"same texts: {sum(a == b for a, b in zip(texts, ours.texts(), strict=True))} of {len(texts)}")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (transformers, vllm, vllm_greedy)}
+    for name in sys.argv[1:] or parts:
+        with workspace() as folder:
+            parts[name](folder)

@@ -1,0 +1,94 @@
+"""`engine: openai`, against `transformers serve` and against a stand-in for what that cannot do."""
+
+import shutil
+import socket
+import time
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from support.kiln import chat
+from support.models import char_ids, save_tiny, scripted
+from support.vllm import Vllm
+
+from tokenkiln import KilnError
+
+TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}"
+TOOLS = [{"type": "function", "function": {"name": "rain", "parameters": {}}}]
+
+
+@contextmanager
+def transformers_serve(kiln, folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    kiln.env = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+    with kiln.start(
+        "transformers", "serve", folder, "--host", "127.0.0.1", "--port", port, "--device", "cpu"
+    ) as server:
+        try:
+            for _ in range(600):
+                assert server.poll() is None, server.communicate()[0]
+                try:
+                    urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close()
+                    break
+                except OSError:
+                    time.sleep(0.2)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+def params(kiln, rows, url, name, **options):
+    source = kiln.source(rows, "messages", generate={"engine": "openai", "served_as": name, **options})
+    return {"tokenizer": {"char": True}, "template": "chatml", "sources": {"s": source}, "runtime": {"servers": [url]}}
+
+
+def test_transformers_serve_writes_what_the_local_engine_writes(kiln, tmp_path):
+    ask, y, e, s, loop = char_ids("?yes~")
+    model = scripted({ask: y, y: e, e: s, loop: loop})
+    model.generation_config.eos_token_id = 1
+    folder = save_tiny(tmp_path / "m", model)
+    Path(folder, "chat_template.jinja").write_text(TEMPLATE)
+    rows = [{"messages": chat(text)} for text in ("Well?", "No end~", "Only e")]
+    with transformers_serve(kiln, folder) as url:
+        served = params(kiln, rows, url, folder, max_new_tokens=8, n=2, temperature=0.5, top_p=0.9)
+        kiln.run(served)
+    result = kiln.targets(), kiln.ws.examples("s").manifest.dropped
+    assert result[0] == [["yes<|im_end|>"]] * 2 + [["s<|im_end|>"]] * 2
+    kiln.run(served)  # it needs no server now
+    shutil.rmtree(kiln.data / "generated/s")
+    served["sources"]["s"]["generate"] = {"path": folder, "max_new_tokens": 8, "n": 2}
+    kiln.run(served)
+    assert (kiln.targets(), kiln.ws.examples("s").manifest.dropped) == result
+
+
+class Hosted(Vllm):
+    def complete(self, body):
+        self.bodies.append(body)
+        asked = body["messages"][-1]["content"]
+        if "max_tokens" in body:
+            return 400, "Use 'max_completion_tokens' instead."
+        if asked in ("long", "refused"):
+            return 400, {"long": "This model's maximum context length is 8 tokens", "refused": "No."}[asked]
+        arguments = '{"town": "Cork"}' if asked == "call" else '{"town'
+        call = {"id": "1", "type": "function", "function": {"name": "rain", "arguments": arguments}}
+        message = {"content": None, "reasoning_content": "Hm.", "tool_calls": [call]}
+        return 200, {"choices": [{"message": message, "finish_reason": "tool_calls"}]}
+
+
+def test_calls_reasoning_and_refusals(kiln):
+    server, faults = Hosted(), [429, "drop"]
+    server.before = lambda body: faults.pop() if faults else None
+    rows = [{"messages": chat(text), "tools": TOOLS} for text in ("call", "broken", "long")]
+    try:
+        kiln.run(params(kiln, rows, server.url, "tiny"))
+        with pytest.raises(KilnError, match=r"sources\.s\.generate: .*No\."):
+            kiln.run(params(kiln, [{"messages": chat("refused")}], server.url, "tiny"))
+    finally:
+        server.stop()
+    ((target,),) = kiln.targets()
+    assert "Hm." in target
+    assert '{"name": "rain", "arguments": {"town": "Cork"}}' in target
+    assert list(kiln.ws.examples("s").manifest.dropped.values()) == [1, 1]
+    assert server.bodies[0]["tools"] == TOOLS
