@@ -7,7 +7,6 @@ import json
 import shutil
 import sys
 from pathlib import Path
-from statistics import median
 from typing import Any
 from unittest import mock
 
@@ -19,7 +18,7 @@ from benchmarks.common import SMALL, data, run_stages, timed, workspace, write_r
 from tokenkiln.engines import opening
 from tokenkiln.stages.generate.questions import Questions
 
-LIMIT, ROUNDS = 128, 3
+LIMIT = 128
 SAMPLING = {"n": 4, "temperature": 0.8, "top_p": 0.95}
 
 
@@ -68,27 +67,28 @@ def _batched(model: Any, tokenizer: Any, prompts: list[list[int]], size: int) ->
 
 def transformers(root: Path) -> None:
     ours = Stage(root, 32, SAMPLING)
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32), AutoTokenizer.from_pretrained(SMALL)
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(SMALL),
+    )
     torch.manual_seed(0)
-    our_rates, their_rates = [], []
-    for size in (4, 8, 32):
+    their_rates = []
+    for size in (8, 16, 32):
         seconds, tokens = timed(lambda size=size: _batched(model, tokenizer, ours.prompts, size))
         their_rates.append(tokens / seconds)
-        our_rates.append(ours.rate())
-        print(f"  transformers, {size * SAMPLING['n']} rows: {their_rates[-1]:.1f}; tokenkiln: {our_rates[-1]:.1f}", flush=True)
-    print(f"tokens/s: transformers {max(their_rates):.1f}, tokenkiln {median(our_rates):.1f}: {median(our_rates) / max(their_rates):.2f}x")
+        print(f"  transformers, {size * SAMPLING['n']} rows at once: {their_rates[-1]:.1f} tokens/s", flush=True)
+    _report("transformers", max(their_rates), ours.rate())
+
+
+def _report(peer: str, theirs: float, ours: float) -> None:
+    print(f"tokens/s: {peer} {theirs:.1f}, tokenkiln {ours:.1f}: {ours / theirs:.2f}x", flush=True)
 
 
 def _beside_vllm(ours: Stage, sampling: dict[str, Any]) -> list[list[int]]:
-    rounds = []
     with vllm_peer.offline(ours.folder, "float32") as theirs:
         theirs(ours.prompts[:2], sampling | {"max_tokens": 4})
-        for _ in range(ROUNDS):
-            seconds, outputs = theirs(ours.prompts, sampling | {"max_tokens": LIMIT})
-            rounds.append((sum(map(len, outputs)) / seconds, ours.rate()))
-            print(f"  vLLM: {rounds[-1][0]:.1f}; tokenkiln: {rounds[-1][1]:.1f}", flush=True)
-    their_rate, our_rate = (median(rates) for rates in zip(*rounds, strict=True))
-    print(f"tokens/s: vLLM {their_rate:.1f}, tokenkiln {our_rate:.1f}: {our_rate / their_rate:.2f}x")
+        seconds, outputs = theirs(ours.prompts, sampling | {"max_tokens": LIMIT})
+    _report("vLLM", sum(map(len, outputs)) / seconds, ours.rate())
     return outputs
 
 

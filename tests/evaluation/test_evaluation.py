@@ -308,7 +308,7 @@ def test_an_interrupted_prediction_resumes(kiln, tiny, monkeypatch, capsys):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(builtin, "generations", interrupted)
         evaluate(kiln, tiny)
-    journal = next(kiln.data.glob(".work/resume/predict-*"))
+    journal = min(kiln.data.glob(".work/resume/predict-*"))  # and not its note of the setup
     journal.write_bytes(journal.read_bytes()[:-5])
     assert evaluate(kiln, tiny) == whole
     assert "5 resumed" in capsys.readouterr().out

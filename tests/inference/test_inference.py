@@ -160,7 +160,7 @@ def test_generation_goes_on_with_fewer_rows_when_memory_runs_out(llama, monkeypa
         steps.append(len(lengths))
         if len(steps) > 2 and len(lengths) > 3:  # by now some rows have finished
             raise torch.OutOfMemoryError
-        begin_step(slots, lengths)
+        return begin_step(slots, lengths)
 
     monkeypatch.setattr(Slots, "begin_step", limited)
     prompts = sequences(count=20)
@@ -215,9 +215,9 @@ def test_decoding_scores_are_not_rounded_to_bfloat16():
     torch.manual_seed(0)
     query, key, value = torch.randn(4, 1, 64) + 6, torch.randn(2, 41, 64) * 0.3 + 6, torch.randn(2, 41, 64)
     query, key, value = (tensor.bfloat16() for tensor in (query, key, value))
-    slots = Slots([(key[:, :25], value[:, :25])], 1, 16)
-    slots.admit(0, [(key[:, 25:40], value[:, 25:40])], [np.arange(15)])
-    slots.begin_step(np.array([15]))
+    slots = Slots([(key[:, :25], value[:, :25])], 1, 15, 1)
+    slots.admit([(key[:, 25:40], value[:, 25:40])], [np.arange(15)])
+    slots.begin_step(np.array([0]))
     output = slots(query, key[:, 40:], value[:, 40:], Call(0, Layer(Reach(), None, False, 4, 2, 64, 64), 0.125))
     exact = torch.nn.functional.scaled_dot_product_attention(
         *(t.double() for t in (query, key, value)), enable_gqa=True

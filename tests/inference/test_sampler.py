@@ -55,9 +55,10 @@ def test_a_draw_is_allowed_and_is_the_same_in_any_batch(seed, width, temperature
 @pytest.mark.parametrize(
     ("prepare", "cache_tokens"), [(fastest, None), (fastest, 90), (fastest, 1), (LanguageModel, None)]
 )
-def test_generation_equals_a_plain_loop_whatever_the_batch(prepare, cache_tokens):
-    rng, weights = np.random.default_rng(0), build()
-    prompts = [ids for length in (3, 9, 9, 14) for ids in [np.append([5, 6, 7], rng.integers(2, 99, length))] * 3]
+@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+def test_generation_equals_a_plain_loop_whatever_the_batch(architecture, prepare, cache_tokens):
+    rng, weights = np.random.default_rng(0), build(architecture)
+    prompts = [ids for length in (3, 9, 9, 40) for ids in [np.append([5, 6, 7], rng.integers(2, 99, length))] * 3]
     draws, expected = Draws(0.9, 0.95, 50, range(len(prompts))), {}
 
     def finished(tokens):

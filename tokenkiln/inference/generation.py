@@ -27,8 +27,7 @@ _OWN_GROUP_ROWS, _OWN_GROUP_TOKENS = 16, 64  # this many prompts that share this
 @dataclass
 class _Row:
     index: int
-    stored: int  # tokens in its slot
-    tokens: list[int]
+    tokens: list[int]  # its slot holds all but the last
 
 
 class Generator:
@@ -100,9 +99,9 @@ class Generator:
                 for key, value in self._prefill([prompts[group[0]][:prefix]], None)[2]
             ]
         suffixes = [prompt[prefix:] for prompt in prompts]
-        length = max(len(suffixes[i]) + self._room(prompts[i]) for i in group)
-        capacity = self._budget.slots(len(group), length)
-        slots, waiting = Slots(past, capacity, length), deque(group)
+        longest, room = max(len(suffixes[i]) for i in group), max(self._room(prompts[i]) for i in group)
+        capacity = self._budget.slots(len(group), longest + room)
+        slots, waiting = Slots(past, capacity, longest, room), deque(group)
         live: list[_Row] = []
         while waiting or live:
             free = capacity - len(live)
@@ -111,25 +110,20 @@ class Generator:
             if admitted := _next_prompts(waiting, suffixes, free, may_split=not live) if enough else []:
                 for batch in batches(suffixes, admitted, self._budget.tokens):
                     paths, hidden, recorded = self._prefill([suffixes[i] for i in batch], past)
-                    slots.admit(len(live), recorded, paths)
-                    rows = [_Row(i, len(suffixes[i]), []) for i in batch]
+                    slots.admit(recorded, paths)
+                    rows = [_Row(i, []) for i in batch]
                     self._pick(hidden[upload(np.array([path[-1] for path in paths]), hidden.device)], rows)
                     live += rows
             else:
-                stored = np.array([row.stored for row in live])
-                slots.begin_step(stored)
-                hidden = self._model.hidden(np.array([row.tokens[-1] for row in live]), prefix + stored, slots)
-                self._pick(hidden, live)
-                for row in live:
-                    row.stored += 1
+                positions = slots.begin_step(np.array([len(row.tokens) - 1 for row in live]))
+                self._pick(self._model.hidden(np.array([row.tokens[-1] for row in live]), positions, slots), live)
             for slot in reversed(range(len(live))):
                 row = live[slot]
                 if len(row.tokens) >= self._room(prompts[row.index]) or self._finished(row.tokens):
                     yield row.index, row.tokens
-                    last = live.pop()
-                    if last is not row:
-                        slots.move(len(live), slot, last.stored)
-                        live[slot] = last
+                    slots.retire(slot, len(live[-1].tokens) - 1)
+                    live[slot] = live[-1]
+                    live.pop()
 
     def _with_transformers(self, batch: np.ndarray, indices: list[int]) -> list[list[int]]:
         """Off the forest route. Prompts of one length need no padding, which not every model ignores."""

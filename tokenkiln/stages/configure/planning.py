@@ -212,7 +212,9 @@ def _require_module(key: str, target: str, root: Path) -> None:
     module = target.partition(".")[0]
     is_own = (root / f"{module}.py").exists() or (root / module).is_dir()
     if "." not in target or not module.isidentifier() or not (is_own or importlib.util.find_spec(module)):
-        raise KilnError(f'{key}: "{target}" is not found. For accept() in the workspace\'s checks.py, write checks.accept.')
+        raise KilnError(
+            f'{key}: "{target}" is not found. For accept() in the workspace\'s checks.py, write checks.accept.'
+        )
 
 
 def _request(task: schema.Task) -> plans.RequestKind:
