@@ -144,6 +144,8 @@ stages:
       - data/students/${item.student}/metrics.json
     plots:
       - data/students/${item.student}/loss.csv: {x: step, y: loss}
+      - data/students/${item.student}/val_loss.csv: {x: step, y: val_loss}
+      - data/students/${item.student}/val_kl.csv: {x: step, y: val_kl}
 
   pretokenize_student:
     matrix:

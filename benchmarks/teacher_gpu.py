@@ -1,9 +1,9 @@
-"""The GPU check: every route against a plain forward pass, then a random 1B and 8B teacher beside the simple loop.
+"""The GPU check: each route and a training step against plain ones, then a random 1B and 8B teacher beside a loop.
 
 python -m benchmarks.teacher_gpu [--out gpu_check.json] [--rows 2000] [--batch-tokens N] [--smoke]
 
-Needs only torch, transformers, accelerate and numpy, and 17 GB in the temporary folder. It stops within 8 minutes,
-writes its JSON file after every part, and exits with 1 if a part failed or did not run.
+Needs only torch, transformers, accelerate, peft and numpy, and 17 GB in the temporary folder. It stops within 8
+minutes, writes its JSON file after every part, and exits with 1 if a part failed or did not run.
 """
 
 import argparse
@@ -25,6 +25,7 @@ import transformers
 
 from benchmarks.architectures import ROUTES
 from benchmarks.gpu_checks import Result, check_architecture, check_out_of_memory, started
+from benchmarks.gpu_training import check_training, measure_training
 from benchmarks.teacher_loop import matmul_rate, one_at_a_time, seconds, useful_flops
 from tokenkiln.config.schema import Runtime, Storing
 from tokenkiln.engines.local import LocalEngine
@@ -38,6 +39,7 @@ SHAPES = {  # Llama 3's
     "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
     "smoke": {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 1000},
 }
+_COMMON = {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
 SMOKE_NAMES = ("llama", "gemma2", "gpt_oss", "qwen3_5", "mistral3_vision")
 
 
@@ -59,7 +61,7 @@ def _shards(rows: int, vocab: int) -> Iterator[Work]:
 def measure(size: str, rows: int, scratch: Path, runtime: Runtime) -> Result:
     """Both sides load the same folder, and loading is left out. Ours also encodes and writes its shards."""
     folder, device = scratch / size, torch.device(runtime.device)
-    shape = {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8} | SHAPES[size]
+    shape = _COMMON | SHAPES[size]
     with device:
         config = transformers.LlamaConfig(**shape)
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
@@ -106,6 +108,11 @@ def _parts(options: argparse.Namespace, scratch: Path) -> dict[str, Callable[[],
     spread = dataclasses.replace(runtime, device_map="cpu" if options.smoke else "balanced")
     parts["device_map"] = partial(check_architecture, "gpt_oss", scratch, spread, half)
     parts["out of memory"] = partial(check_out_of_memory, scratch, dataclasses.replace(runtime, batch_tokens=None))
+    device = torch.device(runtime.device)
+    for name, lora in (("gemma2", False), ("llama", True)):
+        parts[f"training, {name}{' with LoRA' if lora else ''}"] = partial(check_training, name, device, lora)
+    size, length = ("smoke", 32) if options.smoke else ("1B", 2048)
+    parts[f"training speed, {size}"] = partial(measure_training, _COMMON | SHAPES[size], device, 2, length)
     sizes = {"smoke": min(options.rows, 20)} if options.smoke else {"1B": options.rows, "8B": -(-options.rows // 2)}
     for size, rows in sizes.items():
         parts[f"speed, {size}"] = partial(measure, size, rows, scratch, runtime)

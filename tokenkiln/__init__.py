@@ -8,14 +8,16 @@ from tokenkiln._old_names import OldNames
 
 if TYPE_CHECKING:
     from tokenkiln.loading.loss import distillation_loss
+    from tokenkiln.loading.trainer import DistillationTrainer
     from tokenkiln.loading.workspace import Workspace
     from tokenkiln.stages.predict.custom import GenerationRequest
     from tokenkiln.stages.runner import run_stage
     from tokenkiln.util.errors import KilnError
 
-__all__ = ["GenerationRequest", "KilnError", "Workspace", "distillation_loss", "run_stage"]
+__all__ = ["DistillationTrainer", "GenerationRequest", "KilnError", "Workspace", "distillation_loss", "run_stage"]
 
 _HOMES = {
+    "DistillationTrainer": "loading.trainer",
     "GenerationRequest": "stages.predict.custom",
     "KilnError": "util.errors",
     "Workspace": "loading.workspace",

@@ -1,33 +1,46 @@
-# An untrained, a fine-tuned and a distilled student, on the same puzzles and for the same steps.
-# Copy this file over a workspace's params.yaml and run `dvc repro`, then `dvc metrics show`.
+# Few labels, and a teacher that knows more than they show. A small model learns from 48 Alpaca answers, and is measured
+# by its loss on 48 others. Put alpaca_en_demo.json, from LLaMA-Factory's data folder, in a workspace. Copy this file over
+# its params.yaml, and run `dvc repro`, then `dvc metrics show`.
+#
+# To train on the teacher's own answers to the same questions, swap the weights of `given` and `written`.
 
 tokenizer: {repo: HuggingFaceTB/SmolLM2-135M-Instruct}
 template: chat
 
 sources:
-  puzzles: {synthetic: {n: 400, depths: [1, 2], seed: 1}, format: prompt_answer}
+  given: &questions
+    path: alpaca_en_demo.json
+    format: alpaca
+    system: Be helpful.
+    limit: 400
+    where: "100 < output | length < 400 and input | length < 100 and instruction | length is odd"
+    weight: 1
+  written:
+    <<: *questions
+    generate: {repo: HuggingFaceTB/SmolLM2-360M-Instruct, max_new_tokens: 128}
+    weight: 0
+  held_out:
+    <<: *questions
+    where: "100 < output | length < 400 and input | length < 100 and instruction | length is even"
+    weight: null
+    use: val
 
-pack: {seq_len: 256, val_fraction: 0.1}
+pack: {seq_len: 256}
 
 teachers:
-  smol: {repo: HuggingFaceTB/SmolLM2-360M-Instruct, top_k: 128, min_prob: 0.001}
+  smol: {repo: HuggingFaceTB/SmolLM2-360M-Instruct, top_k: 64}
 
-tasks:
-  puzzles: {synthetic: {n: 120, depths: [1, 2], seed: 2}, max_new_tokens: 16}
-
-# All three name the teacher, so that their KL from it is measured. alpha is the share of that KL in the loss.
+# All name the teacher, so that their KL from it is measured. alpha is the share of that KL in the loss.
 students:
-  untrained:
+  untrained: &student
     repo: HuggingFaceTB/SmolLM2-135M-Instruct
     teacher: smol
     args: {max_steps: 0}
-  finetuned:
-    repo: HuggingFaceTB/SmolLM2-135M-Instruct
-    teacher: smol
+  finetuned: &trained
+    <<: *student
     alpha: 0
-    args: {max_steps: 60, learning_rate: 1.0e-4, warmup_steps: 5}
+    lora: {r: 16}
+    args: {max_steps: 30, learning_rate: 1.0e-3, warmup_steps: 3, eval_steps: 15, seed: 0}
   distilled:
-    repo: HuggingFaceTB/SmolLM2-135M-Instruct
-    teacher: smol
+    <<: *trained
     alpha: 0.5
-    args: {max_steps: 60, learning_rate: 1.0e-4, warmup_steps: 5}

@@ -25,4 +25,5 @@ students:
     repo: HuggingFaceTB/SmolLM2-135M-Instruct
     teacher: smol
     alpha: 1
+    divergence: reverse
     args: {max_steps: 40, learning_rate: 1.0e-4, warmup_steps: 4}

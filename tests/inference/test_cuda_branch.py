@@ -22,7 +22,7 @@ from tokenkiln.inference.generation import Generator
 from tokenkiln.inference.layers import Layer, Reach
 from tokenkiln.inference.scoring import ScoringPass
 from tokenkiln.inference.tuning import Tuning
-from tokenkiln.stages.train import trainer
+from tokenkiln.stages.train.arguments import arguments_on
 
 CUDA = torch.device("cuda")
 
@@ -157,7 +157,7 @@ def test_trainer_and_accelerate_take_the_card_that_was_asked_for(monkeypatch, tm
     monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "cpu")
     monkeypatch.setattr(torch.cuda, "set_device", current.append)
     try:
-        arguments = trainer.arguments_on(torch.device("cuda:1"), output_dir=str(tmp_path))
+        arguments = arguments_on(torch.device("cuda:1"), output_dir=str(tmp_path))
         assert arguments.device == PartialState().device == current[-1] == torch.device("cuda:1")
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)

@@ -1,7 +1,17 @@
 """students/U: a trained model, and how it did on the validation split."""
 
+import msgspec
+
 from tokenkiln.artifacts.folder import Artifact
 from tokenkiln.artifacts.manifest import Manifest
+from tokenkiln.config.plans import ModelPlan
+from tokenkiln.util.files import digest
+
+
+class Validation(msgspec.Struct, omit_defaults=True):
+    step: int
+    val_loss: float
+    val_kl: float | None = None
 
 
 class StudentManifest(Manifest, kw_only=True, omit_defaults=True):
@@ -9,6 +19,15 @@ class StudentManifest(Manifest, kw_only=True, omit_defaults=True):
     val_loss: float | None = None  # None if the validation split is empty
     val_kl: float | None = None  # None without a teacher, too
     tokenizer: str
+    rows_per_step: int | None = None
+    curve: list[Validation] = []
+    base: str | None = None  # for an adapter, a hash of the model that it changes
+
+
+def base_hash(start: ModelPlan) -> str:
+    deciding = start.deciding()
+    base = deciding.base or deciding.origin
+    return digest([base.commit, base.files])[:16]
 
 
 class TrainedStudent(Artifact[StudentManifest]):

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from tokenkiln.util.errors import KilnError, choose, nearest, reported
-from tokenkiln.util.terminal import say, warn
+from tokenkiln.util.errors import KilnError, nearest, reported
+from tokenkiln.util.terminal import say
 
 app = typer.Typer(
     help="Checked masks, packed tokens, teacher logits and scores. Edit params.yaml, then run `dvc repro`.",
@@ -92,24 +92,25 @@ def verify(
 
 @app.command()
 def export(
-    out: Annotated[Path, typer.Argument(help="A new folder, for datasets.load_from_disk.")],
+    out: Annotated[Path, typer.Argument(help="A new folder.")],
     layout: Annotated[str, typer.Option("--format", help="trl, axolotl, distillkit or teacher_logits.")] = "trl",
     split: Annotated[str, typer.Option(help="train or val.")] = "train",
     teacher: Annotated[str | None, typer.Option(help="For the distillation formats.")] = None,
     source: Annotated[str | None, typer.Option(help="For teacher_logits.")] = None,
     packed: Annotated[bool, typer.Option("--packed", help="For trl: packed rows, with seq_lengths.")] = False,
+    student: Annotated[str | None, typer.Option(help="Write this student instead, with any adapter merged.")] = None,
 ) -> None:
-    """Write a Hugging Face data set for another trainer."""
-    from tokenkiln.loading.export import EXPORTERS
+    """Write a Hugging Face data set for another trainer, or a student as a standalone model."""
+    from tokenkiln.commands.export import export_rows, export_student
     from tokenkiln.loading.export.base import Selection
-    from tokenkiln.loading.export.writer import write_dataset
     from tokenkiln.loading.workspace import Workspace
 
-    exporter = EXPORTERS[choose("--format", layout, EXPORTERS)]
-    table = exporter(Selection(Workspace(_root()), split, teacher, source, packed))
-    say(f"export: {write_dataset(table, out):,} rows of {', '.join(table.schema.names)} → {out}")
-    for loss in sorted(table.losses):
-        warn(loss)
+    if not student:
+        export_rows(Selection(Workspace(_root()), split, teacher, source, packed), layout, out)
+    elif teacher or source or packed or (layout, split) != ("trl", "train"):
+        raise KilnError("--student writes a model, so the options for data sets do not apply.")
+    else:
+        export_student(_root(), student, out)
 
 
 @app.command()

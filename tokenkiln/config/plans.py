@@ -14,7 +14,7 @@ GENERATE_VERSION = 1  # the same for the keys of generated samples
 # What a task needs from a model: new text, or the likelihood of its gold answers or of its choices.
 RequestKind = Literal["generate", "answers", "choices"]
 
-_NEWER_FIELDS = ("serving", "edition", "folder")
+_NEWER_FIELDS = ("serving", "edition", "folder", "base", "add_special_tokens")
 _DECIDING_FILES = ("config.json", "adapter_config.json", "*quant*config.json", "*.safetensors", "*.index.json")
 
 
@@ -98,6 +98,7 @@ class ModelPlan:
     serving: schema.Serving | None = None  # None: transformers computes it
     edition: int | None = None
     folder: str | None = None  # a hash of its path, if nothing else tells it from other models on a server
+    base: Pinned | None = None  # the model that it changes, if it is an adapter
 
     @property
     def files(self) -> dict[str, str]:
@@ -109,13 +110,18 @@ class ModelPlan:
         """What keeps its results apart from those of another entry with the same files. Mostly nothing."""
         # A server's rows lack the log-sum-exp, and nothing proves that it holds the pinned weights.
         served: list[object] = [self.serving.engine, self.serving.served_as, self.folder] if self.serving else []
+        if self.base:
+            served.append([self.base.commit, self._deciding(self.base).files])
         return [*served, self.edition] if self.edition else served
 
     def deciding(self) -> "ModelPlan":
         """With only the files that decide its distribution for given ids."""
+        return replace(self, origin=self._deciding(self.origin), base=self.base and self._deciding(self.base))
+
+    def _deciding(self, origin: Pinned) -> Pinned:
         patterns = (*_DECIDING_FILES, "*.py", "*.json") if self.loading.trust_remote_code else _DECIDING_FILES
-        files = {name: sha for name, sha in self.files.items() if any(fnmatch(name, each) for each in patterns)}
-        return replace(self, origin=replace(self.origin, files=files))
+        names = [name for name in origin.files if "/" not in name and any(fnmatch(name, each) for each in patterns)]
+        return replace(origin, files={name: origin.files[name] for name in names})
 
 
 @dataclass(frozen=True)
@@ -198,6 +204,8 @@ class TrainPlan:
     tokenizer: TokenizerPlan | None
     training: schema.Training
     template: schema.Template
+    base_name: str | None = None  # its repo or path as given, which a saved adapter names
+    curve_files: bool = False  # an older dvc.yaml does not list them
 
 
 @dataclass(frozen=True)

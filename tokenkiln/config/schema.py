@@ -99,6 +99,7 @@ class TokenizerOptions(Settings):
     char: bool = False
     eos_token: str | None = None
     pad_token: str | None = None
+    add_special_tokens: Many[str] | None = None
     trust_remote_code: bool = False
 
 
@@ -266,6 +267,9 @@ class Model(Weights):
 class Training(Settings):
     teacher: str | None = None
     alpha: Share = 0.5
+    divergence: Choice[Literal["forward", "reverse"]] = "forward"
+    lora: Options | None = None
+    rows_per_step: Count | None = None
     args: Options = field(default_factory=dict)
 
 
@@ -280,6 +284,7 @@ class Runtime(Settings):
     device_map: str | None = None
     workers: Count | None = None
     threads: Count | None = None
+    train_processes: Count | None = None
     batch_tokens: Count | None = None
     cache_tokens: Count | None = None
     engine: Choice[Literal["local", "ray"]] = "local"

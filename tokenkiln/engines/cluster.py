@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tokenkiln.artifacts.site import Site
-from tokenkiln.config.plans import GENERATE_VERSION, LOGITS_VERSION, ModelPlan
+from tokenkiln.config.plans import GENERATE_VERSION, LOGITS_VERSION, ModelPlan, Pinned
 from tokenkiln.config.schema import Runtime
 from tokenkiln.engines.base import Engine, Setup
 from tokenkiln.engines.local import LocalEngine
@@ -22,14 +22,36 @@ Result = TypeVar("Result")
 Job = Callable[[Engine, Piece], Callable[[], Result]]
 
 _PIECE_BYTES = 2**26
-_VERSION = (LOGITS_VERSION, GENERATE_VERSION, 3)  # the last number changes with what a worker is sent or answers
+_VERSION = (LOGITS_VERSION, GENERATE_VERSION, 4)  # the last number changes with what a worker is sent or answers
+_Sent = dict[str, list[Any]]  # a file's name → Ray's references to its pieces
+
+
+def _send(ray: Any, origin: Pinned, site: Site) -> _Sent:
+    sent, folder = {}, site.locate(origin) if origin.files else Path()
+    for name in origin.files:
+        if "/" not in name and not fnmatch(name, hub.SECOND_COPY):
+            with (folder / name).open("rb") as file:
+                sent[name] = [ray.put(piece) for piece in iter(lambda: file.read(_PIECE_BYTES), b"")]
+    return sent
+
+
+def _receive(origin: Pinned, files: dict[str, _Sent], folder: Path) -> Path:
+    import ray
+
+    if origin.repo:
+        return hub.snapshot(origin.key, origin.repo, origin.commit, hub.MODEL_FILES)
+    folder.mkdir()
+    for name, pieces in files[origin.key].items():
+        with (folder / name).open("wb") as file:
+            file.writelines(map(ray.get, pieces))
+    return folder
 
 
 class Worker:
     """Takes two pieces at once, in two threads: one is computed while the other's result is finished."""
 
     def __init__(
-        self, plan: ModelPlan, runtime: Runtime, job: Job[Any, Any], files: dict[str, list[Any]], version: object
+        self, plan: ModelPlan, runtime: Runtime, job: Job[Any, Any], files: dict[str, _Sent], version: object
     ) -> None:
         self._settings, self._job, self._version = (plan, runtime, files), job, version
         self._engine: Engine | None = None
@@ -37,18 +59,11 @@ class Worker:
         self._model_thread = ThreadPoolExecutor(1)
 
     def _load(self) -> Engine:
-        import ray
-
         plan, runtime, files = self._settings
-        origin = plan.origin
         with tempfile.TemporaryDirectory() as copy:
-            for name, pieces in files.items():
-                with (Path(copy) / name).open("wb") as file:
-                    file.writelines(map(ray.get, pieces))
-            folder = (
-                hub.snapshot(origin.key, origin.repo, origin.commit, hub.MODEL_FILES) if origin.repo else Path(copy)
-            )
-            engine = LocalEngine(plan, lambda _: folder, runtime)
+            own = _receive(plan.origin, files, Path(copy) / "own")
+            base = _receive(plan.base, files, Path(copy) / "base") if plan.base else own
+            engine = LocalEngine(plan, lambda _: base, runtime, own if plan.base else None)
             engine.start()
         return engine
 
@@ -80,7 +95,7 @@ def run_on_ray(
 
 
 def _start_workers(ray: Any, plan: ModelPlan, site: Site, job: Job[Any, Any]) -> list[Any]:
-    runtime, origin = site.runtime, plan.origin
+    runtime = site.runtime
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     gpus = 0 if runtime.device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
     if runtime.device.startswith("cuda") and not gpus:
@@ -94,13 +109,7 @@ def _start_workers(ray: Any, plan: ModelPlan, site: Site, job: Job[Any, Any]) ->
         runtime = dataclasses.replace(runtime, threads=each)
     if not count:
         raise KilnError(f"runtime.threads: no Ray node has {each} cores.")
-    files = {}
-    folder = site.locate(origin) if origin.files else Path()
-    for name in plan.files:
-        if fnmatch(name, hub.SECOND_COPY):
-            continue
-        with (folder / name).open("rb") as file:
-            files[name] = [ray.put(piece) for piece in iter(lambda: file.read(_PIECE_BYTES), b"")]
+    files = {origin.key: _send(ray, origin, site) for origin in (plan.origin, plan.base) if origin}
     runtime = dataclasses.replace(runtime, device="cuda" if gpus else "cpu")
     worker = ray.remote(Worker).options(max_restarts=-1, max_concurrency=QUEUED, scheduling_strategy="SPREAD", **needs)
     return [worker.remote(plan, runtime, job, files, _VERSION) for _ in range(min(count, runtime.workers or count))]

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokenkiln.artifacts.predictions import Prediction
+from tokenkiln.artifacts.site import Site
+from tokenkiln.config.plans import ModelPlan, TokenizerPlan
 from tokenkiln.engines.base import Stopping
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
@@ -18,6 +20,16 @@ def model_ends(folder: Path) -> list[int]:
             if (ends := part.get("eos_token_id")) is not None:
                 return ends if isinstance(ends, list) else [ends]
     return []
+
+
+def own_ends(model: ModelPlan, tokenizer: TokenizerPlan | None, site: Site) -> list[int]:
+    """Empty with another tokenizer than the model's own, in which they would mean other tokens."""
+    origins = [origin for origin in (model.origin, model.base) if origin]
+    if not tokenizer or tokenizer.origin.key not in [origin.key for origin in origins]:
+        return []
+    # The tokenizer's origin is the model's without the weights, which need not be on this machine.
+    light = [tokenizer.origin if origin.key == tokenizer.origin.key else origin for origin in origins]
+    return next(filter(None, (model_ends(site.locate_model(origin, weights=False)) for origin in light)), [])
 
 
 @dataclass(frozen=True)

@@ -42,10 +42,7 @@ def _explained(key: str) -> Iterator[None]:
 def load_config(plan: ModelPlan, folder: Path) -> Any:
     key = plan.origin.key
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
-        raise KilnError(
-            f"{key}: this is an adapter, such as LoRA, without its base model. "
-            "Merge the two with peft's merge_and_unload(), and name the folder that you save the result to."
-        )
+        raise KilnError(f"{key}: this is an adapter, such as LoRA. Download it to a folder, and name that as its path.")
     if not (folder / "config.json").exists():
         raise KilnError(f"{key}: it has no config.json, so it is not a model in transformers' format.")
     with _explained(key):

@@ -10,6 +10,7 @@ import torch
 from tokenkiln.artifacts.probe import Probe
 from tokenkiln.config.plans import ModelPlan
 from tokenkiln.config.schema import Runtime
+from tokenkiln.engines.adapters import for_inference, with_adapter
 from tokenkiln.engines.base import Engine, Setup, Stopping
 from tokenkiln.engines.devices import dtype_name, pick_device, pick_dtype
 from tokenkiln.engines.loading import UNPACKED, load_config, load_weights, quantisation
@@ -33,7 +34,9 @@ _ROUTES = {
 
 
 class LocalEngine(Engine):
-    def __init__(self, plan: ModelPlan, locate: Locate, runtime: Runtime) -> None:
+    def __init__(self, plan: ModelPlan, locate: Locate, runtime: Runtime, adapter: Path | None = None) -> None:
+        """With an `adapter`, `locate` gives its base model."""
+        self._adapter = adapter
         self.key, self._plan, self._locate, self._runtime = plan.origin.key, plan, locate, runtime
         self._config = load_config(plan, locate(False))
         self.context = context_length(self._config)
@@ -47,9 +50,10 @@ class LocalEngine(Engine):
             torch.set_num_threads(runtime.threads)
         dtype = pick_dtype(self._plan.loading.dtype, device)
         try:
-            self.model = self._prepare(
-                load_weights(self._plan, self._locate(True), dtype, runtime.device_map or device)
-            )
+            weights = load_weights(self._plan, self._locate(True), dtype, runtime.device_map or device)
+            if self._adapter:
+                weights = for_inference(with_adapter(self.key, weights, self._adapter))
+            self.model = self._prepare(weights)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

@@ -17,11 +17,12 @@ def open_engine(
     """`folder` holds a model that the pipeline made itself. With `reference`, transformers runs no fast path."""
 
     def locate(weights: bool) -> Path:
-        return folder or site.locate_model(plan.origin, weights)
+        return site.locate_model(plan.base, weights) if plan.base else folder or site.locate_model(plan.origin, weights)
 
     if plan.serving:
         from tokenkiln.engines.vllm import VllmEngine
 
         config = load_config(plan, locate(False))
         return VllmEngine(plan, site, tokenizer, config.get_text_config().vocab_size)
-    return (ReferenceEngine if reference else LocalEngine)(plan, locate, site.runtime)
+    adapter = (folder or site.locate_model(plan.origin)) if plan.base else None
+    return (ReferenceEngine if reference else LocalEngine)(plan, locate, site.runtime, adapter)

@@ -11,9 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tokenkiln.artifacts.packed import Packed
 from tokenkiln.artifacts.teacher import TeacherLogits
+from tokenkiln.loading.loss import IGNORED
 from tokenkiln.util.errors import KilnError
 
-IGNORED = -100
 Tensors = dict[str, Tensor]
 
 
@@ -25,7 +25,7 @@ class PackedDataset(torch.utils.data.Dataset):
     """Items hold `input_ids`, `labels`, `position_ids` and `boundaries` (each example's start, then the end).
 
     With a teacher they also hold `teacher_mask`, true at each label that has a teacher row, and those rows in order
-    as `teacher_ids` and `teacher_logprobs`.
+    as `teacher_ids`, `teacher_logprobs` and `teacher_actual`.
     """
 
     def __init__(
@@ -48,7 +48,9 @@ class PackedDataset(torch.utils.data.Dataset):
         if len(settings) > 1:
             raise KilnError(f"{logits} mixes results of different settings. Run `dvc repro`, or `dvc pull` all of it.")
         width, temperature = settings.pop() if settings else (1, 1.0)
-        self._width, self._temperature = int(width), float(temperature)
+        self.top_k, self.temperature = int(width), float(temperature)
+        self.pad_id, self.vocab_size = data.manifest.pad_id, data.manifest.vocab_size
+        self.longest = int(data.index(split)["length"].max(initial=0))  # example
 
     def _share_checks(self) -> None:
         """Each shard's checksum is then checked once, by whichever DataLoader worker first needs it."""
@@ -93,27 +95,39 @@ class PackedDataset(torch.utils.data.Dataset):
         self, entries: np.ndarray, start: int, boundaries: np.ndarray, targets: np.ndarray
     ) -> dict[str, np.ndarray]:
         taught = np.zeros(len(targets), bool)
-        ids, logprobs = [np.empty((0, self._width), np.int64)], [np.empty((0, self._width), np.float32)]
+        ids, logprobs = [np.empty((0, self.top_k), np.int64)], [np.empty((0, self.top_k), np.float32)]
+        actual = [np.empty(0, np.float32)]
         for (source, example, first, _), (left, right) in zip(entries.tolist(), pairwise(boundaries), strict=True):
             teacher = self._teachers[source]
             if example < len(teacher):
                 taught[left:right] = targets[left:right]
                 described = teacher.row_positions(self._data.mask(self._split)[first : start + right])
                 rows = described.searchsorted(np.flatnonzero(targets[left:right]) + start + left - first)
-                all_ids, all_logprobs = teacher[example].dense(self._width)
+                stored = teacher[example]
+                all_ids, all_logprobs = stored.dense(self.top_k)
                 chosen = slice(None) if len(rows) == len(all_ids) else rows
                 ids.append(all_ids[chosen])
                 logprobs.append(all_logprobs[chosen])
+                if stored.actual is None or self.temperature != 1:  # it is stored at temperature 1
+                    actual.append(np.full(len(rows), np.nan, np.float32))
+                else:
+                    actual.append(stored.actual[chosen])
         return {
             "teacher_mask": shifted(taught, False) if self._shift else taught,
             "teacher_ids": np.concatenate(ids),
             "teacher_logprobs": np.concatenate(logprobs),
+            "teacher_actual": np.concatenate(actual),
         }
 
     def collate(self, items: Sequence[Tensors], unpack: bool = False) -> Tensors:
         """A batch for `model(**batch)`. With `unpack`, each example gets a right-padded row of its own."""
+        if self._teachers and "teacher_ids" not in items[0]:
+            raise KilnError(
+                "Trainer has removed the teacher's rows from these items, and its own loss would ignore them. "
+                "Use tokenkiln.DistillationTrainer, which takes the same arguments."
+            )
         fills = {
-            "input_ids": self._data.manifest.pad_id,
+            "input_ids": self.pad_id,
             "labels": IGNORED,
             "position_ids": 0,
             "teacher_mask": False,
@@ -138,8 +152,9 @@ class PackedDataset(torch.utils.data.Dataset):
             # transformers keeps examples apart by position_ids only when there is no attention mask and no cache.
             batch["use_cache"] = torch.tensor(False)
         if self._teachers:
-            batch |= {name: torch.cat([item[name] for item in items]) for name in ("teacher_ids", "teacher_logprobs")}
-            batch["teacher_temperature"] = torch.tensor(self._temperature)
+            names = ("teacher_ids", "teacher_logprobs", "teacher_actual")
+            batch |= {name: torch.cat([item[name] for item in items]) for name in names if name in items[0]}
+            batch["teacher_temperature"] = torch.tensor(self.temperature)
         if self._shift:
             batch["labels_are_shifted"] = torch.tensor(True)
         return batch

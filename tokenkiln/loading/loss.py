@@ -1,60 +1,137 @@
 """Distillation from a teacher's top k, with one more bucket for all other tokens."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from tokenkiln.loading.dataset import IGNORED
-from tokenkiln.util.errors import KilnError
+from tokenkiln.util.errors import KilnError, choose
+
+IGNORED = -100
+NEVER = -1e30  # the logit of a token that is not there. With -inf, gradients would be NaN
+_LEAST_TAIL = 1e-6  # rounding for storage can leave a teacher's tail at 0, from which the reverse KL is infinite
 
 
-def sparse_kl(logits: Tensor, ids: Tensor, logprobs: Tensor) -> Tensor:
-    """KL(teacher ‖ student) for each row. `logprobs` is -inf where a ragged row has no entry."""
+@dataclass(frozen=True)
+class Targets:
+    """A batch's targets in order, each with its teacher row. One that has none has -inf for every entry."""
+
+    labels: Tensor  # [targets]
+    ids: Tensor  # [targets, k]
+    logprobs: Tensor
+    actual: Tensor  # the teacher's log-probability of the label, or NaN where that is not known
+    temperature: float
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Targets":
+        return Targets(self.labels[rows], self.ids[rows], self.logprobs[rows], self.actual[rows], self.temperature)
+
+    def to(self, device: torch.device) -> "Targets":
+        tensors = {name: getattr(self, name).to(device) for name in ("labels", "ids", "logprobs", "actual")}
+        return replace(self, **tensors)
+
+    @property
+    def covered(self) -> Tensor:
+        return self.logprobs[:, 0] > -torch.inf
+
+    @property
+    def label_is_stored(self) -> Tensor:
+        return ((self.ids == self.labels[:, None]) & (self.logprobs > -torch.inf)).any(1)
+
+
+def targets_of(batch: Mapping[str, Tensor], with_teacher: bool = True) -> tuple[Tensor, Targets]:
+    """Which positions of the batch predict a target, and those targets."""
+    labels, taught = batch["labels"], batch.get("teacher_mask") if with_teacher else None
+    wanted = labels != IGNORED
+    predicting = wanted
+    if "labels_are_shifted" not in batch:
+        wanted[:, 0] = False  # nothing stands before it
+        predicting = wanted.roll(-1, 1)
+    labels = labels[wanted]
+    width = 1 if taught is None else batch["teacher_ids"].shape[1]
+    ids, actual = labels.new_zeros(len(labels), width), torch.full(labels.shape, torch.nan, device=labels.device)
+    logprobs = torch.full(ids.shape, -torch.inf, device=labels.device)
+    if taught is None:
+        return predicting, Targets(labels, ids, logprobs, actual, 1.0)
+    covered, rows = taught[wanted], wanted[taught]  # the caller may have masked more labels
+    ids[covered], logprobs[covered] = batch["teacher_ids"][rows], batch["teacher_logprobs"][rows].float()
+    if "teacher_actual" in batch:
+        actual[covered] = batch["teacher_actual"][rows].float()
+    return predicting, Targets(labels, ids, logprobs, actual, float(batch.get("teacher_temperature", 1.0)))
+
+
+def sparse_kl(logits: Tensor, ids: Tensor, logprobs: Tensor, reverse: bool = False) -> Tensor:
+    """KL(teacher ‖ student) for each row, or the reverse. `logprobs` is -inf where a ragged row has no entry."""
     student = logits.float().log_softmax(-1)
     stored = logprobs > -torch.inf
     ids = torch.where(stored, ids, ids[:, :1])
     # Summing the others, rather than subtracting from 1, stays exact when the student's tail is tiny.
-    student_tail = student.scatter(1, ids, torch.finfo(student.dtype).min).logsumexp(-1, keepdim=True)
+    student_tail = student.scatter(1, ids, NEVER).logsumexp(-1, keepdim=True)
     probs = logprobs.float().exp()
-    tail = (1 - probs.sum(-1, keepdim=True)).clamp(min=0)
-    tail = tail.masked_fill(stored.sum(-1, keepdim=True) >= logits.shape[-1], 0)  # no token is left for a tail
-    teacher = torch.cat([probs, tail], -1)
-    teacher = teacher / teacher.sum(-1, keepdim=True)  # rounding for storage can leave a sum above 1
-    buckets = torch.cat([student.gather(1, ids), student_tail], -1).masked_fill(teacher == 0, 0)
-    return (torch.xlogy(teacher, teacher) - teacher * buckets).sum(-1)
+    tail = (1 - probs.sum(-1, keepdim=True)).clamp(min=_LEAST_TAIL if reverse else 0)
+    has_tail = student_tail > NEVER / 2  # otherwise the row holds every token
+    teacher = torch.cat([probs, tail * has_tail], -1)
+    total = teacher.sum(-1, keepdim=True)  # rounding for storage can leave it above 1
+    buckets = torch.cat([student.gather(1, ids), student_tail], -1)
+    if reverse:
+        used = torch.cat([stored, has_tail], -1)
+        expected = (torch.cat([logprobs.float(), tail.log()], -1) - total.log()).masked_fill(~used, 0)
+        return (buckets.exp() * used * (buckets.masked_fill(~used, 0) - expected)).sum(-1)
+    teacher = teacher / total
+    return (torch.xlogy(teacher, teacher) - teacher * buckets.masked_fill(teacher == 0, 0)).sum(-1)
 
 
-def target_losses(logits: Tensor, batch: Mapping[str, Tensor], with_kl: bool = True) -> tuple[Tensor, Tensor, Tensor]:
-    """Each target's cross-entropy, which targets have a teacher row, and the KL of those."""
-    labels, taught = batch["labels"], batch.get("teacher_mask")
-    if taught is None or not with_kl:
-        taught = torch.zeros_like(labels, dtype=torch.bool)
-    if "labels_are_shifted" not in batch:
-        logits, labels, taught = logits[:, :-1], labels[:, 1:], taught[:, 1:]
-    targets = labels != IGNORED
-    logits, covered = logits[targets].float(), taught[targets]
-    cross_entropy = torch.nn.functional.cross_entropy(logits, labels[targets], reduction="none")
+def row_losses(logits: Tensor, tempered: Tensor, targets: Targets, reverse: bool = False) -> tuple[Tensor, Tensor]:
+    """Each target's cross-entropy, and the KL of those with a teacher row. `tempered` is at its temperature."""
+    cross_entropy = torch.nn.functional.cross_entropy(logits, targets.labels, reduction="none")
+    covered = targets.covered
     if not covered.any():
-        return cross_entropy, covered, cross_entropy[:0]
-    rows = targets[taught]  # the caller may have masked more labels
-    scaled = logits[covered] / batch.get("teacher_temperature", 1.0)
-    return cross_entropy, covered, sparse_kl(scaled, batch["teacher_ids"][rows], batch["teacher_logprobs"][rows])
+        return cross_entropy, cross_entropy[:0]
+    taught = targets[covered]
+    ids, logprobs = taught.ids, taught.logprobs
+    if reverse:  # the student's own token gets a bucket, since that is where it is most likely to be wrong
+        own = taught.actual.masked_fill(taught.label_is_stored | taught.actual.isnan(), -torch.inf)
+        ids, logprobs = torch.cat([ids, taught.labels[:, None]], 1), torch.cat([logprobs, own[:, None]], 1)
+    return cross_entropy, sparse_kl(tempered[covered], ids, logprobs, reverse)
+
+
+@dataclass(frozen=True)
+class Objective:
+    alpha: float = 0.5
+    divergence: str = "forward"
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.alpha <= 1:
+            raise KilnError(f"alpha: must be from 0 to 1, but is {self.alpha}.")
+        object.__setattr__(self, "divergence", choose("divergence", self.divergence, ("forward", "reverse")))
+
+    @property
+    def reverse(self) -> bool:
+        return self.divergence == "reverse"
+
+    def total(self, cross_entropy: Tensor, kl: Tensor, targets: Targets) -> Tensor:
+        from_labels = (cross_entropy * (1 - self.alpha * targets.covered.float())).sum()
+        return from_labels + self.alpha * targets.temperature**2 * kl.sum()
 
 
 def distillation_loss(
-    logits: Tensor, batch: Mapping[str, Tensor], alpha: float = 0.5, num_items: Tensor | int | None = None
+    logits: Tensor,
+    batch: Mapping[str, Tensor],
+    alpha: float = 0.5,
+    num_items: Tensor | int | None = None,
+    divergence: str = "forward",
 ) -> Tensor:
     """The mean over targets of alpha * T² * KL + (1 - alpha) * cross-entropy, at the teacher's temperature T.
 
     A target with no teacher row takes cross-entropy alone. `num_items` replaces the number of targets as the divisor,
     for gradient accumulation.
     """
-    if not 0 <= alpha <= 1:
-        raise KilnError(f"alpha: must be from 0 to 1, but is {alpha}.")
-    cross_entropy, covered, kl = target_losses(logits, batch, with_kl=alpha > 0)
-    from_labels = (cross_entropy * (1 - alpha * covered.float())).sum()
-    from_teacher = alpha * batch.get("teacher_temperature", 1.0) ** 2 * kl.sum()
-    if num_items is None:
-        num_items = max(len(cross_entropy), 1)
-    return (from_labels + from_teacher) / num_items
+    objective = Objective(alpha, divergence)
+    predicting, targets = targets_of(batch, with_teacher=alpha > 0)
+    chosen = logits[predicting].float()
+    tempered = chosen if targets.temperature == 1 else chosen / targets.temperature
+    total = objective.total(*row_losses(chosen, tempered, targets, objective.reverse), targets)
+    return total / (max(len(targets), 1) if num_items is None else num_items)

@@ -36,11 +36,14 @@ _USUAL_NAMES = {
 }
 
 
-def require_same_tokenizer(data: Tokenizer, own: TokenizerPlan | None, site: Site, key: str) -> None:
-    if own:
-        data.require_same_ids(resolve_tokenizer(own, site), key)
-    else:
+def require_same_tokenizer(data: Tokenizer, own: TokenizerPlan | None, site: Site, key: str) -> Tokenizer | None:
+    """Returns the model's own, which may be shorter or longer."""
+    if not own:
         warn(f"{key}: it has no tokenizer files, so nothing shows that it reads the data's ids as they are meant.")
+        return None
+    tokenizer = resolve_tokenizer(own, site)
+    data.require_same_ids(tokenizer, key)
+    return tokenizer
 
 
 def resolve_tokenizer(plan: TokenizerPlan | None, site: Site) -> Tokenizer:
@@ -157,6 +160,12 @@ def _load(plan: TokenizerPlan, site: Site) -> tuple[tokenizers.Tokenizer, Any]:
     return wrapper.backend_tokenizer, wrapper
 
 
+def _not_yet_special(backend: tokenizers.Tokenizer, tokens: list[str]) -> list[str]:
+    """Adding one again would reset how it treats whitespace."""
+    special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+    return [token for token in tokens if token not in special]
+
+
 def _hugging_face(plan: TokenizerPlan, site: Site, out: Path) -> tuple[TokenizerTraits, list[bytes]]:
     backend, wrapper = _load(plan, site)
     backend.no_truncation()
@@ -164,6 +173,7 @@ def _hugging_face(plan: TokenizerPlan, site: Site, out: Path) -> tuple[Tokenizer
     named = (
         {name: token for name, token in wrapper.special_tokens_map.items() if isinstance(token, str)} if wrapper else {}
     )
+    backend.add_special_tokens(_not_yet_special(backend, plan.options.add_special_tokens or []))
     named = _name_tokens(plan, named, backend.get_vocab())
     probe = backend.encode("a", add_special_tokens=True)
     bos_id = probe.ids[0] if len(probe.ids) > 1 and probe.special_tokens_mask[0] else None

@@ -4,9 +4,14 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
+
+from tokenkiln.util.errors import KilnError
 
 T = TypeVar("T")
 
@@ -88,3 +93,14 @@ class HashCache:
 
     def save(self) -> None:
         write_atomic(self._path, to_json(self._known))
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """A place to build it, alone in a temporary folder. It appears at `out` whole or not at all."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise KilnError(f"{out} exists already. Remove it, or name another folder.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as scratch:
+        yield Path(scratch) / "saved"
+        (Path(scratch) / "saved").replace(out)

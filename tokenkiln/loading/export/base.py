@@ -42,6 +42,7 @@ class Table:
     schema: pa.Schema
     rows: Iterator[TableRow]
     losses: set[str]  # sentences on what the layout cannot hold. Complete only once the rows have been read
+    settings: str = ""  # YAML for the trainer, in which FOLDER stands for the export
 
 
 Exporter = Callable[[Selection], Table]
@@ -54,14 +55,10 @@ def nested(kind: pa.DataType, depth: int) -> pa.DataType:
     return kind
 
 
-def by_position(
-    selection: Selection, losses: set[str]
-) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]]:
+def by_position(data: PackedDataset) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]]:
     """Each example's usual columns, with ids and log-probabilities in which row i predicts token i + 1."""
-    for item in selection.dataset(selection.needed_teacher()):
+    for item in data:
         tokens, labels, taught = (item[name].numpy() for name in ("input_ids", "labels", "teacher_mask"))
-        if not taught.any():
-            losses.add("examples that the teacher does not cover have no teacher rows.")
         shape, rows = (len(tokens), item["teacher_ids"].shape[1]), np.flatnonzero(taught) - 1
         ids, logprobs = np.zeros(shape, np.int32), np.full(shape, -np.inf, np.float32)
         ids[rows], logprobs[rows] = item["teacher_ids"].numpy(), item["teacher_logprobs"].numpy()

@@ -22,4 +22,5 @@ def export(selection: Selection) -> Table:
             yield row
 
     losses = {"this format has no place for the teacher's rows."} if selection.teacher else set()
-    return Table(pa.schema([(name, nested(pa.int32(), 1)) for name in names]), rows(), losses)
+    settings = f"# for SFTConfig\npacking: false\npadding_free: {str(selection.packed).lower()}\nmax_length: null"
+    return Table(pa.schema([(name, nested(pa.int32(), 1)) for name in names]), rows(), losses, settings)

@@ -1,6 +1,5 @@
 """Writes a table as a Hugging Face data set, a row at a time."""
 
-import tempfile
 from pathlib import Path
 
 import datasets
@@ -9,6 +8,7 @@ import pyarrow as pa
 
 from tokenkiln.loading.export.base import Cell, Table
 from tokenkiln.util.errors import KilnError
+from tokenkiln.util.files import new_folder
 
 _BATCH_BYTES = 2**26
 
@@ -24,11 +24,8 @@ def _column(value: Cell) -> pa.Array:
 
 
 def write_dataset(table: Table, out: Path) -> int:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise KilnError(f"{out} exists already. Remove it, or name another folder.")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as scratch:
-        stream, saved, count = Path(scratch) / "rows.arrow", Path(scratch) / "saved", 0
+    with new_folder(out) as saved:
+        stream, count = saved.with_name("rows.arrow"), 0
         with pa.ipc.new_stream(stream, table.schema) as writer:
             waiting, n_bytes = [], 0
             for count, row in enumerate(table.rows, 1):
@@ -42,5 +39,4 @@ def write_dataset(table: Table, out: Path) -> int:
         if not count:
             raise KilnError("there is nothing to export: the split is empty, or the teacher leaves this source out.")
         datasets.Dataset.from_file(str(stream)).save_to_disk(saved)
-        saved.replace(out)
     return count

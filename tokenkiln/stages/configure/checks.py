@@ -10,7 +10,7 @@ from tokenkiln.config import schema
 from tokenkiln.config.schema import project
 from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.rows.formats import FORMATS
-from tokenkiln.stages.configure.training_args import check_training_args
+from tokenkiln.stages.configure.training_args import check_options
 from tokenkiln.tokenization.chat.template import NO_CHAT_TEMPLATE, compile_template
 from tokenkiln.util.errors import KilnError, choose, nearest
 
@@ -49,10 +49,19 @@ def check(params: schema.Params) -> None:
         _one_origin(f"students.{name}", student, "repo", "path")
         if name in params.models:
             raise KilnError(f"students.{name}: a model has this name too, and their scores would collide. Rename one.")
-        check_training_args(f"students.{name}.args", student.args)
+        _training(f"students.{name}", student)
         if student.teacher:
             _refers(f"students.{name}.teacher", student.teacher, params.teachers)
     _no_secrets("", dataclasses.asdict(params))
+
+
+def _training(key: str, training: schema.Training) -> None:
+    check_options(f"{key}.args", training.args, "transformers", "TrainingArguments")
+    check_options(f"{key}.lora", training.lora or (), "peft", "LoraConfig")
+    if training.divergence == "reverse" and not (training.teacher and training.alpha):
+        raise KilnError(f"{key}.divergence: applies only with a teacher, and an alpha above 0.")
+    if training.rows_per_step and "gradient_accumulation_steps" in training.args:
+        raise KilnError(f"{key}: set rows_per_step or args.gradient_accumulation_steps, not both.")
 
 
 def _serving(key: str, entry: schema.Serving) -> None:
@@ -114,6 +123,10 @@ def _one_origin(key: str, entry: schema.Origin, *kinds: str, required: bool = Tr
 
 def _tokenizer(key: str, spec: schema.TokenizerSpec, required: bool = True) -> None:
     _one_origin(key, spec, "repo", "path", "tiktoken", "char", required=required)
+    if spec.add_special_tokens and spec.tiktoken:
+        raise KilnError(f"{key}.add_special_tokens: a tiktoken encoding takes no new tokens. Use repo or path.")
+    if not all(token.strip() for token in spec.add_special_tokens or ()):
+        raise KilnError(f"{key}.add_special_tokens: a token cannot be empty.")
     if spec.tiktoken:
         import tiktoken
 

@@ -22,6 +22,7 @@ Lister = Callable[[Path], tuple[Path, list[Path]]]  # a path as given → a fold
 class _Saved(msgspec.Struct):
     hub: dict[str, str] = msgspec.field(default_factory=dict)
     files: dict[str, dict[str, str]] = msgspec.field(default_factory=dict)
+    bases: dict[str, dict[str, str | None]] = msgspec.field(default_factory=dict)  # an adapter's path → an origin
 
 
 class Pins:
@@ -32,12 +33,16 @@ class Pins:
         except (ValueError, msgspec.ValidationError) as error:
             raise KilnError(f"pins.json is not valid JSON ({error}). Restore it from git, or delete it.") from None
         self.commits, self._saved_files = saved.hub, saved.files
-        self._files = dict(self._saved_files)
+        self._files, self._bases = dict(self._saved_files), saved.bases
         self.locations: dict[str, str] = {}
         self.inputs: dict[Path, str] = {}  # each local file → the key that names it
 
     def save(self) -> None:
-        content = to_json({"hub": dict(sorted(self.commits.items())), "files": dict(sorted(self._files.items()))})
+        saved: dict[str, object] = {
+            "hub": dict(sorted(self.commits.items())),
+            "files": dict(sorted(self._files.items())),
+        }
+        content = to_json(saved | {"bases": dict(sorted(self._bases.items()))} if self._bases else saved)
         if not self._path.exists() or self._path.read_bytes() != content:
             write_atomic(self._path, content)
 
@@ -46,6 +51,27 @@ class Pins:
         if origin.repo:
             return Pinned(key, origin.repo, self._commit(f"{key}.repo", origin.repo, origin.revision or "main", kind))
         return Pinned(key, files=self._local(key, origin.path, lister, variant) if origin.path else {})
+
+    def base_of(self, key: str, path: str) -> Origin:
+        """What a pinned adapter names as its base model. It is remembered for teammates who lack the adapter."""
+        file = Path(self.locations[key]) / "adapter_config.json"
+        if file.exists() or path not in self._bases:
+            try:
+                config = json.loads(file.read_bytes())
+                name = config["base_model_name_or_path"].strip()
+            except (OSError, ValueError, LookupError, TypeError, AttributeError):
+                name = ""
+            is_local = (self._root / os.path.expanduser(name)).is_dir() or f"{name} (weights)" in self._saved_files
+            if name and is_local:
+                self._bases[path] = {"path": name}
+            elif re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+                self._bases[path] = {"repo": name, "revision": config.get("revision")}
+            else:
+                raise KilnError(
+                    f'{key}: this is an adapter, and its base model "{name}" is not here. '
+                    f"Set base_model_name_or_path in {file} to that model's repo or folder."
+                )
+        return msgspec.convert(self._bases[path], Origin)
 
     def as_first_pinned(self, path: str, model: ModelPlan) -> ModelPlan:
         """A local teacher's shards are named by all of its pinned files, though only a few decide its values.

@@ -17,6 +17,7 @@ from tokenkiln.rows.templates import required_columns
 from tokenkiln.stages.code import CodeHashes
 from tokenkiln.stages.configure.outputs import Outputs
 from tokenkiln.stages.configure.pins import Pins, model_files
+from tokenkiln.stages.configure.release import lists_output
 from tokenkiln.util import hub
 from tokenkiln.util.errors import KilnError, choose
 from tokenkiln.util.files import digest
@@ -77,7 +78,12 @@ class Planner:
     def _model(self, key: str, entry: schema.Weights | schema.Student) -> plans.ModelPlan:
         served = isinstance(entry, schema.Serving) and entry.engine != "transformers"
         patterns = (*_MODEL_FILES, "*.py", "*.json") if entry.trust_remote_code else _MODEL_FILES
-        origin = self.pins.pin(key, entry, "model", model_files(patterns, needs_weights=not served), "weights")
+        lister = model_files(patterns, needs_weights=not served)
+        origin, base = self.pins.pin(key, entry, "model", lister, "weights"), None
+        if entry.path and _is_adapter(origin):
+            base = self.pins.pin(f"{key}.base", self.pins.base_of(key, entry.path), "model", lister, "weights")
+            if _is_adapter(base):
+                raise KilnError(f"{key}: its base model is an adapter too. Merge that one into its own base first.")
         has_weights = any(name.endswith(".safetensors") for name in origin.files)
         return plans.ModelPlan(
             origin,
@@ -85,12 +91,13 @@ class Planner:
             serving=project(schema.Serving, entry) if served else None,
             edition=entry.edition if isinstance(entry, schema.Weights) else None,
             folder=digest(entry.path)[:16] if served and entry.path and not has_weights else None,
+            base=base,
         )
 
     def _own_tokenizer(self, model: plans.ModelPlan) -> plans.TokenizerPlan | None:
         files = {name: sha for name, sha in model.origin.files.items() if not name.endswith(".safetensors")}
         if not model.origin.repo and not any(name.startswith(("tokenizer", "vocab")) for name in files):
-            return None
+            return self._own_tokenizer(plans.ModelPlan(model.base, model.loading)) if model.base else None
         options = schema.TokenizerOptions(trust_remote_code=model.loading.trust_remote_code)
         return plans.TokenizerPlan(dataclasses.replace(model.origin, files=files), options)
 
@@ -163,8 +170,13 @@ class Planner:
         for name, student in self.params.students.items():
             model, training = self._model(f"students.{name}", student), project(schema.Training, student)
             yield plans.AssignPlan(name, student.teacher, list(self.params.sources) if student.teacher else [])
-            yield plans.TrainPlan(name, model, self._own_tokenizer(model), training, self.template)
-            trained = plans.ModelPlan(plans.Pinned(f"students.{name}"), model.loading)
+            base, base_name = None, None
+            if student.lora is not None:
+                named = self.pins.base_of(model.origin.key, student.path) if model.base and student.path else student
+                base, base_name = model.base or model.origin, named.repo or named.path
+            curves = lists_output(self.root, "val_loss.csv")
+            yield plans.TrainPlan(name, model, self._own_tokenizer(model), training, self.template, base_name, curves)
+            trained = plans.ModelPlan(plans.Pinned(f"students.{name}"), model.loading, base=base)
             yield from self._evaluation(name, schema.Model(mode=student.mode), trained, None)
 
     def _evaluation(
@@ -215,6 +227,11 @@ def _require_module(key: str, target: str, root: Path) -> None:
         raise KilnError(
             f'{key}: "{target}" is not found. For accept() in the workspace\'s checks.py, write checks.accept.'
         )
+
+
+def _is_adapter(origin: plans.Pinned) -> bool:
+    whole = any(name.endswith(".safetensors") and not name.startswith("adapter_") for name in origin.files)
+    return "adapter_config.json" in origin.files and not whole
 
 
 def _request(task: schema.Task) -> plans.RequestKind:

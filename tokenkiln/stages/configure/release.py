@@ -14,3 +14,8 @@ def require_stages(root: Path, params: Params) -> None:
                 f"sources.{name}.generate: this workspace's dvc.yaml has no generate stage. "
                 "Run `tokenkiln init . --upgrade`."
             )
+
+
+def lists_output(root: Path, name: str) -> bool:
+    """A file that dvc.yaml does not list would reach neither DVC's cache nor a teammate."""
+    return (root / "dvc.yaml").exists() and name.encode() in (root / "dvc.yaml").read_bytes()

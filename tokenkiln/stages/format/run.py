@@ -1,5 +1,6 @@
 """Formats one source, and accounts for every row."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator
 
@@ -16,10 +17,13 @@ from tokenkiln.artifacts.folder import json_lines, writing
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import FormatPlan
 from tokenkiln.rows.choosing import BY_SAMPLE, BY_WHERE
+from tokenkiln.rows.formats import FORMATS
 from tokenkiln.stages.format.examples import SPLIT, TOO_LONG
 from tokenkiln.stages.format.inputs import format_input
 from tokenkiln.stages.format.workers import format_file
 from tokenkiln.tokenization.audit.audit import FAILED_AUDIT
+from tokenkiln.tokenization.chat.controls import missing_controls
+from tokenkiln.tokenization.chat.renderer import Renderer
 from tokenkiln.tokenization.chat.template import REFUSED
 from tokenkiln.tokenization.chat.turns import LOST_CALL, LOST_MESSAGE, LOST_REASONING, LOST_START, UNMASKABLE
 from tokenkiln.tokenization.tokenizer import FastTokenizerDiffers, Tokenizer
@@ -56,6 +60,13 @@ def format_source(plan: FormatPlan, site: Site) -> None:
         )
     for remedy in _remedies(plan, [*made.dropped, *made.notes]):
         warn(remedy)
+    if FORMATS[plan.formatting.format].makes_chats:
+        tokenizer = Tokenizer(site.input("tokenizer"), verify=False)
+        if missing := missing_controls(Renderer(tokenizer, plan.template).habits(), tokenizer):
+            warn(
+                f"the template writes {' and '.join(missing)}, which this tokenizer spells in pieces, so a student has "
+                f"no token to stop on. Set tokenizer.add_special_tokens: {json.dumps(missing, ensure_ascii=False)}."
+            )
 
 
 def _remedies(plan: FormatPlan, reasons: list[str]) -> Iterator[str]:

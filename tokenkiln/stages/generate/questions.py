@@ -10,7 +10,7 @@ from tokenkiln.artifacts.raw import RawRows
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config import schema
 from tokenkiln.config.plans import GENERATE_VERSION, WriterPlan
-from tokenkiln.engines.endings import Endings, model_ends
+from tokenkiln.engines.endings import Endings, own_ends
 from tokenkiln.rows.choosing import Chooser
 from tokenkiln.rows.formats.converter import Converter
 from tokenkiln.rows.formats.questions import as_question
@@ -65,9 +65,7 @@ class Questions:
         if self._mode == "chat":
             self.renderer = Renderer(tokenizer, schema.Template(args=writing.template_args))
             terminators |= self.renderer.habits().stops | self.renderer.habits(with_tools=True).stops
-        own = self._plan.tokenizer and self._plan.tokenizer.origin.key == origin.key
-        folder = site.locate_model(self._plan.tokenizer.origin, weights=False) if self._plan.tokenizer and own else None
-        ends = model_ends(folder) if folder else []
+        ends = own_ends(self._plan.model, self._plan.tokenizer, site)
         return Endings(tokenizer, writing.max_new_tokens, writing.stop, sorted(terminators), ends)
 
     def by_row(self) -> Iterator[tuple[Row | None, list[Asking | DroppedRow]]]:

@@ -97,7 +97,13 @@ def _compute(
         advance(len(work.tokens))
 
     with open_engine(plan.model, site, tokenizer) as engine:
-        require_same_tokenizer(tokenizer, plan.tokenizer, site, key)
+        own = require_same_tokenizer(tokenizer, plan.tokenizer, site, key)
+        largest = max(int(work.tokens.max()) for work in works)
+        if own and largest >= own.vocab_size:  # a padded embedding would take the id, and give noise
+            raise KilnError(
+                f"{key}: the data holds {tokenizer.decode([largest])!r}, which its tokenizer lacks. Use a teacher that "
+                "knows that token, or let this one write answers with a source's generate."
+            )
         for work in works:
             if (lengths := np.diff(work.offsets)).max() > engine.context:
                 raise KilnError(
@@ -107,7 +113,7 @@ def _compute(
         on_ray = runtime.engine == "ray" and not plan.model.serving
         if not on_ray:
             engine.start(min(plan.storing.top_k, tokenizer.vocab_size), probes).report(label)
-            engine.require_known_ids(max(int(work.tokens.max()) for work in works))
+            engine.require_known_ids(largest)
         with progress(label, sum(len(work.tokens) for work in works), "tokens") as advance:
             if on_ray:
                 job = partial(shard_job, plan.storing, tokenizer.vocab_size)

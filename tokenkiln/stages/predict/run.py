@@ -11,7 +11,7 @@ from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.students import TrainedStudent
 from tokenkiln.config.plans import PredictPlan
 from tokenkiln.engines.base import Engine
-from tokenkiln.engines.endings import Endings, model_ends
+from tokenkiln.engines.endings import Endings, own_ends
 from tokenkiln.stages.code import stage_code
 from tokenkiln.stages.predict import builtin
 from tokenkiln.stages.predict.custom import generate_with
@@ -76,9 +76,7 @@ def _predict(
         folder = student.path / "model"
     elif weights:
         folder = site.locate_model(weights.origin, weights=bool(plan.generator))
-    # With another tokenizer than the model's own, its configured end ids would mean other tokens.
-    own = weights and plan.tokenizer and plan.tokenizer.origin.key == weights.origin.key
-    ends = model_ends(folder) if folder and own else []
+    ends = own_ends(weights, plan.tokenizer, site) if weights else []
     endings = Endings(tokenizer, decoding.max_new_tokens, decoding.stop, prompts.manifest.terminators, ends)
 
     if plan.generator:

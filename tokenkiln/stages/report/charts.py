@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from tokenkiln.artifacts.students import StudentManifest
 from tokenkiln.stages.report.facts import ScoreSummary, TeacherSummary
 
 _STYLE = {
@@ -65,3 +66,23 @@ def scores(results: list[ScoreSummary]) -> Markup:
         axes.xaxis.set_major_formatter(PercentFormatter(1))
 
     return _svg(draw, 0.8 + 0.3 * len(results))
+
+
+def curves(students: dict[str, StudentManifest], name: str, meaning: str) -> Markup | None:
+    """`name` is val_loss or val_kl."""
+    measured = {
+        student: manifest.curve for student, manifest in students.items() if getattr(manifest, name) is not None
+    }
+    if not any(len(curve) > 1 for curve in measured.values()):
+        return None
+
+    def draw(axes: Axes) -> None:
+        for student, curve in measured.items():
+            axes.plot(
+                [point.step for point in curve], [getattr(point, name) for point in curve], marker="o", label=student
+            )
+        axes.set(xlabel="step", ylabel=f"{name}: {meaning}")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.legend()
+
+    return _svg(draw)

@@ -56,6 +56,8 @@ def report(plan: ReportPlan, site: Site) -> None:
         least_likely={name: samples.least_likely(name) for name in teachers},
         lengths_chart=histograms and charts.lengths(edges, histograms),
         coverage_chart=teachers and charts.coverage(teachers),
+        loss_chart=charts.curves(facts.students, "val_loss", "cross-entropy"),
+        kl_chart=charts.curves(facts.students, "val_kl", "KL from the teacher"),
         scores_chart=scores and charts.scores(scores),
     )
     totals = np.sum(list(histograms.values()), axis=0).tolist() if histograms else []

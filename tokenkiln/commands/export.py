@@ -1,0 +1,65 @@
+"""`tokenkiln export`: a data set for another trainer, or a student as a model that needs nothing else."""
+
+import json
+import shutil
+from pathlib import Path
+
+from tokenkiln.artifacts.students import TrainedStudent, base_hash
+from tokenkiln.config.plans import TrainPlan
+from tokenkiln.loading.export import EXPORTERS
+from tokenkiln.loading.export.base import Selection
+from tokenkiln.loading.export.writer import write_dataset
+from tokenkiln.stages.configure.run import resolve
+from tokenkiln.util.errors import KilnError, choose
+from tokenkiln.util.files import new_folder
+from tokenkiln.util.terminal import say, warn
+
+
+def export_rows(selection: Selection, layout: str, out: Path) -> None:
+    layout = choose("--format", layout, EXPORTERS)
+    table = EXPORTERS[layout](selection)
+    say(f"export: {write_dataset(table, out):,} rows of {', '.join(table.schema.names)} → {out}")
+    if table.settings:
+        say(f"Give {layout} these settings:\n\n{table.settings.replace('FOLDER', json.dumps(str(out.absolute())))}\n")
+    for loss in sorted(table.losses):
+        warn(loss)
+
+
+def export_student(root: Path, name: str, out: Path) -> None:
+    name = choose("--student", name, sorted(path.parent.name for path in root.glob("data/students/*/model")))
+    student = TrainedStudent(root / "data/students" / name)
+    student.check("model/")
+    with new_folder(out) as folder:
+        if student.manifest.base:
+            _merge(root, student, folder)
+        for file in (student.path / "model").iterdir():
+            if not file.name.startswith("adapter_"):
+                folder.mkdir(exist_ok=True)
+                shutil.copyfile(file, folder / file.name)
+    say(f"export: {name}{', with its adapter merged' if student.manifest.base else ''} → {out}")
+
+
+def _merge(root: Path, student: TrainedStudent, folder: Path) -> None:
+    import torch
+
+    from tokenkiln.engines.adapters import with_adapter
+    from tokenkiln.engines.devices import pick_dtype
+    from tokenkiln.engines.endings import model_ends
+    from tokenkiln.engines.loading import load_weights
+
+    resolved, key = resolve(root), f"students.{student.path.name}"
+    plan = resolved.plans.get(("train", student.path.name))
+    if not isinstance(plan, TrainPlan) or base_hash(plan.model) != student.manifest.base:
+        raise KilnError(
+            f"{key}: params.yaml no longer names the model that its adapter was trained on. Run `dvc repro`."
+        )
+    model = load_weights(
+        plan.model, resolved.site.locate_model(plan.model.base or plan.model.origin), torch.float32, None
+    )
+    if getattr(model, "is_quantized", False):
+        model = model.dequantize()  # merging into few bits would round the adapter away
+    model = with_adapter(key, model, student.path / "model").merge_and_unload()
+    model.config.get_text_config().eos_token_id = model_ends(student.path / "model")[0]
+    model.to(pick_dtype(plan.model.loading.dtype, torch.device("cpu"))).save_pretrained(folder)
+    for file in folder.glob("*.safetensors"):  # which only their owner could read
+        shutil.copymode(folder / "config.json", file)
