@@ -1,5 +1,5 @@
-# Few labels, and a teacher that knows more than they show. A small model learns from 48 Alpaca answers, and is measured
-# by its loss on 48 others. Put alpaca_en_demo.json, from LLaMA-Factory's data folder, in a workspace. Copy this file over
+# Few labels, and a teacher that knows more than they show. A small model learns from 32 Alpaca answers, and is measured
+# by its loss on 40 others. Put alpaca_en_demo.json, from LLaMA-Factory's data folder, in a workspace. Copy this file over
 # its params.yaml, and run `dvc repro`, then `dvc metrics show`.
 #
 # To train on the teacher's own answers to the same questions, swap the weights of `given` and `written`.

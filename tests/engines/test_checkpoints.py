@@ -142,9 +142,9 @@ def test_fp8_weights_are_unpacked_without_a_kernel(kiln, folder):
     assert_rows_of(model, kiln)
 
 
-def test_an_adapter_alone_says_what_to_do(kiln, folder):
+def test_an_adapter_without_its_weights_says_what_to_do(kiln, folder):
     (folder / "config.json").rename(folder / "adapter_config.json")
-    with pytest.raises(KilnError, match=r"teachers.t: this is an adapter.*merge_and_unload"):
+    with pytest.raises(KilnError, match=r"teachers.t: this is an adapter.*local folder with adapter_model.safetensors"):
         teach(kiln, folder)
 
 

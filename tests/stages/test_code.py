@@ -1,6 +1,7 @@
 """Code that shapes a result re-runs its stage, and starts its unfinished work again. Words re-run nothing."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from support.kiln import CHARS, REPO, pairs
@@ -96,7 +97,8 @@ def test_unfinished_and_cached_work_of_other_code_is_not_taken_up(kiln, tiny, li
         "students": {"u": {"path": tiny, "args": {"max_steps": 3, "save_steps": 2}}},
     }
     monkeypatch.setattr("tokenkiln.stages.predict.journal.Journal.remove", lambda _: None)
-    monkeypatch.setattr("tokenkiln.stages.train.run.shutil", type("Keeping", (), {"rmtree": lambda *_, **__: None}))
+    keeping = SimpleNamespace(rmtree=lambda *_, **__: None, copymode=shutil.copymode)
+    monkeypatch.setattr("tokenkiln.stages.train.run.shutil", keeping)
     signs = ("resuming from", "cache hit", "2 resumed")
     kiln.run(params)
     kiln.run(params)

@@ -42,7 +42,10 @@ def _explained(key: str) -> Iterator[None]:
 def load_config(plan: ModelPlan, folder: Path) -> Any:
     key = plan.origin.key
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
-        raise KilnError(f"{key}: this is an adapter, such as LoRA. Download it to a folder, and name that as its path.")
+        raise KilnError(
+            f"{key}: this is an adapter, such as LoRA. Its path must be a local folder with adapter_model.safetensors. "
+            "Download it, or save it in that format."
+        )
     if not (folder / "config.json").exists():
         raise KilnError(f"{key}: it has no config.json, so it is not a model in transformers' format.")
     with _explained(key):
