@@ -92,3 +92,27 @@ def test_calls_reasoning_and_refusals(kiln):
     assert '{"name": "rain", "arguments": {"town": "Cork"}}' in target
     assert list(kiln.ws.examples("s").manifest.dropped.values()) == [1, 1]
     assert server.bodies[0]["tools"] == TOOLS
+
+
+class Scripted(Vllm):
+    def complete(self, body):
+        content, reason = self.replies[body["messages"][-1]["content"]].pop(0)
+        return 200, {"choices": [{"message": {"content": content}, "finish_reason": reason}]}
+
+
+def test_only_whole_answers_are_checked_and_extract_reads_the_rows_answer_too(kiln):
+    server = Scripted()
+    server.replies = {
+        "broken off": [("Answer: Rome", "abort"), ("So. Answer: Rome", "stop")],
+        "in parts": [([{"type": "text", "text": "Answer: Rome"}], "stop")],
+        "still thinking": [("<think>Answer: Rome", "stop")],
+    }
+    given = params(
+        kiln, [{"messages": chat(text, "Since x. Answer: Rome")} for text in server.replies], server.url, "tiny"
+    )
+    given["sources"]["s"]["check"] = {"score": "exact_match", "extract": "Answer: (.*)"}
+    try:
+        kiln.run(given)
+    finally:
+        server.stop()
+    assert kiln.targets() == [["So. Answer: Rome<|im_end|>"], ["Answer: Rome<|im_end|>"]]

@@ -64,12 +64,27 @@ def test_where(kiln, where, kept):
         ("star_rating >", "not a Jinja expression"),
         ("star_rating > 99", "no row is left"),
         ("prompt.__class__.__mro__", "sources.s"),
-        ("meta.lnag == 'en'", "no row is left"),
+        ("meta.lnag != 'de'", 'no row has a key "lnag"'),
+        ("meta['lnag'] != 'de'", 'no row has a key "lnag"'),
+        ("[meta] | rejectattr('lnag') | list", 'no row has a key "lnag"'),
+        ("prompt.isupper", "needs its brackets"),
+        ("len(prompt) > 3", r"output \| length"),
+        ("lang != null", "is not none"),
+        ("lang = 'en'", "=="),
     ],
 )
 def test_mistakes_in_where(kiln, where, message):
     with pytest.raises(KilnError, match=message):
         kiln.format(kiln.source([row | {"meta": {"lang": "en"}} for row in ROWS], where=where))
+
+
+@pytest.mark.parametrize("where", ["meta.items > 2", "meta['lang'] != 'de'", "meta.lang.startswith('e')", "range > 1"])
+@pytest.mark.parametrize("written", [dict, json.dumps])
+def test_nested_values_and_names_that_python_uses(kiln, where, written):
+    values = [(1, {"lang": "de", "items": 2}), (2, {"lang": "en", "items": 10})]
+    rows = [{"prompt": "q", "answer": str(n), "range": n, "meta": written(meta)} for n, meta in values]
+    kiln.format(kiln.source(rows, where=where))
+    assert kiln.texts() == ["q2<|endoftext|>"]
 
 
 def test_a_sample_is_the_same_in_any_file_and_grows_without_moving(kiln):
@@ -80,3 +95,5 @@ def test_a_sample_is_the_same_in_any_file_and_grows_without_moving(kiln):
     first, *others = map(chosen, files(kiln, [row | {"n": i} for i, row in enumerate(pairs(400))], sample=0.25))
     assert (others, 70 < len(first) < 130) == ([first] * 2, True)
     assert first < chosen(kiln.source([{"n": i} | row for i, row in enumerate(pairs(500))][::-1], sample=0.5))
+    wider = [row | {"n": i, "ID": -i} for i, row in enumerate(pairs(400))]
+    assert chosen(kiln.source(wider, sample=0.25, ignore_columns=["id"])) == first

@@ -77,10 +77,15 @@ def test_the_users_function_and_the_report(kiln, writer, written):
     assert (written, "<b>0" in page, "&lt;b&gt;0" in page) == ([36], False, True)
     assert f"{len(passing) / 36:.1%}" in page
     assert ": kept<" in page
-    kiln.write("rules.py", "def accept(text, row, most):\n    return row['absent']\n")
-    sys.modules.pop("rules")
-    kiln.repro(ok=False)
-    assert "row 1: rules.accept raised KeyError" in kiln.output
+    for result, said in [
+        ("row['absent']", "raised KeyError"),
+        ("False, 'no'", "returned (False"),
+        (0.1, "returned 0.1"),
+    ]:
+        kiln.write("rules.py", f"def accept(text, row, most):\n    return {result}\n")
+        sys.modules.pop("rules")
+        kiln.repro(ok=False)
+        assert f"row 1: rules.accept {said}" in kiln.output
 
 
 @pytest.mark.parametrize("elsewhere", [False, True])

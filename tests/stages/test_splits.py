@@ -46,6 +46,33 @@ def test_a_near_copy_leaves_training_and_a_shared_system_prompt_makes_none(kiln)
     assert in_split(kiln, "train")["long"] == 9
 
 
+def words(count, seed):
+    rng = random.Random(seed)
+    return " ".join(f"w{rng.randrange(999)}" for _ in range(count))
+
+
+def test_two_questions_with_one_answer_are_no_copies(kiln):
+    asked = ["Is it long?", "Is it nice?", "Is it LONG?"]
+    rows = [{"context": words(200, 0), "question": question, "answers": ["yes"]} for question in asked]
+    rows.append({"context": "Another one.", "question": "Why?", "answers": ["So."]})
+    kiln.run(
+        CHARS | {"sources": {"s": kiln.source(rows, "context_qa")}, "pack": {"near_dedup": 0.8, "val_fraction": 0}}
+    )
+    assert ("s", 2, "near duplicate") not in reasons(kiln)
+    assert in_split(kiln, "train")["s"] >= 3
+
+
+def test_a_split_document_is_compared_whole(kiln):
+    sources = {
+        "s": kiln.source([{"text": words(400, seed)} for seed in (0, 1)], "text"),
+        "dev": kiln.source([{"text": f"{words(30, 2)} {words(400, 0)}"}], "text", name="dev.jsonl", use="val"),
+    }
+    split = {"max_tokens": 200, "overlong": "split"}
+    kiln.run(CHARS | {"sources": sources, "format": split, "pack": {"near_dedup": 0.8}})
+    assert reasons(kiln) == [("s", 1, "near duplicate")] * 10
+    assert in_split(kiln, "train")["s"] == 10
+
+
 def test_precision_and_recall_on_real_rows(kiln, shared):
     result = judge(kiln.root, threshold=0.8, count=300)
     assert min(result.precision, result.recall) >= 0.95

@@ -16,6 +16,7 @@ from tokenkiln.util.files import digest
 
 # Reasons in dropped.jsonl for a generated sample.
 CUT_OFF, REJECTED_BY_CHECK, NOT_KEPT = "cut off at max_new_tokens", "rejected by check", "passed over by check.keep"
+SPLIT = "a piece of a longer document"
 
 
 def token_dtype(vocab_size: int) -> np.dtype:

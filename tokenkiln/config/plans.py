@@ -48,6 +48,7 @@ class RowsPlan:
     columns: list[list[str]]  # a row must have every column of one of these lists
     renamed: dict[str, str] = field(default_factory=dict)  # a field → its column, which some row must have
     in_where: list[str] = field(default_factory=list)  # more columns that some row must have
+    keys_in_where: list[str] = field(default_factory=list)  # and keys inside those
 
 
 @dataclass(frozen=True)

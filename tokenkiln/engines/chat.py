@@ -16,8 +16,9 @@ from tokenkiln.config.schema import Options, Sampling
 from tokenkiln.engines import pool
 from tokenkiln.engines.base import Setup
 from tokenkiln.engines.discovery import find_servers
-from tokenkiln.engines.http import Client, Refused
+from tokenkiln.engines.http import Client, Passing, Refused
 from tokenkiln.rows.formats.messages import read_messages
+from tokenkiln.rows.formats.parts import read_parts
 from tokenkiln.rows.formats.samples import Chat, Message
 from tokenkiln.rows.values import to_json_text
 from tokenkiln.tokenization.chat.answers import read_answer
@@ -28,7 +29,13 @@ from tokenkiln.util.text import quoted
 _REQUESTS_AT_ONCE = 16  # on each server
 _SENT_KEYS = ("role", "content", "name", "tool_call_id", "tool_calls", "reasoning_content")
 _TOO_LONG = re.compile(r"context (length|size|window)|maximum context|too (long|many tokens)", re.IGNORECASE)
-_ENDINGS: dict[str, Ended] = {"length": "max_new_tokens", "content_filter": "filtered"}
+_ENDINGS: dict[str, Ended] = {
+    "length": "max_new_tokens",
+    "max_tokens": "max_new_tokens",
+    "model_length": "context",
+    "content_filter": "filtered",
+}
+_BROKEN_OFF = ("abort", "error", "cancelled", "insufficient_system_resource")  # by the server, so it is asked again
 _MOST_STOPS = 4  # that OpenAI accepts
 
 
@@ -101,12 +108,17 @@ class ChatServers:
             raise KilnError(f"{self._key}: {quoted(error, f'{server.url} answered HTTP {error.status}')}") from None
         try:
             return index, self._read(json.loads(content), chat)
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise KilnError(f"{self._key}: the answer of {server.url} is not a chat completion.") from None
+        except (ValueError, LookupError, TypeError, AttributeError, DroppedRow):
+            start = quoted(repr(content[:200]))
+            raise KilnError(f"{self._key}: the answer of {server.url} is not a chat completion: {start}") from None
 
     def _read(self, completion: Options, chat: Chat) -> Reply:
         choice = completion["choices"][0]
         given, text = choice["message"], choice["message"].get("content") or ""
+        if choice.get("finish_reason") in _BROKEN_OFF:
+            raise Passing(f"the finish_reason {choice['finish_reason']}", 500)
+        if isinstance(text, list):
+            text = read_parts(text, set()).text
         ended = _ENDINGS.get(choice.get("finish_reason"), "end_token")
         if found := [text.find(stop) for stop in self._stops if stop in text]:
             text, ended = text[: min(found)], "stop"

@@ -16,6 +16,7 @@ from typing import IO, TextIO, cast
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import RowsPlan
 from tokenkiln.rows import advice, compression, synthetic
+from tokenkiln.rows.cells import nested_keys
 from tokenkiln.rows.hub_files import Opener, hub_files
 from tokenkiln.rows.json_files import read_json, read_jsonl
 from tokenkiln.rows.listing import file_type, files_with_rows, is_archive
@@ -26,6 +27,7 @@ from tokenkiln.rows.values import (
     TOO_LARGE,
     Located,
     Row,
+    cell,
     find_column,
     missing_columns,
     serialize,
@@ -53,6 +55,7 @@ def read_rows(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[ReadRo
     # Columns that no row has had so far, each with the setting that names it.
     unseen = dict.fromkeys(plan.in_where, "where") | {name: f"fields.{key}" for key, name in plan.renamed.items()}
     columns: dict[str, None] = {}
+    unseen_keys = set(plan.keys_in_where)
     with hub_errors(origin.key, origin.repo) if origin.repo else nullcontext():
         for name, rows in _files(plan, site, for_training):
             before = count
@@ -64,6 +67,8 @@ def read_rows(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[ReadRo
                         if unseen and not read.row.keys() <= columns.keys():
                             columns |= dict.fromkeys(read.row)
                             unseen = {name: key for name, key in unseen.items() if not find_column(read.row, name)}
+                        if unseen_keys:
+                            unseen_keys -= set(nested_keys([cell(read.row, name) for name in plan.in_where]))
                         if count == plan.reading.limit:
                             break
             except UnicodeError:
@@ -82,6 +87,11 @@ def read_rows(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[ReadRo
         column, setting = next(iter(unseen.items()))
         hint = quoted(nearest(column, columns), "")
         raise KilnError(f'{origin.key}.{setting}: no row has a column "{column}". {hint}')
+    if unseen_keys:
+        raise KilnError(
+            f'{origin.key}.where: no row has a key "{quoted(min(unseen_keys))}" inside {", ".join(plan.in_where)}. '
+            "Check its spelling. A method needs its brackets."
+        )
 
 
 def _files(plan: RowsPlan, site: Site, for_training: bool) -> Iterator[tuple[str, Generator[Located, None, None]]]:

@@ -12,35 +12,63 @@ from tokenkiln.evaluation.scorers.base import Scorer, Unscorable, extracted
 _DIGITS = r"(?:\d{1,3}(?:,\d{3}){1,100}(?!\d)|\d{1,300})(?:\.\d{1,300})?|(?<![\w.])\.\d{1,300}"
 # A dash is a sign unless it joins two things, as in 3-5 or x-5.
 _NUMBER = re.compile(
-    rf"(?P<minus>(?<![\w)])-[$€£¥]?)?(?P<digits>{_DIGITS})"
-    r"(?:[eE](?P<power>[-+]?\d{1,3})\b|/(?P<under>[1-9]\d{0,300})(?![./]?\d))?",
+    r"(?P<minus>(?<![\w)])-[$€£¥]?)?(?:(?P<whole>\d{1,300}) (?=\d{1,300}/[1-9]))?"
+    rf"(?P<digits>{_DIGITS})(?:[eE](?P<power>[-+]?\d{{1,3}})\b|/(?P<under>[1-9]\d{{0,300}})(?![./]?\d))?",
     re.ASCII,
 )
 _FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _SAME_AS = {"\u2212": "-", "\u2013": "-", "{,}": ",", "\\$": "$", "\\,": "", "\\!": ""}
-_MARKED = ("\\boxed{", "####")  # the number that follows one of these is the answer
+_UNIT = re.compile(r"\^\{?\\circ\}?|(?:(?<=\})|(?<=[ck ]m)|(?<=ft))\^\{?[23]\}?")  # degrees, \text{cm}^2 and m^2
+# What makes a number only a part of a power, a root, a fraction of symbols, a multiple of pi or a time of day.
+_BEFORE = re.compile(r"(?:\^[{(]?|\\sqrt\{?|sqrt\(|√\(?|frac\{|\}\{|(?:pi|π)/|\d:)$")
+_AFTER = re.compile(r" ?(?:\^|\\sqrt|√|\\pi|π)|[²³]|:\d")
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)")
+_HASHES = re.compile(r"####[ \t*$€£¥]*(?=-?[$€£¥]?\.?\d)(?!\d+[.):] +\S)(.*)")  # and no heading, as in "#### 1. Add"
 
 
 def number_in(text: str) -> Fraction | None:
+    """The number that is boxed, or follows ####, or else the last one."""
+    text = _plain(text)
+    if boxed := _BOXED.findall(text):
+        numbers = _numbers(boxed[-1].rpartition("=")[2])
+        return numbers[0] if len(numbers) == 1 else None
+    if marked := _HASHES.findall(text):
+        return next(iter(_numbers(marked[-1])), None)
+    return next(reversed(_numbers(text)), None)
+
+
+def gold_number(answer: str) -> Fraction | None:
+    """Several numbers with no words around them, as in (2, 7), are not one number."""
+    is_a_solution = re.search(r"[^\W\d_]{2}|[=#]", answer)
+    return number_in(answer) if is_a_solution or len(_numbers(_plain(answer))) == 1 else None
+
+
+def _plain(text: str) -> str:
     for written, meant in _SAME_AS.items():
         text = text.replace(written, meant)
-    text = _FRACTION.sub(r"\1/\2", text)
-    for mark in _MARKED:
-        if mark in text and (found := _NUMBER.search(text.rpartition(mark)[2].partition("\n")[0])):
-            return _value(found)
-    numbers = list(_NUMBER.finditer(text))
-    return _value(numbers[-1]) if numbers else None
+    text = re.sub(r"(?<=\d)(?=\\[dt]?frac)", " ", text)
+    return _UNIT.sub("", _FRACTION.sub(r"\1/\2", text))
+
+
+def _numbers(text: str) -> list[Fraction | None]:
+    """None stands for one that is only a part of something."""
+    values: list[Fraction | None] = []
+    for found in _NUMBER.finditer(text):
+        is_a_part = _BEFORE.search(text[max(found.start() - 6, 0) : found.start()]) or _AFTER.match(text, found.end())
+        values.append(None if is_a_part else _value(found))
+    return values
 
 
 def _value(found: re.Match[str]) -> Fraction:
     value = Fraction(found["digits"].replace(",", "")) * Fraction(10) ** int(found["power"] or 0)
-    return (-value if found["minus"] else value) / int(found["under"] or 1)
+    value = value / int(found["under"] or 1) + int(found["whole"] or 0)
+    return -value if found["minus"] else value
 
 
 def _score(item: TaskItem, prediction: Prediction, settings: Scoring) -> ScoredItem:
-    golds = [number for answer in item.answers if (number := number_in(answer)) is not None]
+    golds = [number for answer in item.answers if (number := gold_number(answer)) is not None]
     if not golds:
-        raise Unscorable("its answer holds no number")
+        raise Unscorable("its answer is not a number")
     text = (prediction.text or "").strip()
     said = number_in(extracted(text, settings) or "")
     scored = ScoredItem.of(item, text, correct=said in golds)

@@ -107,8 +107,9 @@ class Planner:
             is_open = bool(source.generate) and not (source.check and source.check.score)
             columns = FORMATS[kind].required_columns(source.fields, open_answer=is_open)
             choosing = project(schema.Choosing, source)
-            rows = self._rows(key, source, columns, source.fields)
-            yield plans.DownloadPlan(name, dataclasses.replace(rows, in_where=Chooser(key, choosing).columns))
+            rows, chooser = self._rows(key, source, columns, source.fields), Chooser(key, choosing)
+            rows = dataclasses.replace(rows, in_where=chooser.columns, keys_in_where=chooser.keys)
+            yield plans.DownloadPlan(name, rows)
             formatting = dataclasses.replace(project(schema.Formatting, source), format=kind)
             if source.synthetic:
                 formatting = dataclasses.replace(formatting, ignore_columns=list(synthetic.DESCRIBING_COLUMNS))

@@ -10,6 +10,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from tokenkiln.artifacts.examples import CUT_OFF, NOT_KEPT, REJECTED_BY_CHECK
 from tokenkiln.artifacts.generated import Answer, AnsweredRow
 from tokenkiln.artifacts.predictions import Prediction
@@ -17,7 +19,7 @@ from tokenkiln.artifacts.tasks import TaskItem
 from tokenkiln.config.plans import FormatPlan
 from tokenkiln.config.schema import Check, Scoring, project
 from tokenkiln.evaluation.scorers import SCORERS
-from tokenkiln.evaluation.scorers.base import Unscorable
+from tokenkiln.evaluation.scorers.base import Unscorable, extracted
 from tokenkiln.rows.formats.questions import as_question
 from tokenkiln.rows.formats.samples import Chat, Message, Sample
 from tokenkiln.rows.values import Row
@@ -68,12 +70,16 @@ class Answers:
         text = answer.message["content"]
         if not (text.strip() or "tool_calls" in answer.message):
             return "empty answer"
+        if text.lstrip().startswith("<think>"):  # reasoning that never ends
+            return _UNUSABLE["malformed"]
         if self._scorer:
             if gold is None:
                 return "the row has no answer to check against"
-            item = TaskItem(id=str(number), description="", prompt="", groups={}, answers=[gold["content"]])
+            scoring = project(Scoring, self._check)
+            right = extracted(gold["content"], scoring) or gold["content"]
+            item = TaskItem(id=str(number), description="", prompt="", groups={}, answers=[right])
             try:
-                if not self._scorer.score(item, Prediction(text=text), project(Scoring, self._check)).correct:
+                if not self._scorer.score(item, Prediction(text=text), scoring).correct:
                     return REJECTED_BY_CHECK
             except Unscorable as error:
                 return f"the row cannot be checked: {error}"
@@ -85,8 +91,10 @@ class Answers:
             verdict = self._function(text, copy.deepcopy(row))
         except Exception as error:  # the user's own code
             raise KilnError(f"{self._key}: row {number}: {self._check._target_} raised {error!r}") from error
-        if verdict is None:
-            raise KilnError(f"{self._key}: row {number}: {self._check._target_} returned None, not True or False.")
+        if not (isinstance(verdict, int | float | np.bool_ | np.number) and verdict in (0, 1)):
+            raise KilnError(
+                f"{self._key}: row {number}: {self._check._target_} returned {verdict!r:.60}, not True or False."
+            )
         return bool(verdict)
 
     def _answered(self, chat: Chat, answer: Answer) -> Chat:

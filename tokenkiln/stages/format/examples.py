@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tokenkiln.artifacts.examples import Block, Drop, token_dtype
+from tokenkiln.artifacts.examples import SPLIT, Block, Drop, token_dtype
 from tokenkiln.config.plans import FormatPlan
 from tokenkiln.config.schema import Choosing
 from tokenkiln.rows.answered import read_answered
@@ -26,7 +26,7 @@ from tokenkiln.tokenization.masking import Encoded, Marked, encode_all, plain
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow, KilnError
 
-TOO_LONG, SPLIT = "longer than format.max_tokens", "a piece of a longer document"
+TOO_LONG = "longer than format.max_tokens"
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Formatter:
     def __init__(self, plan: FormatPlan, tokenizer: Tokenizer, given: FormatInput | None = None) -> None:
         self._plan, self._options, self._tokenizer = plan, plan.formatting, tokenizer
         self._dtype, self._convert = token_dtype(tokenizer.vocab_size), Converter(plan.formatting, bool(plan.check))
-        self._chooser = Chooser(f"sources.{plan.source}", plan.choosing)
+        self._chooser = Chooser(f"sources.{plan.source}", plan.choosing, plan.formatting.ignore_columns)
         self._chooses = plan.choosing != Choosing()
         self._answers = None
         if plan.check and given:

@@ -8,6 +8,7 @@ from tokenkiln.artifacts.examples import (
     CUT_OFF,
     NOT_KEPT,
     REJECTED_BY_CHECK,
+    SPLIT,
     Drop,
     ExamplesManifest,
     example_writer,
@@ -18,7 +19,7 @@ from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import FormatPlan
 from tokenkiln.rows.choosing import BY_SAMPLE, BY_WHERE
 from tokenkiln.rows.formats import FORMATS
-from tokenkiln.stages.format.examples import SPLIT, TOO_LONG
+from tokenkiln.stages.format.examples import TOO_LONG
 from tokenkiln.stages.format.inputs import format_input
 from tokenkiln.stages.format.workers import format_file
 from tokenkiln.tokenization.audit.audit import FAILED_AUDIT

@@ -40,7 +40,7 @@ class Asking:
 class Questions:
     def __init__(self, source: str, plan: WriterPlan, site: Site) -> None:
         self._plan, self._raw = plan, RawRows(site.input("raw", source))
-        self._chooser = Chooser(f"sources.{source}", plan.choosing)
+        self._chooser = Chooser(f"sources.{source}", plan.choosing, plan.formatting.ignore_columns)
         self._convert = Converter(plan.formatting, open_answer=True)
         model, writing = plan.model.deciding(), plan.writing
         self.sampling = writing.for_count(writing.n)

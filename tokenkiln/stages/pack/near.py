@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from rensa import RMinHash
 
-from tokenkiln.artifacts.examples import Examples
+from tokenkiln.artifacts.examples import SPLIT, Examples
 from tokenkiln.evaluation.overlap import Words
 from tokenkiln.stages.pack.corpus import Corpus
 from tokenkiln.tokenization.tokenizer import Tokenizer
@@ -47,20 +47,42 @@ def _shared_opening(examples: Examples, tokenizer: Tokenizer) -> np.ndarray:
     return first.tokens[: max(ends, default=0)]
 
 
+def _documents(corpus: Corpus) -> np.ndarray:
+    """A rising number for each example, which the pieces of one document share."""
+    starts = [
+        np.diff(each.rows, prepend=-1) != 0 if SPLIT in each.manifest.notes else np.ones(len(each), bool)
+        for each in corpus.examples
+    ]
+    return np.cumsum(np.concatenate([np.empty(0, bool), *starts]))
+
+
+def _jaccard(a: np.ndarray, b: np.ndarray) -> float:
+    shared = len(np.intersect1d(a, b, assume_unique=True))
+    return shared / (len(a) + len(b) - shared)
+
+
 class NearCopies:
     def __init__(self, corpus: Corpus, tokenizer: Tokenizer, threshold: float) -> None:
         self._corpus, self._tokenizer, self._threshold = corpus, tokenizer, threshold
         openings = {opening.tobytes() for opening in (_shared_opening(each, tokenizer) for each in corpus.examples)}
         self._openings = sorted(openings - {b""}, key=len, reverse=True)
-        self._set_of = lru_cache(maxsize=256)(self._runs_of)
+        self._set_of = lru_cache(maxsize=64)(lambda i: self._set(self._own_tokens(i)))
+        self._document = _documents(corpus)
+        self._in_pieces = (np.bincount(self._document) > 1)[self._document]
 
-    def _own_tokens(self, i: int, targets_only: bool = False) -> np.ndarray:
-        example = self._corpus.example_at(i)
-        if targets_only:
-            return example.tokens[example.mask == 1]
-        content = example.tokens.tobytes()
+    def _pieces(self, i: int) -> range:
+        """A split document is compared whole, since a few more words move every cut."""
+        if not self._in_pieces[i]:
+            return range(i, i + 1)
+        return range(*np.searchsorted(self._document, [self._document[i], self._document[i] + 1]))
+
+    def _own_tokens(self, i: int) -> np.ndarray:
+        if self._in_pieces[i]:
+            return np.concatenate([self._corpus.example_at(piece).tokens for piece in self._pieces(i)])
+        tokens = self._corpus.example_at(i).tokens
+        content = tokens.tobytes()
         skipped = next((len(opening) for opening in self._openings if content.startswith(opening)), 0)
-        return example.tokens[skipped // example.tokens.itemsize :]
+        return tokens[skipped // tokens.itemsize :]
 
     def _runs(self, texts: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """The hashes of all runs, and where each text's start. A text of fewer words is one run."""
@@ -72,18 +94,21 @@ class NearCopies:
         firsts = np.arange(offsets[-1]) + np.repeat(words.firsts[:-1] - offsets[:-1], runs)
         return words.hashes(firsts, np.repeat(np.minimum(counts, RUN), runs)), offsets
 
-    def _runs_of(self, i: int, targets_only: bool) -> np.ndarray:
-        return np.unique(self._runs([self._own_tokens(i, targets_only)])[0])
+    def _set(self, tokens: np.ndarray) -> np.ndarray:
+        return np.unique(self._runs([tokens])[0])
 
     def similarity(self, i: int, j: int) -> float:
-        """Questions on one context, and samples for one prompt, share it by design. So only their answers count."""
-        targets_only = bool(self._corpus.group[i] == self._corpus.group[j])
-        a, b = self._set_of(i, targets_only), self._set_of(j, targets_only)
-        shared = len(np.intersect1d(a, b, assume_unique=True))
-        return shared / (len(a) + len(b) - shared)
+        if self._corpus.group[i] != self._corpus.group[j] or self._in_pieces[i] or self._in_pieces[j]:
+            return _jaccard(self._set_of(i), self._set_of(j))
+        # Questions on one context, and samples for one prompt, share it by design. So only what follows it counts.
+        a, b = self._corpus.example_at(i), self._corpus.example_at(j)
+        prompt = min(int(a.mask.argmax()), int(b.mask.argmax()))
+        shared = int(np.append(a.tokens[:prompt] != b.tokens[:prompt], True).argmax())
+        rests = _jaccard(self._set(a.tokens[shared:]), self._set(b.tokens[shared:]))
+        return min(rests, _jaccard(self._set(a.tokens[a.mask == 1]), self._set(b.tokens[b.mask == 1])))
 
     def _bands(self, order: np.ndarray, size: int, out: np.ndarray) -> None:
-        totals, start = np.cumsum(self._corpus.length[order]), 0
+        totals, start = np.cumsum(np.bincount(self._document, self._corpus.length)[self._document[order]]), 0
         with progress("pack: near copies", len(order), "examples") as advance:
             while start < len(order):
                 end = min(int(np.searchsorted(totals, totals[start] + _BLOCK_TOKENS)) + 1, start + _BLOCK_EXAMPLES)
@@ -97,6 +122,7 @@ class NearCopies:
 
     def find(self, order: np.ndarray, scratch: Path) -> Iterator[tuple[int, int, float]]:
         """Each example of `order` that is near an earlier one which stays, with that one and their similarity."""
+        order = order[np.diff(self._document[order], prepend=-1) != 0]
         if len(order) < 2:
             return
         size = band_size(self._threshold)
@@ -115,7 +141,7 @@ class NearCopies:
             for place in np.flatnonzero(proposed).tolist():
                 own = buckets[:, place]
                 if match := self._nearest(order, place, _members(newest[bands, own], before)):
-                    yield int(order[place]), *match
+                    yield from ((piece, *match) for piece in self._pieces(int(order[place])))
                 else:
                     before[:, place], newest[bands, own] = newest[bands, own], place + 1
 

@@ -39,7 +39,7 @@ def pack(plan: PackPlan, site: Site) -> None:
         causes = "; ".join(f"{name} ({tally(counts)})" for name, counts in removed.items() if counts) or "nothing"
         raise KilnError(
             f"pack: no training example is left. Removed: {causes}. Held out: {len(chosen['val']):,}. "
-            "Check pack.seq_len, pack.val_fraction and each source's weight or tokens."
+            "Check pack.seq_len, pack.val_fraction and each source's use, weight or tokens."
         )
     with writing(site, "packed") as draft:
         splits = {name: _write_split(draft.path, name, corpus, chosen[name], settings, tokenizer) for name in chosen}
