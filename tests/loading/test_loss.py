@@ -168,3 +168,16 @@ def test_teacher_rows_are_never_silently_ignored(kiln, tiny, tmp_path):
         Trainer(build(), arguments(tmp_path), data.collate, data).train()
     with pytest.raises(KilnError, match="need a teacher's rows"):
         DistillationTrainer(build(), arguments(tmp_path), train_dataset=ws.dataset("train"), alpha=0.5).train()
+
+
+def test_each_data_set_is_batched_in_its_own_way_and_the_model_may_be_made_later(kiln, tiny, tmp_path):
+    ws = prepare(kiln, tiny)
+    single = ws.dataset("train", "t", packed=False)
+    plain, mixed = (full_logits_loss(build(), single.collate(list(single)), alpha).item() for alpha in (0, 0.5))
+    others = {"packed": ws.dataset("train", "t"), "shifted": ws.dataset("train", "t", shift_labels=True)}
+    args = arguments(tmp_path, per_device_train_batch_size=len(single))
+    trainer = DistillationTrainer(model_init=lambda: build(), args=args, train_dataset=single, eval_dataset=others)
+    metrics = trainer.evaluate() | trainer.evaluate(ws.dataset("train"))
+    assert [metrics[f"eval{name}_loss"] for name in ("", "_packed", "_shifted")] == pytest.approx([plain] * 3, rel=1e-4)
+    assert (metrics["eval_packed_kl"], metrics["eval_shifted_kl"]) == pytest.approx((0, 0), abs=2e-3)
+    assert trainer.train().training_loss == pytest.approx(mixed, rel=1e-4)

@@ -193,6 +193,10 @@ def test_a_student_goes_through_its_own_stages(kiln, tiny):
     assert kiln.repro() >= {"train@u", "pretokenize_student@u-k", "predict_student@u-k", "evaluate_student@u-k"}
     assert "data/students/u/loss.csv" in kiln.shell("dvc", "plots", "show", "--json")
     assert "data/eval/u/k/metrics.json" in kiln.shell("dvc", "metrics", "show")
+    assert "out of date" not in kiln.cli("export", "fresh", "--student", "u")
+    file = kiln.root / "params.yaml"
+    file.write_text(file.read_text().replace('"max_steps": 2', '"max_steps": 3'))
+    assert "out of date" in kiln.cli("export", "stale", "--student", "u")
 
 
 def test_an_installed_copy_runs_the_same_job(kiln, tmp_path):

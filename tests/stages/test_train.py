@@ -163,6 +163,29 @@ def test_a_base_model_learns_new_tokens_and_stops_outside_tokenkiln(kiln, tmp_pa
         kiln.run(params | {"teachers": {"t": {"path": path}}})
 
 
+@pytest.mark.parametrize(
+    "lora",
+    [{"target_modules": ["q_proj", name]} for name in ("lm_head", "embed_tokens")] + [{"modules_to_save": ["lm_head"]}],
+)
+def test_an_adapter_on_one_of_two_tied_layers_is_merged_into_that_one(kiln, tiny, tmp_path, lora):
+    path = save_tiny(tmp_path / "tied", build(tie_word_embeddings=True))
+    entry = {"path": path, "lora": lora, "args": {"max_steps": 5, "learning_rate": 0.03}}
+    made = students(kiln, tiny, tmp_path / "m", u=entry)
+    kiln.cli("export", "out", "--student", "u")
+    assert held_out_loss(kiln, load(kiln.root / "out")) == made["u"]["val_loss"]
+
+
+@pytest.mark.parametrize(("worst_wins", "kept"), [(False, 2), (True, 1)])
+def test_the_best_checkpoint_may_be_the_last_and_changes_no_curve(kiln, tiny, tmp_path, worst_wins, kept):
+    args = {"max_steps": 8, "eval_steps": 4, "save_steps": 4, "learning_rate": 0.003}
+    args |= {"load_best_model_at_end": True, "greater_is_better": worst_wins}
+    made = students(kiln, tiny, tmp_path / "m", u={"alpha": 0, "args": args})
+    curve = column(kiln, "u", "val_loss")
+    assert curve[0] > curve[1] > curve[2]
+    assert made["u"]["val_loss"] == pytest.approx(curve[kept])
+    assert held_out_loss(kiln, load(kiln.data / "students/u/model")) == curve[kept]
+
+
 def test_every_template_is_saved_with_its_arguments(kiln, tiny, tmp_path):
     folder = Path(shutil.copytree(tiny, tmp_path / "m"))
     loop = "\n{{ mood }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -187,7 +210,7 @@ def test_every_template_is_saved_with_its_arguments(kiln, tiny, tmp_path):
     [
         ({"args": {"report_to": "swanlab"}}, "swanlab is not installed"),
         ({"lora": {"alpha": 8}}, 'Did you mean "lora_alpha"'),
-        ({"lora": {"target_modules": ["nowhere"]}}, r"students\.u\.lora: .*nowhere"),
+        ({"lora": {"target_modules": ["q_proj", "nowhere"]}}, r"students\.u\.lora: .*nowhere"),
         ({"divergence": "reverse", "teacher": None}, "only with a teacher"),
         ({"rows_per_step": 3, "args": {"per_device_train_batch_size": 2}}, "no multiple"),
     ],

@@ -26,6 +26,8 @@ def export_rows(selection: Selection, layout: str, out: Path) -> None:
 
 
 def export_student(root: Path, name: str, out: Path) -> None:
+    from tokenkiln.commands.status import why_stale
+
     name = choose("--student", name, sorted(path.parent.name for path in root.glob("data/students/*/model")))
     student = TrainedStudent(root / "data/students" / name)
     student.check("model/")
@@ -37,12 +39,14 @@ def export_student(root: Path, name: str, out: Path) -> None:
                 folder.mkdir(exist_ok=True)
                 shutil.copyfile(file, folder / file.name)
     say(f"export: {name}{', with its adapter merged' if student.manifest.base else ''} → {out}")
+    if reasons := why_stale(root, f"train@{name}"):
+        warn(f"{name} is as it was last trained, and may be out of date: {'; '.join(reasons)}.")
 
 
 def _merge(root: Path, student: TrainedStudent, folder: Path) -> None:
     import torch
 
-    from tokenkiln.engines.adapters import with_adapter
+    from tokenkiln.engines.adapters import merged, with_adapter
     from tokenkiln.engines.devices import pick_dtype
     from tokenkiln.engines.endings import model_ends
     from tokenkiln.engines.loading import load_weights
@@ -58,7 +62,7 @@ def _merge(root: Path, student: TrainedStudent, folder: Path) -> None:
     )
     if getattr(model, "is_quantized", False):
         model = model.dequantize()  # merging into few bits would round the adapter away
-    model = with_adapter(key, model, student.path / "model").merge_and_unload()
+    model = merged(with_adapter(key, model, student.path / "model"))
     model.config.get_text_config().eos_token_id = model_ends(student.path / "model")[0]
     model.to(pick_dtype(plan.model.loading.dtype, torch.device("cpu"))).save_pretrained(folder)
     for file in folder.glob("*.safetensors"):  # which only their owner could read

@@ -54,6 +54,14 @@ def show_status(root: Path) -> None:
     say("A stage is skipped if its inputs come out the same, and restored if DVC's run cache has its result.")
 
 
+def why_stale(root: Path, address: str) -> list[str]:
+    """Nothing if the stage is up to date, or if that cannot be told."""
+    with contextlib.suppress(KilnError, DvcException):
+        reasons = _stale_stages(root, resolve(root).plan_files()).get(address, [])
+        return [reason for reason in reasons if reason != _NEVER_RAN]
+    return []
+
+
 def _stale_stages(root: Path, plans: dict[str, bytes]) -> dict[str, list[str]]:
     """The reasons for each stage that may run, in DVC's order. The user's own stages are among them."""
     logging.getLogger("dvc").setLevel(logging.ERROR)

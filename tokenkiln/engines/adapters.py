@@ -24,6 +24,8 @@ def with_adapter(key: str, model: Any, folder: Path, trainable: bool = False) ->
             raise ValueError("it adds tokens to the prompt, and does not change the weights")
         _match_vocabulary(model, folder / WEIGHTS)
         with warnings.catch_warnings():
+            # With tied weights, peft saves the trained tokens twice, and reads them once.
+            warnings.filterwarnings("ignore", r".*unexpected adapter keys: \['[\w.]*trainable_tokens_delta'\]")
             warnings.filterwarnings("error", ".*missing adapter keys")  # such layers would keep their first values
             return PeftModel.from_pretrained(model, str(folder), is_trainable=trainable, torch_device="cpu")
     except torch.OutOfMemoryError:
@@ -47,8 +49,21 @@ def _match_vocabulary(model: Any, weights: Path) -> None:
         model.resize_token_embeddings(rows, mean_resizing=False)
 
 
+def merged(wrapped: Any) -> Any:
+    """A head that shares the embedding's weights gets its own first, or an adapter on one would change both."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    model = wrapped.get_base_model()
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    embedding, head = (end.get_base_layer() if isinstance(end, BaseTunerLayer) else end for end in ends)
+    if ends != [embedding, head] and embedding.weight is head.weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return wrapped.merge_and_unload()
+
+
 def for_inference(wrapped: Any) -> Any:
     """In half precision, merging would round away much of what a small adapter learnt. There it runs as it is."""
     model = wrapped.get_base_model()
     exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
-    return wrapped.merge_and_unload() if exact else model
+    return merged(wrapped) if exact else model

@@ -1,6 +1,7 @@
 """transformers' Trainer with tokenkiln's batches and loss."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ _USUAL_ALPHA = 0.5
 
 @dataclass(frozen=True)
 class _Collator:
-    dataset: Any
+    dataset: Any  # None until a data loader is made
     unpack: bool
 
     def __call__(self, items: list[Batch]) -> Batch:
@@ -28,13 +29,12 @@ class _Collator:
         return self.dataset.collate(items, self.unpack) | {"item_of_row": torch.repeat_interleave(torch.tensor(rows))}
 
 
-def _own_dataset(*datasets: Any) -> Any:
-    for dataset in datasets:
-        while isinstance(dataset, torch.utils.data.Subset):
-            dataset = dataset.dataset
-        if hasattr(dataset, "collate"):
-            return dataset
-    raise KilnError("DistillationTrainer takes a dataset from Workspace.dataset(), or else needs a data_collator.")
+def _own_dataset(dataset: Any) -> Any:
+    while isinstance(dataset, torch.utils.data.Subset):
+        dataset = dataset.dataset
+    if not hasattr(dataset, "collate"):
+        raise KilnError("DistillationTrainer takes a dataset from Workspace.dataset(), or else needs a data_collator.")
+    return dataset
 
 
 class DistillationTrainer(Trainer):
@@ -60,11 +60,39 @@ class DistillationTrainer(Trainer):
             self._train_batch_size = self.args.train_batch_size
             warn("one process trains on one GPU. To use all, start a process for each, as `accelerate launch` does.")
         if collator is None:
-            dataset = _own_dataset(self.train_dataset, self.eval_dataset)
-            self.data_collator = _Collator(dataset, unpack=not isolates_packed_examples(self.model))
+            self.data_collator = _Collator(None, unpack=not isolates_packed_examples(self.model))
         self._pass, self._sums = StudentPass(self.model), torch.zeros(5, dtype=torch.float64)
         if not self._pass.chunked:
             warn("this model's head cannot run apart from its layers, so the loss holds every position's logits.")
+
+    def call_model_init(self, trial: Any = None) -> Any:
+        model = super().call_model_init(trial)
+        self._pass = StudentPass(model)
+        return model
+
+    @contextmanager
+    def _collating(self, dataset: Any) -> Iterator[None]:
+        """Each data set makes its own batches, since they may differ in packing, shifting and teacher."""
+        usual = self.data_collator
+        if isinstance(usual, _Collator):
+            self.data_collator = _Collator(_own_dataset(dataset), usual.unpack)
+        try:
+            yield
+        finally:
+            self.data_collator = usual
+
+    def get_train_dataloader(self) -> Any:
+        with self._collating(self.train_dataset):
+            return super().get_train_dataloader()
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        with self._collating(self.eval_dataset[dataset] if isinstance(dataset, str) else dataset):
+            return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        with self._collating(test_dataset):
+            return super().get_test_dataloader(test_dataset)
 
     def create_accelerator_and_postprocess(self) -> None:
         """On CPUs, accelerate takes DDP without a word when FSDP is asked for, although torch's FSDP runs there."""

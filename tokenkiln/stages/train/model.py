@@ -8,7 +8,7 @@ import torch
 from tokenkiln.artifacts.packed import SPLITS, Packed
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import TrainPlan
-from tokenkiln.engines.adapters import with_adapter
+from tokenkiln.engines.adapters import merged, with_adapter
 from tokenkiln.engines.devices import pick_dtype
 from tokenkiln.engines.endings import own_ends
 from tokenkiln.engines.loading import load_config, load_weights, quantisation
@@ -37,7 +37,7 @@ def load_student(plan: TrainPlan, site: Site, tokenizer: Tokenizer, packed: Pack
     if plan.model.base and lora is not None:
         return _continued(plan, model, site, tokenizer, own)
     if plan.model.base:
-        model = with_adapter(key, model, site.locate_model(origin)).merge_and_unload().requires_grad_()
+        model = merged(with_adapter(key, model, site.locate_model(origin))).requires_grad_()
     new = _add_tokens(key, model, tokenizer, own)
     unused_ends = _set_ends(plan, model, site, tokenizer)
     return model if lora is None else _with_lora(plan, model, sorted({*new, *unused_ends}))
@@ -92,6 +92,10 @@ def _with_lora(plan: TrainPlan, model: Any, tokens: list[int]) -> Any:
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         tied = embedding.weight is head.weight
         options["trainable_token_indices"] = tokens if tied else {names[embedding]: tokens, names[head]: tokens}
+    wanted = given.get("target_modules")
+    for target in wanted if isinstance(wanted, list) else ():  # peft objects only if none of them is there
+        if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
+            raise KilnError(f'{plan.model.origin.key}.lora: the model has no layer "{target}" for target_modules.')
     try:
         return get_peft_model(model, LoraConfig(**options | given))
     except (ValueError, TypeError) as error:

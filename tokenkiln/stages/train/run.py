@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.students import StudentManifest, Validation, base_hash
 from tokenkiln.artifacts.teacher import TeacherLogits
 from tokenkiln.config.plans import TrainPlan
+from tokenkiln.config.schema import Training
 from tokenkiln.engines.devices import pick_device
 from tokenkiln.inference.devices import is_out_of_memory
 from tokenkiln.loading.dataset import PackedDataset
@@ -36,13 +38,15 @@ from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.files import digest, to_json
 from tokenkiln.util.tables import to_csv
-from tokenkiln.util.terminal import say
+from tokenkiln.util.terminal import say, warn
 
 
 def train(plan: TrainPlan, site: Site) -> None:
     packed, teacher = Packed(site.input("packed")), plan.training.teacher
     if not packed.manifest.splits["train"].rows:
         raise KilnError(f"students.{plan.student}: there is nothing to train on. Add a source.")
+    if not teacher and plan.training.alpha not in (0, Training().alpha):
+        warn(f"students.{plan.student}.alpha does nothing without a teacher, so this is plain fine-tuning.")
     require_loggers(plan)
     device = pick_device(site.runtime.device)
     processes = 1 if _is_baseline(plan) else count_processes(site.runtime, device)
@@ -86,7 +90,7 @@ def _train_on(plan: TrainPlan, site: Site, side: Path, processes: int, device: t
         )
         if not _is_baseline(plan):
             trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-        curve = _curve(trainer)
+        curve = _validations(trainer)
         if len(held_out) and (
             arguments.load_best_model_at_end or not curve or curve[-1].step < trainer.state.global_step
         ):
@@ -100,19 +104,23 @@ def _train_on(plan: TrainPlan, site: Site, side: Path, processes: int, device: t
         _write(plan, site, tokenizer, trainer, weights)
 
 
-def _curve(trainer: DistillationTrainer) -> list[Validation]:
-    entries = {
-        entry["step"]: entry for entry in trainer.state.log_history if math.isfinite(entry.get("eval_loss", math.nan))
-    }
-    return [Validation(step, entry["eval_loss"], entry.get("eval_kl")) for step, entry in entries.items()]
+def _validations(trainer: DistillationTrainer) -> list[Validation]:
+    """The last one is of the weights that are kept. Rounding can leave a KL just below 0."""
+    entries = [entry for entry in trainer.state.log_history if math.isfinite(entry.get("eval_loss", math.nan))]
+    return [
+        Validation(entry["step"], entry["eval_loss"], max(entry["eval_kl"], 0.0) if "eval_kl" in entry else None)
+        for entry in entries
+    ]
 
 
 def _write(plan: TrainPlan, site: Site, tokenizer: Tokenizer, trainer: DistillationTrainer, weights: Any) -> None:
-    arguments, curve = trainer.args, _curve(trainer)
+    arguments, measured = trainer.args, _validations(trainer)
+    # With load_best_model_at_end, the last step is measured again on other weights than its own.
+    curve = [next(same) for _, same in groupby(measured, lambda point: point.step)]
     manifest = StudentManifest(
         steps=trainer.state.global_step,
-        val_loss=curve[-1].val_loss if curve else None,
-        val_kl=curve[-1].val_kl if curve else None,
+        val_loss=measured[-1].val_loss if curve else None,
+        val_kl=measured[-1].val_kl if curve else None,
         tokenizer=tokenizer.fingerprint,
         rows_per_step=arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size,
         curve=curve,
