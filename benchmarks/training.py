@@ -77,6 +77,7 @@ def _trainer_side(side: str, size: str, root: str) -> None:
     clock, rows = _Clock(), 4 if size == "toy" else 1
     options = {"max_steps": 4, "per_device_train_batch_size": rows, "use_cpu": True, "bf16": False, "report_to": "none"}
     options |= {"gradient_checkpointing": False, "save_strategy": "no", "output_dir": tempfile.mkdtemp(dir=root)}
+    options |= {"learning_rate": 5e-5}  # their defaults differ
     if side == "trl":
         config = SFTConfig(packing=False, padding_free=True, max_length=None, **options)
         given = {"train_dataset": datasets.load_from_disk(f"{root}/export"), "callbacks": [clock]}
