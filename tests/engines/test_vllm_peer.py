@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-from support.kiln import SMOL
+from support.real import smol, smol_folder
 
 from benchmarks import vllm_peer
-from tokenkiln.util import hub
 
 pytestmark = [
     pytest.mark.peers,
@@ -15,7 +14,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    folder = hub.snapshot("teacher", SMOL["repo"], None, hub.MODEL_FILES)
+    folder = smol_folder(weights=True)
     with vllm_peer.server(folder, "float32", tmp_path_factory.mktemp("vllm") / "log") as address:
         yield address
 
@@ -25,7 +24,10 @@ def test_rows_and_predictions_agree_with_the_local_ones(kiln, shared, url):
         "xquad": {"path": shared / "context_qa/xquad.en.json", "format": "context_qa", "limit": 20},
         "alpaca": {"path": shared / "alpaca/alpaca_en_demo.json", "format": "alpaca", "limit": 12},
     }
-    engines = {"local": SMOL | {"dtype": "float32"}, "served": SMOL | {"dtype": "float32", "engine": "vllm"}}
+    engines = {
+        "local": smol(weights=True) | {"dtype": "float32"},
+        "served": smol(weights=True) | {"dtype": "float32", "engine": "vllm"},
+    }
     quiz = {"path": "data/sample/quiz.jsonl", "limit": 8}
     kiln.params(
         {
@@ -60,6 +62,6 @@ def test_rows_and_predictions_agree_with_the_local_ones(kiln, shared, url):
 
 def test_too_many_entries_are_refused_with_the_flag(kiln, url):
     source = {"path": "data/sample/instructions.jsonl", "format": "alpaca"}
-    teacher = SMOL | {"engine": "vllm", "top_k": 200}
+    teacher = smol(weights=True) | {"engine": "vllm", "top_k": 200}
     kiln.params({"sources": {"s": source}, "teachers": {"t": teacher}, "runtime": {"servers": [url]}})
     assert "--max-logprobs 200" in kiln.shell("dvc", "repro", "logits", ok=False)

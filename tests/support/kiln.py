@@ -16,7 +16,6 @@ from tokenkiln.stages.configure.run import configure
 from tokenkiln.stages.table import STAGES
 
 REPO = Path(__file__).parents[2]
-SMOL = {"repo": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 CHARS = {"tokenizer": {"char": True}, "template": "raw"}
 
 
