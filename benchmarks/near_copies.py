@@ -44,14 +44,14 @@ def _runs(text: str) -> set[tuple[str, ...]]:
     return {tuple(words[at : at + 5]) for at in range(max(1, len(words) - 4))}
 
 
-def judge(root: Path, threshold: float, count: int) -> Result:
+def judge(root: Path, threshold: float, count: int, **more_params: object) -> Result:
     """Each row is compared with every earlier one that stayed, by plain sets of words."""
     rng = random.Random(0)
     texts = rng.sample(_real_texts(), count)
     texts += [_edited(rng, text) for text in texts]
     source = {"path": write_rows(root / "rows.jsonl", ({"text": text} for text in texts)), "format": "text"}
     pack = {"near_dedup": threshold, "dedup": False, "strategy": "concat"}
-    params = {"sources": {"s": source}, "format": {"max_tokens": None}, "pack": pack}
+    params = {"sources": {"s": source}, "format": {"max_tokens": None}, "pack": pack, **more_params}
     run_stages(root, params, "tokenizer", "download", "format", "pack")
     removed = {json.loads(line)["row"] - 1 for line in (root / "data/packed/removed.jsonl").read_bytes().splitlines()}
     runs, holders, copies, distinct = list(map(_runs, texts)), defaultdict(list), set(), set()

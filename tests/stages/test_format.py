@@ -36,7 +36,7 @@ def chatting():
 def chats(kiln, *conversations, params=None, **options):
     return kiln.format(
         kiln.source([{"messages": messages} for messages in conversations], "messages", **options),
-        **(params or chatting()),
+        **(chatting() if params is None else params),
     )
 
 

@@ -75,7 +75,7 @@ def test_a_split_document_is_compared_whole(kiln):
 
 
 def test_precision_and_recall_on_real_rows(kiln, shared):
-    result = judge(kiln.root, threshold=0.8, count=300)
+    result = judge(kiln.root, threshold=0.8, count=300, tokenizer=smol())
     assert min(result.precision, result.recall) >= 0.95
     assert result.copies > 30
 
