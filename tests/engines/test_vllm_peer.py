@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from support.real import smol, smol_folder
+from support.kiln import SMOL
 
 from benchmarks import vllm_peer
+from tokenkiln.util import hub
 
 pytestmark = [
     pytest.mark.peers,
@@ -14,7 +15,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    folder = smol_folder(weights=True)
+    folder = hub.snapshot("teacher", SMOL["repo"], SMOL["revision"], hub.MODEL_FILES)
     with vllm_peer.server(folder, "float32", tmp_path_factory.mktemp("vllm") / "log") as address:
         yield address
 
@@ -24,13 +25,11 @@ def test_rows_and_predictions_agree_with_the_local_ones(kiln, shared, url):
         "xquad": {"path": shared / "context_qa/xquad.en.json", "format": "context_qa", "limit": 20},
         "alpaca": {"path": shared / "alpaca/alpaca_en_demo.json", "format": "alpaca", "limit": 12},
     }
-    engines = {
-        "local": smol(weights=True) | {"dtype": "float32"},
-        "served": smol(weights=True) | {"dtype": "float32", "engine": "vllm"},
-    }
+    engines = {"local": SMOL | {"dtype": "float32"}, "served": SMOL | {"dtype": "float32", "engine": "vllm"}}
     quiz = {"path": "data/sample/quiz.jsonl", "limit": 8}
     kiln.params(
         {
+            "tokenizer": SMOL,
             "sources": sources,
             "teachers": {name: entry | {"store_dtype": "float32"} for name, entry in engines.items()},
             "models": engines,
@@ -62,6 +61,8 @@ def test_rows_and_predictions_agree_with_the_local_ones(kiln, shared, url):
 
 def test_too_many_entries_are_refused_with_the_flag(kiln, url):
     source = {"path": "data/sample/instructions.jsonl", "format": "alpaca"}
-    teacher = smol(weights=True) | {"engine": "vllm", "top_k": 200}
-    kiln.params({"sources": {"s": source}, "teachers": {"t": teacher}, "runtime": {"servers": [url]}})
+    teacher = SMOL | {"engine": "vllm", "top_k": 200}
+    kiln.params(
+        {"tokenizer": SMOL, "sources": {"s": source}, "teachers": {"t": teacher}, "runtime": {"servers": [url]}}
+    )
     assert "--max-logprobs 200" in kiln.shell("dvc", "repro", "logits", ok=False)

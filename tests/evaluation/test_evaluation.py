@@ -7,9 +7,8 @@ import sys
 import numpy as np
 import pytest
 from support.architectures import build, plain_greedy, plain_logits
-from support.kiln import CHARS, REPO, chat, tree
+from support.kiln import CHARS, REPO, SMOL, chat, tree
 from support.models import char_ids, load, save_tiny, scripted
-from support.real import smol, smol_folder
 from transformers import AutoTokenizer
 
 from tokenkiln import KilnError
@@ -71,7 +70,7 @@ def test_predictions_and_metrics(kiln, tiny):
 
 
 def test_modes(kiln, tiny):
-    row, theirs = [{"prompt": "Hi <|im_end|>", "answer": "a"}], AutoTokenizer.from_pretrained(smol_folder())
+    row, theirs = [{"prompt": "Hi <|im_end|>", "answer": "a"}], AutoTokenizer.from_pretrained(SMOL["repo"])
     assert prompts(kiln, tiny, row, mode="raw") == [char_ids("Hi <|im_end|>")]
     assert (
         prompts(kiln, tiny, row) == prompts(kiln, tiny, row, mode="plain") == [char_ids("Hi <|im_end|>\n\nAnswer:\n")]
@@ -81,7 +80,7 @@ def test_modes(kiln, tiny):
     ]
     with pytest.raises(KilnError, match="chat needs a chat template"):
         prompts(kiln, tiny, row, mode="chat")
-    (ids,) = prompts(kiln, {"path": tiny, "tokenizer": smol()}, row)
+    (ids,) = prompts(kiln, {"path": tiny, "tokenizer": SMOL}, row)
     assert theirs.decode(ids) == theirs.apply_chat_template(
         chat("Hi <|im_end|>"), add_generation_prompt=True, tokenize=False
     )
@@ -223,7 +222,7 @@ def test_rows_stop_on_their_own_and_say_why(kiln, tmp_path, capsys):
 
 
 def test_special_tokens_are_not_skipped_into_a_match(kiln):
-    kiln.run({"tokenizer": smol()}, "tokenizer")
+    kiln.run({"tokenizer": SMOL}, "tokenizer")
     tokenizer = Tokenizer(kiln.data / "tokenizer")
     endings = Endings(tokenizer, 32, ["END"], ["<|im_end|>"], [])
     said = endings.read(tokenizer.backend.encode_batch(["4<|im_start|>2<|im_end|>"])[0])

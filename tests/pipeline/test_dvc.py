@@ -9,8 +9,7 @@ import sys
 import sysconfig
 
 import pytest
-from support.kiln import CHARS, REPO, Kiln, pairs, tree
-from support.real import smol
+from support.kiln import CHARS, REPO, SMOL, Kiln, pairs, tree
 from support.team import edit, teammate
 
 SECRET = "Which zebra quartz vault opens under the ninth violet moon of the harvest in the old town?"
@@ -127,8 +126,7 @@ def test_s3_and_a_teammate_with_no_hub(kiln, tmp_path):
         (tmp_path / "outside.jsonl").write_text(json.dumps(pairs(1)[0]))
         kiln.params(
             {
-                "tokenizer": {"repo": "openai-community/gpt2"},
-                "template": "raw",
+                "tokenizer": SMOL,
                 "sources": {"s": {"path": tmp_path / "outside.jsonl", "format": "prompt_answer"}},
                 "pack": {"val_fraction": 0},
             }
@@ -241,7 +239,7 @@ def test_an_installed_copy_runs_the_same_job(kiln, tmp_path):
     params = (made.root / "params.yaml").read_text()
     assert params == (REPO / "params.yaml").read_text()
     light = re.sub(r"(teachers|models):\n.*\n", r"\1: {}\n", params)
-    light = re.sub(r"(?m)^tokenizer: .*$", f"tokenizer: {json.dumps(smol())}", light)
+    light = re.sub(r"(?m)^tokenizer: .*$", f"tokenizer: {json.dumps(SMOL)}", light)
     made.params(light)
     assert "report" in made.real_repro()
     kiln.run(light)

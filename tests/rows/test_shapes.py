@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from support.kiln import chat
-from support.real import smol
+from support.kiln import SMOL, chat
 
+CHATML = {"tokenizer": SMOL, "template": "chatml"}
 END = "<|im_end|>"
 SCHEMA = {"type": "object", "properties": {"town": {"type": "string"}}}
 BARE_TOOL = {"name": "rain", "parameters": SCHEMA}
@@ -15,17 +15,13 @@ ASK, DONE = {"role": "user", "content": "Wet?"}, {"role": "assistant", "content"
 RESULT = {"role": "tool", "content": "9 mm"}
 
 
-def chatml():
-    return {"tokenizer": smol(), "template": "chatml"}
-
-
 def calling(*calls, content=""):
     return {"role": "assistant", "content": content, "tool_calls": list(calls)}
 
 
 def formatted(kiln, row, format="messages", **options):
     """Its tokens and mask, with nothing unread."""
-    examples = kiln.format(kiln.source([row], format, **options), **chatml())
+    examples = kiln.format(kiln.source([row], format, **options), **CHATML)
     assert examples.manifest.unread == {}
     return [(example.tokens.tolist(), example.mask.tolist()) for example in examples]
 
@@ -202,7 +198,7 @@ def test_what_cannot_be_represented_drops_its_row(kiln):
         {"messages": [ASK, calling({"name": "rain", "arguments": "[1]"})]},
         good | {"label": 0},
     ]
-    examples = kiln.format(kiln.source(rows, "messages"), **chatml())
+    examples = kiln.format(kiln.source(rows, "messages"), **CHATML)
     assert examples.manifest.dropped == {
         "labelled as a bad answer": 2,
         "content that is not text": 3,
@@ -210,7 +206,7 @@ def test_what_cannot_be_represented_drops_its_row(kiln):
         "malformed": 1,
     }
     assert (examples.rows.tolist(), examples.manifest.unread) == ([8], {"label": 1})
-    assert len(kiln.format(kiln.source(rows, "messages", ignore_columns=["label", "images"]), **chatml())) == 3
+    assert len(kiln.format(kiln.source(rows, "messages", ignore_columns=["label", "images"]), **CHATML)) == 3
 
 
 def test_whatever_is_unread_is_named_in_the_warning_the_manifest_and_the_report(kiln, capsys):
@@ -224,7 +220,7 @@ def test_whatever_is_unread_is_named_in_the_warning_the_manifest_and_the_report(
     }
     names = ["chat_template_kwargs.eos_token", "chat_template_kwargs.mood", "content.citations", "documents"]
     names += ["messages.name", "rejected", "tool_calls.cost"]
-    params = chatml() | {"sources": {"s": kiln.source([row, row], "messages")}, "pack": {"val_fraction": 0}}
+    params = CHATML | {"sources": {"s": kiln.source([row, row], "messages")}, "pack": {"val_fraction": 0}}
     kiln.run(params, "tokenizer download format pack report")
     assert kiln.json("formatted/s/manifest.json")["unread"] == dict.fromkeys(names, 2)
     warning, page = capsys.readouterr().err, (kiln.data / "report/index.html").read_text()
@@ -242,7 +238,7 @@ def test_a_rows_own_arguments_and_documents_reach_the_template_as_text(kiln):
         "chat_template_kwargs": {"mood": "sad"},
     }
     examples = kiln.format(
-        kiln.source([row], "messages", template_args={"mood": "calm"}), tokenizer=smol(), template="mine"
+        kiln.source([row], "messages", template_args={"mood": "calm"}), tokenizer=SMOL, template="mine"
     )
     assert kiln.texts()[0].startswith(f"sad{END}Ada<|im_start|>")
     assert (examples.manifest.unread, examples[0].tokens.tolist().count(2)) == ({}, 2)
@@ -250,13 +246,13 @@ def test_a_rows_own_arguments_and_documents_reach_the_template_as_text(kiln):
 
 def test_a_template_without_calls_gets_a_remedy(kiln, capsys):
     rows = [{"messages": [ASK, calling(CALL)]}, {"messages": [ASK, DONE]}]
-    assert len(kiln.format(kiln.source(rows, "messages"), tokenizer=smol(), template="chat")) == 1
+    assert len(kiln.format(kiln.source(rows, "messages"), tokenizer=SMOL, template="chat")) == 1
     assert "set template: chatml" in capsys.readouterr().err
 
 
 def test_the_shipped_template_keeps_every_public_row_with_calls(kiln, shared):
     source = {"path": shared / "chat/glaive_toolcall_en_demo.json", "format": "sharegpt"}
-    assert kiln.format(source, **chatml(), format={"max_tokens": None}).manifest.dropped == {}
+    assert kiln.format(source, **CHATML, format={"max_tokens": None}).manifest.dropped == {}
 
 
 def test_rarer_shapes_keep_their_text_or_are_named(kiln):
@@ -269,7 +265,7 @@ def test_rarer_shapes_keep_their_text_or_are_named(kiln):
         {"messages": [ASK, DONE | {"content": around}]},
         {"messages": [ASK, *swapped, DONE]},
     ]
-    unread = kiln.format(kiln.source(rows, "messages"), **chatml()).manifest.unread
+    unread = kiln.format(kiln.source(rows, "messages"), **CHATML).manifest.unread
     assert [name.split()[0] for name in unread] == ["content.redacted_thinking", "messages.tool_call_id"]
     assert [turns[0].partition("<")[0] for turns in kiln.targets()] == ["No.", "Very.", "One.\n\nTwo.\n", ""]
     assert "system\nBe brief." in kiln.texts()[1]

@@ -9,14 +9,14 @@ import pyarrow.parquet as pq
 import pytest
 import tokenizers
 from ruamel.yaml import YAML
-from support.kiln import CHARS, REPO, chat, pairs, tree
-from support.real import smol, smol_folder
+from support.kiln import CHARS, REPO, SMOL, chat, pairs, tree
 from transformers import AutoTokenizer
 
 from tokenkiln import KilnError
 from tokenkiln.artifacts.examples import Block, example_writer, token_dtype
 from tokenkiln.tokenization.backends import HuggingFace
 
+CHAT = {"tokenizer": SMOL, "template": "chat"}
 END, EOT = "<|im_end|>", "<|endoftext|>"
 CALLS = """{% for m in messages %}<|im_start|>{{ m.role }}
 {{ m.reasoning_content or '' }}{{ m.content }}
@@ -25,24 +25,19 @@ CALLS = """{% for m in messages %}<|im_start|>{{ m.role }}
 
 
 @pytest.fixture(scope="module")
-def reference():
-    return AutoTokenizer.from_pretrained(smol_folder())
+def smol():
+    return AutoTokenizer.from_pretrained(SMOL["repo"])
 
 
-def chatting():
-    return {"tokenizer": smol(), "template": "chat"}
-
-
-def chats(kiln, *conversations, params=None, **options):
+def chats(kiln, *conversations, params=CHAT, **options):
     return kiln.format(
-        kiln.source([{"messages": messages} for messages in conversations], "messages", **options),
-        **(chatting() if params is None else params),
+        kiln.source([{"messages": messages} for messages in conversations], "messages", **options), **params
     )
 
 
 def with_calls(kiln):
     kiln.write("conf/template/mine.jinja", CALLS)
-    return chatting() | {"template": "mine"}
+    return CHAT | {"template": "mine"}
 
 
 def call(arguments):
@@ -50,21 +45,19 @@ def call(arguments):
     return [*chat("q"), asked, {"role": "tool", "content": "result"}, {"role": "assistant", "content": "done"}]
 
 
-def test_targets_are_the_answer_and_its_terminator_though_that_is_the_pad_token(kiln, reference):
+def test_targets_are_the_answer_and_its_terminator_though_that_is_the_pad_token(kiln, smol):
     example = chats(kiln, chat("Name a metal.", "Tin"))[0]
-    assert reference.pad_token == END
-    assert example.tokens.tolist() == reference.apply_chat_template(chat("Name a metal.", "Tin"))["input_ids"]
+    assert smol.pad_token == END
+    assert example.tokens.tolist() == smol.apply_chat_template(chat("Name a metal.", "Tin"))["input_ids"]
     assert kiln.targets() == [["Tin" + END]]
 
 
 @pytest.mark.parametrize("answer", ["    x = 1", "\n\nHi"])
 @pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
 def test_an_answer_that_would_merge_with_its_header(kiln, request, kind, answer):
-    origin = (
-        smol() if kind == "byte_level" else {"path": str(request.getfixturevalue("shared") / "tokenizers/phi3_mini")}
-    )
-    theirs = AutoTokenizer.from_pretrained(*origin.values())
-    example = chats(kiln, chat("q", answer), params=chatting() | {"tokenizer": origin})[0]
+    origin = SMOL if kind == "byte_level" else {"path": str(request.getfixturevalue("shared") / "tokenizers/phi3_mini")}
+    theirs = AutoTokenizer.from_pretrained(origin.get("repo") or origin["path"])
+    example = chats(kiln, chat("q", answer), params=CHAT | {"tokenizer": origin})[0]
     assert kiln.targets() == [[answer + (END if kind == "byte_level" else "<|end|>")]]
     assert (
         example.tokens[: example.mask.argmax()].tolist()
@@ -161,20 +154,20 @@ def test_too_many_unmaskable_rows_fail_the_stage(kiln):
         "conf/template/picky.yaml",
         json.dumps({"jinja": "{{ raise_exception('No system') if messages[0].role == 'system' }}" + CALLS}),
     )
-    rows, params = [chat("q", "a"), chat("q", "a", system="s")], chatting() | {"template": "picky"}
+    rows, params = [chat("q", "a"), chat("q", "a", system="s")], CHAT | {"template": "picky"}
     with pytest.raises(KilnError, match=r"(?s)1 of 2 rows cannot be masked.*row 2: the template refuses it: No system"):
         chats(kiln, *rows, params=params)
     assert len(chats(kiln, *rows, params=params | {"format": {"max_unmaskable": 0.5}})) == 1
 
 
-def test_special_tokens_in_data_stay_text_unless_asked_for(kiln, reference):
+def test_special_tokens_in_data_stay_text_unless_asked_for(kiln, smol):
     messages = chat(f"What does {END} do?", f"Like {EOT}.")
     tokens = chats(kiln, messages)[0].tokens.tolist()
     assert (tokens.count(2), tokens.count(0)) == (3, 0)
-    assert kiln.texts() == [reference.apply_chat_template(messages, tokenize=False)]
+    assert kiln.texts() == [smol.apply_chat_template(messages, tokenize=False)]
     assert (
         chats(kiln, messages, special_tokens="parse")[0].tokens.tolist()
-        == reference.apply_chat_template(messages)["input_ids"]
+        == smol.apply_chat_template(messages)["input_ids"]
     )
 
 
@@ -197,12 +190,12 @@ def test_there_is_exactly_one_bos(kiln, template):
 
 def test_the_date_and_template_arguments_are_parameters(kiln):
     kiln.write("conf/template/dated.jinja", "{{ strftime_now('%d %b %Y') }} {{ mood }}" + CALLS)
-    chats(kiln, chat("q", "a"), params=chatting() | {"template": "dated", "template_args": {"mood": "calm"}})
+    chats(kiln, chat("q", "a"), params=CHAT | {"template": "dated", "template_args": {"mood": "calm"}})
     assert kiln.texts()[0].startswith("01 Jan 2025 calm")
     chats(
         kiln,
         chat("q", "a"),
-        params=chatting() | {"template": {"name": "dated", "date": "2030-06-07"}},
+        params=CHAT | {"template": {"name": "dated", "date": "2030-06-07"}},
         template_args={"mood": "sad"},
     )
     assert kiln.texts()[0].startswith("07 Jun 2030 sad")
@@ -230,10 +223,10 @@ def test_long_rows(kiln):
 @pytest.mark.parametrize("text", ["def f():\n\treturn  1\n\n  # a note\n" * 4, "吾輩は猫である。名前はまだ無い。" * 3])
 def test_continuation_keeps_the_text_and_counts_tokens(kiln, text):
     source = kiln.source([{"text": text}], "continuation")
-    example = kiln.format(source, tokenizer=smol())[0]
+    example = kiln.format(source, tokenizer=SMOL)[0]
     assert kiln.texts() == [text + END]
     assert 0.25 < example.mask.argmax() / len(example.mask) < 0.35
-    assert len(kiln.format(source, tokenizer=smol(), format={"max_tokens": 20})[0].tokens) <= 20
+    assert len(kiln.format(source, tokenizer=SMOL, format={"max_tokens": 20})[0].tokens) <= 20
     assert text.startswith(kiln.texts()[0])  # and so there is no terminator after the cut
 
 
@@ -275,21 +268,21 @@ def test_the_bytes_do_not_depend_on_workers_or_fastokens(kiln, monkeypatch):
     monkeypatch.setattr("tokenkiln.stages.format.workers.CHUNK_BYTES", 2000)
     source, results = kiln.source([*pairs(300), {"prompt": "q", "answer": ""}, *pairs(50)]), []
     for runtime in ({"workers": 1}, {"workers": 3}, {"fast_tokenizer": False}):
-        kiln.format(source, **chatting(), runtime=runtime)
+        kiln.format(source, **CHAT, runtime=runtime)
         results.append(tree(kiln.data / "formatted/s"))
     assert results[0] == results[1] == results[2]
 
 
-def test_a_fast_tokenizer_that_differs_is_set_aside(kiln, monkeypatch, capsys, reference):
+def test_a_fast_tokenizer_that_differs_is_set_aside(kiln, monkeypatch, capsys, smol):
     class Characters:
         def encode_batch_flat(self, texts):
-            ids = [[token for character in text for token in reference.encode(character)] for text in texts]
+            ids = [[token for character in text for token in smol.encode(character)] for text in texts]
             return np.concatenate(ids).astype("<u4").tobytes(), np.cumsum([0, *map(len, ids)]).tobytes()
 
     monkeypatch.setattr(HuggingFace, "fast", lambda self: Characters())
     assert (
         chats(kiln, chat("q", "answer"))[0].tokens.tolist()
-        == reference.apply_chat_template(chat("q", "answer"))["input_ids"]
+        == smol.apply_chat_template(chat("q", "answer"))["input_ids"]
     )
     assert "disagree" in capsys.readouterr().err
 
@@ -348,7 +341,7 @@ def test_show(kiln):
         {"prompt": "q", "answer": ""},
         {"prompt": "[red]\x1b[2J", "answer": "<script>=SUM(A1)"},
     ]
-    kiln.run(CHARS | {"tokenizer": smol(), "sources": {"s": kiln.source([*rows, rows[0]])}})
+    kiln.run(CHARS | {"tokenizer": SMOL, "sources": {"s": kiln.source([*rows, rows[0]])}})
     assert f"q⟦ab{END}⟧" in kiln.cli("show")
     assert f"q⟦ab│{END}⟧" in kiln.cli("show", "s", "--tokens", "--row", 1)
     assert f"[red]\\x1b[2J⟦<script>=SUM(A1){END}⟧" in kiln.cli("show", "s", "--row", 3)

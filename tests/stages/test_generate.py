@@ -5,9 +5,8 @@ import sys
 from itertools import islice
 
 import pytest
-from support.kiln import CHARS, chat, tree
+from support.kiln import CHARS, SMOL, chat, tree
 from support.models import digit_writer, load, save_tiny
-from support.real import smol, smol_folder
 from support.team import edit, teammate
 from support.vllm import Vllm, is_probe
 from transformers import AutoTokenizer
@@ -163,13 +162,11 @@ def test_vllm_gets_a_seed_for_each_sample(kiln, writer):
 def test_a_real_model_answers_a_chats_last_turn_for_a_student_with_another_tokenizer(kiln):
     messages = chat("Hello", "Hi!", "What is the capital of France? Be brief.")
     rows = [{"messages": messages}, {"messages": [*messages, {"role": "assistant", "content": "Lyon"}]}]
-    source = kiln.source(rows, "messages", generate=smol(weights=True) | {"max_new_tokens": 30})
+    source = kiln.source(rows, "messages", generate=SMOL | {"max_new_tokens": 30})
     kiln.run({"tokenizer": {"char": True}, "template": "chatml", "sources": {"s": source}})
-    tokenizer = AutoTokenizer.from_pretrained(smol_folder(weights=True))
+    tokenizer = AutoTokenizer.from_pretrained(SMOL["repo"])
     given = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    ids = load(smol_folder(weights=True)).generate(**given, max_new_tokens=30, do_sample=False)[
-        0, given.input_ids.shape[1] : -1
-    ]
+    ids = load(SMOL["repo"]).generate(**given, max_new_tokens=30, do_sample=False)[0, given.input_ids.shape[1] : -1]
     assert kiln.targets() == [[tokenizer.decode(ids) + "<|im_end|>"]] * 2
 
 

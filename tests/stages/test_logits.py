@@ -11,9 +11,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.architectures import VOCAB, build, plain_logits
-from support.kiln import CHARS, pairs, tree
+from support.kiln import CHARS, SMOL, pairs, tree
 from support.models import char_ids, load, save_tiny, scripted
-from support.real import smol, smol_folder
 
 from tokenkiln import KilnError
 from tokenkiln.commands.verify import verify_workspace
@@ -53,16 +52,10 @@ def test_a_teacher_that_is_always_right_has_each_target_on_top(kiln, tmp_path):
 
 def test_a_real_model_on_xquad(kiln, shared):
     source = {"path": shared / "context_qa/xquad.en.json", "format": "context_qa", "limit": 18}
-    kiln.run(
-        {
-            "tokenizer": smol(),
-            "sources": {"s": source},
-            "teachers": {"t": smol(weights=True) | {"store_dtype": "float32"}},
-        }
-    )
+    kiln.run({"tokenizer": SMOL, "sources": {"s": source}, "teachers": {"t": SMOL | {"store_dtype": "float32"}}})
     examples, logits = kiln.ws.examples("s"), kiln.ws.teacher("t", "s")
     chosen = [0, 13, 14, 17]  # two contexts
-    model = load(smol_folder(weights=True))
+    model = load(SMOL["repo"])
     for i in chosen:
         expected = plain_logits(model, examples[i].tokens)[np.flatnonzero(examples[i].mask) - 1].log_softmax(1)
         np.testing.assert_allclose(

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.kiln import CHARS, pairs, tree
-from support.real import smol
+from support.kiln import CHARS, SMOL, pairs, tree
 
 from tokenkiln import KilnError
 from tokenkiln.artifacts.packed import Packed
@@ -131,7 +130,7 @@ def test_decontamination_finds_quotes_and_ignores_boilerplate(kiln, in_rows, in_
     ]
     clean = [BOILERPLATE + "What is the time?", "A farmer has twelve geese and no ducks.", "Hello there"]
     sources = {"s": kiln.source([{"prompt": text, "answer": " ok"} for text in quoting + clean])}
-    extra = {"tokenizer": smol(), "template": "chat", "tasks": {"k": task}}
+    extra = {"tokenizer": SMOL, "template": "chat", "tasks": {"k": task}}
     removed = pack(kiln, sources, extra, seq_len=256).removals()
     assert [(entry.row, entry.detail) for entry in removed] == [
         (row, f"quotes item {item} of task k") for row, item in [(1, 1), (2, 3), (3, 4)]
@@ -155,7 +154,7 @@ def test_decontamination_finds_quotes_and_ignores_boilerplate(kiln, in_rows, in_
 def test_decontamination_folds_every_script(kiln, question, quote):
     rows = [{"prompt": text, "answer": " ok"} for text in ("Déjà vu… et puis?", quote, "Совы спят днём")]
     tasks = {"k": {"path": kiln.write("task.jsonl", [{"prompt": question, "answer": "x"}])}}
-    packed = pack(kiln, {"s": kiln.source(rows)}, {"tokenizer": smol(), "tasks": tasks}, seq_len=256)
+    packed = pack(kiln, {"s": kiln.source(rows)}, {"tokenizer": SMOL, "tasks": tasks}, seq_len=256)
     assert [removal.row for removal in packed.removals()] == [2]
 
 

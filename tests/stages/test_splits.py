@@ -3,8 +3,7 @@
 import random
 
 import pytest
-from support.kiln import CHARS, pairs
-from support.real import smol
+from support.kiln import CHARS, SMOL, pairs
 
 from benchmarks.near_copies import judge
 
@@ -75,7 +74,7 @@ def test_a_split_document_is_compared_whole(kiln):
 
 
 def test_precision_and_recall_on_real_rows(kiln, shared):
-    result = judge(kiln.root, threshold=0.8, count=300, tokenizer=smol())
+    result = judge(kiln.root, threshold=0.8, count=300, tokenizer=SMOL)
     assert min(result.precision, result.recall) >= 0.95
     assert result.copies > 30
 
@@ -83,7 +82,7 @@ def test_precision_and_recall_on_real_rows(kiln, shared):
 def test_long_documents_in_pieces(kiln):
     texts = ["Short.", " ".join(f"wörd{i} 😀 漢字" for i in range(90)), "x " * 31]
     source = kiln.source([{"text": text} for text in texts], "text")
-    params = {"tokenizer": smol(), "format": {"max_tokens": 32, "overlong": "split"}, "pack": {"val_fraction": 0.3}}
+    params = {"tokenizer": SMOL, "format": {"max_tokens": 32, "overlong": "split"}, "pack": {"val_fraction": 0.3}}
     examples = kiln.format(source, **params)
     assert "".join(kiln.texts()) == "".join(f"{text}<|im_end|>" for text in texts)
     assert max(len(example.tokens) for example in examples) <= 32

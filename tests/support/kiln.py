@@ -16,6 +16,7 @@ from tokenkiln.stages.configure.run import configure
 from tokenkiln.stages.table import STAGES
 
 REPO = Path(__file__).parents[2]
+SMOL = {"repo": "HuggingFaceTB/SmolLM2-135M-Instruct", "revision": "12fd25f77366fa6b3b4b768ec3050bf629380bac"}
 CHARS = {"tokenizer": {"char": True}, "template": "raw"}
 
 

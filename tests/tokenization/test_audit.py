@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.kiln import REPO, Kiln, chat, runs, tree
-from support.real import smol
+from support.kiln import REPO, SMOL, Kiln, chat, runs, tree
 
 from tokenkiln import KilnError
 from tokenkiln.artifacts.folder import drafting
@@ -34,7 +33,7 @@ CONVERSATION = [
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
     kiln = Kiln.create(tmp_path_factory.mktemp("audit"))
-    kiln.run({"tokenizer": smol()}, "tokenizer")
+    kiln.run({"tokenizer": SMOL}, "tokenizer")
     return Tokenizer(kiln.data / "tokenizer")
 
 
@@ -82,7 +81,7 @@ def test_each_kind_of_wrong_mask_is_caught(tokenizer, pattern, bit, fault):
 
 def test_a_row_that_fails_is_dropped_with_its_reason_and_verify_finds_a_stored_one(kiln, monkeypatch, capsys):
     source = kiln.source([{"messages": chat("Name a metal.", "Tin")}, {"messages": CONVERSATION}], "messages")
-    params = {"tokenizer": smol(), "template": "chatml", "format": {"max_unmaskable": 0.5}}
+    params = {"tokenizer": SMOL, "template": "chatml", "format": {"max_unmaskable": 0.5}}
     with monkeypatch.context() as patch:
         start = TurnFinder._start
         patch.setattr(TurnFinder, "_start", lambda self, i, *rest: start(self, i, *rest) - (10 if i == 4 else 0))
@@ -183,7 +182,7 @@ def test_split_turns_trains_all_reasoning_and_keeps_a_conversation_on_one_side(k
         for message in messages[1::2]:
             message["reasoning"] = f"why {message['content']}"
         messages[3]["weight"] = 0
-    rows, params = [{"messages": messages} for messages in rows], {"tokenizer": smol(), "template": "last"}
+    rows, params = [{"messages": messages} for messages in rows], {"tokenizer": SMOL, "template": "last"}
     assert kiln.format(kiln.source(rows, "messages"), **params).manifest.notes == {
         "the template leaves out reasoning": 30
     }

@@ -13,9 +13,8 @@ from unittest import mock
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.kiln import REPO, Kiln, chat, runs
+from support.kiln import REPO, SMOL, Kiln, chat, runs
 from support.models import save_sentencepiece
-from support.real import smol_folder
 from transformers import AutoTokenizer
 
 from tokenkiln.config.schema import Template
@@ -104,7 +103,7 @@ def pair(request, tmp_path_factory):
         facts |= read_facts(Path(public) / "templates")
         assert sorted(facts) == sorted(OWN_SUPPORT | SUPPORT)
     if request.param == "byte_level":
-        origin = smol_folder()
+        origin = SMOL["repo"]
     elif request.param == "sentencepiece":
         origin = save_sentencepiece(kiln.root / "pieces")
     else:
