@@ -23,11 +23,12 @@ peers: install
 	"$(BIN)/pip" install --quiet -c constraints.txt -e ".[peers]"
 	"$(BIN)/pip" install --quiet --no-deps -c constraints.txt axolotl
 
-# The tests on the lowest version that pyproject.toml allows of each dependency. The test tools stay current.
+# The tests on the lowest version that pyproject.toml allows of each dependency. The test tools are as new as those allow.
+# The oldest datasets needs an old s3fs, and pip gives up before it finds the boto3 that goes with it.
 oldest:
 	$(PYTHON) -m venv .venv-oldest
 	sed -nE '/^dependencies/,/^test/ s/.*"([a-z0-9.-]+)>=([0-9.]+)[,"].*/\1==\2/p' pyproject.toml > .venv-oldest/lowest.txt
-	.venv-oldest/bin/pip install --quiet -c .venv-oldest/lowest.txt -e ".[test,ray,s3]"
+	.venv-oldest/bin/pip install --quiet -c .venv-oldest/lowest.txt aiobotocore==2.26.0 boto3==1.41.5 -e ".[test,ray,s3]"
 	.venv-oldest/bin/python -m pytest -n 2 --dist worksteal
 
 install: .venv/installed
