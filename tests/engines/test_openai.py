@@ -5,6 +5,7 @@ import socket
 import time
 import urllib.request
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,7 @@ def params(kiln, rows, url, name, **options):
     return {"tokenizer": {"char": True}, "template": "chatml", "sources": {"s": source}, "runtime": {"servers": [url]}}
 
 
+@pytest.mark.skipif(version("transformers").startswith("5.17."), reason="its server does not list a local model")
 def test_transformers_serve_writes_what_the_local_engine_writes(kiln, tmp_path):
     ask, y, e, s, loop = char_ids("?yes~")
     model = scripted({ask: y, y: e, e: s, loop: loop})

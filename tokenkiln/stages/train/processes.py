@@ -49,6 +49,8 @@ def _member(rank: int, work: Callable[[torch.device], None], count: int, kind: s
     device = torch.device("cuda", rank) if kind == "cuda" else torch.device(kind)
     if kind == "cuda":
         torch.cuda.set_device(device)
+    elif kind == "cpu":  # accelerate would say "cpu:0", onto which transformers 5.17 cannot load a checkpoint
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
     backend = "cuda:nccl,cpu:gloo" if kind == "cuda" else "gloo"
     torch.distributed.init_process_group(backend, (folder / "meeting").as_uri(), world_size=count, rank=rank)
     try:
