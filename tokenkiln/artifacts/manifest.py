@@ -1,5 +1,6 @@
 """What every artifact's manifest.json holds. Each kind of artifact adds fields of its own in a subclass."""
 
+import copyreg
 from collections.abc import KeysView
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,10 @@ import msgspec
 from tokenkiln.util.files import file_sha256
 
 FORMAT_VERSION = 1
+
+# Manifests travel to a DataLoader's workers. To pickle UNSET, Python would search every loaded module for that name,
+# and the search makes transformers 5.17 import torchvision, which may be missing.
+copyreg.pickle(msgspec.UnsetType, lambda _: (msgspec.UnsetType, ()))
 
 
 class FileSum(msgspec.Struct):
