@@ -28,7 +28,7 @@ peers: install
 oldest:
 	$(PYTHON) -m venv .venv-oldest
 	sed -nE '/^dependencies/,/^test/ s/.*"([a-z0-9.-]+)>=([0-9.]+)[,"].*/\1==\2/p' pyproject.toml > .venv-oldest/lowest.txt
-	.venv-oldest/bin/pip install --quiet -c .venv-oldest/lowest.txt aiobotocore==2.26.0 boto3==1.41.5 -e ".[test,ray,s3]"
+	.venv-oldest/bin/pip install --quiet -c .venv-oldest/lowest.txt aiobotocore==2.26.0 boto3==1.41.5 -e ".[test,lm-eval,math,ray,s3]"
 	.venv-oldest/bin/python -m pytest -n 2 --dist worksteal
 
 install: .venv/installed
@@ -36,5 +36,5 @@ install: .venv/installed
 # --no-compile, since most of the installed modules are never imported.
 .venv/installed: pyproject.toml constraints.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
-	"$(BIN)/pip" install --quiet --no-compile -c constraints.txt torch==2.13.0 -e ".[test,ray,s3]"
+	"$(BIN)/pip" install --quiet --no-compile -c constraints.txt torch==2.13.0 -e ".[test,lm-eval,math,ray,s3]"
 	touch $@

@@ -1,6 +1,6 @@
-"""Evaluation beside the installed lm-eval, in float32 and with start-up left out on both sides. Needs `make peers`.
+"""Evaluation beside the installed lm-eval, in float32 and with start-up left out on both sides.
 
-python -m benchmarks.evaluation [gsm8k] [gsm8k_per_item] [truthfulqa] [lambada] [lambada_full]
+python -m benchmarks.evaluation [gsm8k] [truthfulqa] [lambada] [lambada_full]
 """
 
 import json
@@ -20,7 +20,7 @@ from tokenkiln.tokenization.resolve import resolve_tokenizer
 GPT2 = "openai-community/gpt2"
 
 
-def _ours(root: Path, repo: str, task: dict[str, Any]) -> tuple[float, list[dict[str, Any]]]:
+def ours(root: Path, repo: str, task: dict[str, Any], also_timed: str = "") -> tuple[float, list[dict[str, Any]]]:
     """Tokenizing with the cache off, predicting and scoring."""
     params = {"tasks": {"k": task}, "models": {"m": {"repo": repo}}, "runtime": {"prompt_cache": "off"}}
     resolved = run_stages(root, params, "task", "pretokenize")
@@ -30,7 +30,7 @@ def _ours(root: Path, repo: str, task: dict[str, Any]) -> tuple[float, list[dict
         mock.patch.object(engine, "start", return_value=engine.start()),
         mock.patch.object(opening, "open_engine", return_value=engine),
     ):
-        seconds, _ = timed(lambda: run_stages(root, params, "pretokenize", "predict", "evaluate"))
+        seconds, _ = timed(lambda: run_stages(root, params, also_timed, "pretokenize", "predict", "evaluate"))
     return seconds, [json.loads(line) for line in (root / "data/eval/m/k/records.jsonl").open(encoding="utf-8")]
 
 
@@ -63,51 +63,42 @@ def _theirs(repo: str, requests: list[Any], batch_sizes: tuple[int, ...]) -> tup
     return min(runs, key=lambda run: run[0])
 
 
-def _report(name: str, ours: float, theirs: float, same: list[bool], note: str = "") -> None:
+def _report(name: str, seconds: float, theirs: float, same: list[bool], note: str = "") -> None:
     print(
-        f"{name}: tokenkiln {ours:.1f} s, lm-eval {theirs:.1f} s: {theirs / ours:.2f}x; "
+        f"{name}: tokenkiln {seconds:.1f} s, lm-eval {theirs:.1f} s: {theirs / seconds:.2f}x; "
         f"same outputs: {sum(same)} of {len(same)}{note}"
     )
 
 
-def _rows(name: str) -> list[dict[str, Any]]:
+def read_rows(name: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in data(name).open(encoding="utf-8")]
 
 
-def _gsm8k(root: Path, count: int, shots: int, sampler: str) -> None:
-    """The file's first `count` rows, with five examples from its last `shots` rows. Both sides get the same prompts."""
-    rows = _rows("eval/gsm8k_test.jsonl")
+def gsm8k(root: Path) -> None:
+    """The file's first 64 rows, with its last five as examples. Both sides get the same prompts."""
+    rows = read_rows("eval/gsm8k_test.jsonl")
     task = {
         "preset": "gsm8k",
-        "path": write_rows(root / "test.jsonl", rows[:count]),
-        "fewshot_from": {"path": write_rows(root / "shots.jsonl", rows[-shots:])},
-        "fewshot_sampler": sampler,
+        "path": write_rows(root / "test.jsonl", rows[:64]),
+        "fewshot_from": {"path": write_rows(root / "shots.jsonl", rows[-5:])},
+        "fewshot_sampler": "first",
         "max_new_tokens": 128,
     }
-    ours, records = _ours(root, SMALL, task)
-    print(f"  tokenkiln: {ours:.1f} s", flush=True)
-    requests = lm_eval_requests("gsm8k", rows[:count], rows[-5:])
+    seconds, records = ours(root, SMALL, task)
+    print(f"  tokenkiln: {seconds:.1f} s", flush=True)
+    requests = lm_eval_requests("gsm8k", rows[:64], rows[-5:])
     tokenizer = AutoTokenizer.from_pretrained(SMALL)
     for request, prompt in zip(requests, Workspace(root).prompts("m", "k"), strict=True):
         request.arguments = (tokenizer.decode(prompt.input_ids.tolist()), request.args[1] | {"max_gen_toks": 128})
     theirs, texts = _theirs(SMALL, requests, (8, 32))
     same = [record["prediction"] == text.strip() for record, text in zip(records, texts, strict=True)]
-    _report("GSM8K", ours, theirs, same)
-
-
-def gsm8k(root: Path) -> None:
-    _gsm8k(root, count=64, shots=5, sampler="first")
-
-
-def gsm8k_per_item(root: Path) -> None:
-    """Each item has examples of its own, as by lm-eval's default, so prompts share almost nothing."""
-    _gsm8k(root, count=32, shots=500, sampler="per_item")
+    _report("GSM8K", seconds, theirs, same)
 
 
 def truthfulqa(root: Path) -> None:
     """Every twentieth question."""
     rows = json.loads(data("eval/truthfulqa_mc_task.json").read_bytes())[::20]
-    ours, records = _ours(root, SMALL, {"preset": "truthfulqa_mc1", "path": write_rows(root / "rows.jsonl", rows)})
+    seconds, records = ours(root, SMALL, {"preset": "truthfulqa_mc1", "path": write_rows(root / "rows.jsonl", rows)})
     as_on_hub = [{"question": row["question"], "mc1_targets": {"choices": list(row["mc1_targets"])}} for row in rows]
     theirs, results = _theirs(SMALL, lm_eval_requests("truthfulqa_mc1", as_on_hub), (1, 8))
     gaps = [
@@ -115,31 +106,35 @@ def truthfulqa(root: Path) -> None:
         for a, (b, _) in zip((value for record in records for value in record["logprobs"]), results, strict=True)
     ]
     _report(
-        "TruthfulQA MC1", ours, theirs, [gap < 1e-3 for gap in gaps], f", largest gap in log-likelihood {max(gaps):.1e}"
+        "TruthfulQA MC1",
+        seconds,
+        theirs,
+        [gap < 1e-3 for gap in gaps],
+        f", largest gap in log-likelihood {max(gaps):.1e}",
     )
 
 
 def lambada(root: Path) -> None:
     """Every twentieth row."""
-    rows = _rows("eval/lambada_openai_test.jsonl")[::20]
-    ours, records = _ours(root, GPT2, {"preset": "lambada", "path": write_rows(root / "rows.jsonl", rows)})
+    rows = read_rows("eval/lambada_openai_test.jsonl")[::20]
+    seconds, records = ours(root, GPT2, {"preset": "lambada", "path": write_rows(root / "rows.jsonl", rows)})
     theirs, results = _theirs(GPT2, lm_eval_requests("lambada_openai", rows), (1, 8, 32))
     pairs = zip(records, results, strict=True)
     _report(
         "LAMBADA",
-        ours,
+        seconds,
         theirs,
         [r["correct"] == greedy and abs(r["logprob"] - value) < 1e-3 for r, (value, greedy) in pairs],
     )
 
 
 def lambada_full(root: Path) -> None:
-    seconds, _ = _ours(root, GPT2, {"preset": "lambada", "path": str(data("eval/lambada_openai_test.jsonl"))})
+    seconds, _ = ours(root, GPT2, {"preset": "lambada", "path": str(data("eval/lambada_openai_test.jsonl"))})
     print(f"gpt2 on all of LAMBADA, in {seconds:.0f} s: {Workspace(root).metrics('m', 'k')}")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (gsm8k, gsm8k_per_item, truthfulqa, lambada, lambada_full)}
+    parts = {part.__name__: part for part in (gsm8k, truthfulqa, lambada, lambada_full)}
     for part in sys.argv[1:] or parts:
         with workspace() as folder:
             parts[part](folder)

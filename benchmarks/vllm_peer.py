@@ -56,6 +56,13 @@ def _process(*arguments: str, **options: Any) -> Iterator[subprocess.Popen[str]]
                 os.killpg(child.pid, signal.SIGKILL)
 
 
+def result_of(script: str, *arguments: str) -> Any:
+    """Runs a script there, which prints "result" and some JSON on one line."""
+    with _process("-c", script, *arguments, stdout=subprocess.PIPE) as child:
+        assert child.stdout
+        return json.loads(next(line for line in child.stdout if line.startswith("result ")).removeprefix("result "))
+
+
 @contextmanager
 def server(folder: Path, dtype: str, log: Path) -> Iterator[str]:
     """Its address, once it answers. That takes a minute or more."""

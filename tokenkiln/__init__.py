@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tokenkiln._old_names import OldNames
 
 if TYPE_CHECKING:
+    from tokenkiln.evaluation.harness.model import LmEvalModel
     from tokenkiln.loading.loss import distillation_loss
     from tokenkiln.loading.trainer import DistillationTrainer
     from tokenkiln.loading.workspace import Workspace
@@ -14,12 +15,21 @@ if TYPE_CHECKING:
     from tokenkiln.stages.runner import run_stage
     from tokenkiln.util.errors import KilnError
 
-__all__ = ["DistillationTrainer", "GenerationRequest", "KilnError", "Workspace", "distillation_loss", "run_stage"]
+__all__ = [
+    "DistillationTrainer",
+    "GenerationRequest",
+    "KilnError",
+    "LmEvalModel",
+    "Workspace",
+    "distillation_loss",
+    "run_stage",
+]
 
 _HOMES = {
     "DistillationTrainer": "loading.trainer",
     "GenerationRequest": "stages.predict.custom",
     "KilnError": "util.errors",
+    "LmEvalModel": "evaluation.harness.model",
     "Workspace": "loading.workspace",
     "distillation_loss": "loading.loss",
     "run_stage": "stages.runner",

@@ -16,9 +16,9 @@ from tokenkiln.artifacts.predictions import Prediction
 from tokenkiln.artifacts.tasks import TaskItem
 from tokenkiln.config.schema import Scoring, Synthetic
 from tokenkiln.engines.endings import Endings
+from tokenkiln.evaluation import predicting
 from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.rows.synthetic import generate
-from tokenkiln.stages.predict import builtin
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
 GPT2 = {"repo": "openai-community/gpt2"}
@@ -299,14 +299,14 @@ def test_scoring_and_gold_answers_do_not_reach_predict(kiln, tiny):
 
 
 def test_an_interrupted_prediction_resumes(kiln, tiny, monkeypatch, capsys):
-    whole, generations = evaluate(kiln, tiny), builtin.generations
+    whole, generations = evaluate(kiln, tiny), predicting.generations
 
     def interrupted(*arguments):
         yield from list(generations(*arguments))[:6]
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(builtin, "generations", interrupted)
+        patch.setattr(predicting, "generations", interrupted)
         evaluate(kiln, tiny)
     journal = min(kiln.data.glob(".work/resume/predict-*"))  # and not its note of the setup
     journal.write_bytes(journal.read_bytes()[:-5])

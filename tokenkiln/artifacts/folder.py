@@ -34,7 +34,8 @@ def mapped(path: Path) -> "np.ndarray":
 
 
 def json_lines(records: Iterable[msgspec.Struct]) -> bytes:
-    text = "".join(json.dumps(msgspec.to_builtins(record), ensure_ascii=False) + "\n" for record in records)
+    plain = (msgspec.to_builtins(record, enc_hook=float) for record in records)  # a row's numbers are a kind of float
+    text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in plain)
     return text.encode(errors="backslashreplace")  # a lone surrogate has no UTF-8 form, but its escape is valid JSON
 
 

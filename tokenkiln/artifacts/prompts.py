@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from tokenkiln.artifacts.folder import Artifact
 from tokenkiln.artifacts.manifest import Manifest
-from tokenkiln.config.plans import RequestKind
-from tokenkiln.util.errors import choose
+from tokenkiln.artifacts.tasks import Objects
+from tokenkiln.config.plans import Job, RequestKind
+from tokenkiln.util.errors import KilnError, choose
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,14 @@ class Prompt:
     input_ids: np.ndarray
     token_type_ids: np.ndarray | None
     continuations: list[np.ndarray]  # the answers or choices whose likelihood is asked for
+
+
+class Conversation(msgspec.Struct, omit_defaults=True):
+    """A prompt for a server that takes messages."""
+
+    messages: Objects
+    tools: Objects = []
+    variables: dict[str, Any] = {}
 
 
 def write_prompts(folder: Path, sequences: Sequence[np.ndarray], counts: Sequence[int], type_id: int | None) -> None:
@@ -29,7 +40,7 @@ def write_prompts(folder: Path, sequences: Sequence[np.ndarray], counts: Sequenc
         (folder / "token_type_ids.bin").write_bytes(np.full(len(ids), type_id, "u1").tobytes())
 
 
-class PromptsManifest(Manifest, kw_only=True):
+class PromptsManifest(Manifest, kw_only=True, omit_defaults=True):
     count: int
     total: int  # like the next three, of the prompts' tokens
     median: float
@@ -41,7 +52,9 @@ class PromptsManifest(Manifest, kw_only=True):
     terminators: list[str]  # texts that end a generation
     pad_id: int
     token_type_ids: bool
-    tokenizer: str  # its fingerprint
+    tokenizer: str  # its fingerprint. Empty if the prompts are conversations, and not ids
+    warnings: list[str] = []  # of what the model is not given
+    jobs: list[tuple[int, Job]] = []  # for a task of lm-eval's: how many prompts in a row have each job
 
 
 class Prompts(Artifact[PromptsManifest]):
@@ -54,12 +67,17 @@ class Prompts(Artifact[PromptsManifest]):
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> Prompt:
+        if not self.manifest.tokenizer:
+            raise KilnError(f"{self.path} holds messages and no ids, since its server tokenizes them itself.")
         index = range(len(self))[index]
         ids, offsets = self.array("ids.bin", "<u4"), self.array("offsets.bin", "<i8")
         first, end = self.array("items.bin", "<i8")[index : index + 2]
         spans = [slice(offsets[i], offsets[i + 1]) for i in range(first, end)]
         types = self.array("token_type_ids.bin", "u1")[spans[0]] if self.manifest.token_type_ids else None
         return Prompt(ids[spans[0]], types, [ids[span] for span in spans[1:]])
+
+    def conversations(self) -> list[Conversation]:
+        return list(self.lines("messages.jsonl", Conversation))
 
     def pad(self, indices: Sequence[int], padding_side: str = "left") -> dict[str, np.ndarray]:
         """`input_ids`, `attention_mask` and, if the tokenizer gives them, `token_type_ids`, as int64 matrices."""

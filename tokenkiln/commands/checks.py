@@ -126,5 +126,6 @@ def _rows_are_ranked_distributions(shard: Shard) -> bool:
 
 def check_prompts(path: Path, data: Path) -> Iterator[str]:
     prompts = Prompts(path, verify=False)
-    if not prompts.private and sum(len(prompt.input_ids) for prompt in prompts) != prompts.manifest.total:
+    has_ids = prompts.manifest.tokenizer and not prompts.private
+    if has_ids and sum(len(prompt.input_ids) for prompt in prompts) != prompts.manifest.total:
         yield "its ids and offsets disagree in length"

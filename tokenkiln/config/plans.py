@@ -11,8 +11,9 @@ from tokenkiln.config import schema
 LOGITS_VERSION = 1
 GENERATE_VERSION = 1  # the same for the keys of generated samples
 
-# What a task needs from a model: new text, or the likelihood of its gold answers or of its choices.
-RequestKind = Literal["generate", "answers", "choices"]
+# What a task needs from a model: new text, or the likelihood of its gold answers, of its choices or of whole
+# documents. A task of lm-eval's may mix these.
+RequestKind = Literal["generate", "answers", "choices", "documents", "lm_eval"]
 
 _NEWER_FIELDS = ("serving", "edition", "folder", "base", "add_special_tokens")
 _DECIDING_FILES = ("config.json", "adapter_config.json", "*quant*config.json", "*.safetensors", "*.index.json")
@@ -76,13 +77,48 @@ class FormatPlan:
 
 
 @dataclass(frozen=True)
+class Job:
+    """What a model does with a prompt: write on, or give the likelihood of its continuations or of a document."""
+
+    kind: Literal["generate", "likelihood", "rolling"]
+    max_new_tokens: int = 0
+    stop: list[str] = field(default_factory=list)
+    sampling: schema.Sampling = field(default_factory=schema.Sampling)
+    samples: int = 1
+
+
+@dataclass(frozen=True)
+class HarnessPlan:
+    """A task, group or tag of lm-eval's."""
+
+    key: str
+    name: str
+    version: str  # of lm-eval, from pins.json
+    folders: list[str]  # those of lm-eval's own that define it
+    tags: dict[str, list[str]]  # each tag that it names, with its tasks
+    own_folder: Pinned | None
+    own_settings: str  # a hash of the user's task files, with all that they include
+    data: list[Pinned]
+    allow_code: bool
+    fewshot: int | None
+    seed: int
+    limit: int | None
+    subset: int | None
+    system: str | None
+    generation: schema.Options  # laid over each task's generation_kwargs
+
+
+@dataclass(frozen=True)
 class TaskPlan:
     task: str
-    rows: RowsPlan
+    rows: RowsPlan | None  # None for a task of lm-eval's
     shots: RowsPlan | None
     items: schema.Items
     request: RequestKind
     private: bool
+    calls: bool = False  # its gold answers are tool calls
+    harness: HarnessPlan | None = None
+    chat: bool = False  # some model needs lm-eval's requests as conversations
 
 
 @dataclass(frozen=True)
@@ -168,6 +204,7 @@ class PretokenizePlan:
     answer_prefix: str | None
     max_new_tokens: int | None
     private: bool
+    as_messages: bool = False  # for a server that has a template and a tokenizer of its own
 
 
 @dataclass(frozen=True)
@@ -177,10 +214,13 @@ class PredictPlan:
     weights: ModelPlan | None  # None: a generator with no model behind it
     student: bool
     tokenizer: TokenizerPlan | None
-    decoding: schema.Decoding
+    job: Job | None  # None: lm-eval says for each prompt
+    too_long: str
     generator: schema.Options | None
     generator_code: str | None
     private: bool
+    seed: int = 0
+    window: int | None = None
 
 
 @dataclass(frozen=True)
@@ -189,6 +229,8 @@ class EvaluatePlan:
     task: str
     scoring: schema.Scoring
     private: bool
+    harness: HarnessPlan | None = None
+    metric: str | None = None
 
 
 @dataclass(frozen=True)

@@ -177,10 +177,12 @@ class Items(Settings):
     prompt: str = "{{ prompt }}"
     answer: str = "{{ answer }}"
     choices: str = "{{ choices }}"
-    answer_is: Choice[Literal["auto", "text", "index", "letter"]] = "auto"
+    text: str = "{{ text }}"
+    system: str | None = None
+    answer_is: Choice[Literal["auto", "text", "index", "index_from_1", "letter"]] = "auto"
     family: str | None = None
     group_by: Many[str] = field(default_factory=list)
-    fewshot: Natural = 0
+    fewshot: Natural | None = None  # None: as many as a task of lm-eval's names, and otherwise none
     fewshot_sampler: Choice[Literal["fixed", "first", "per_item"]] = "fixed"
     subset: Count | None = None
     seed: Natural = 1234
@@ -190,7 +192,7 @@ class Items(Settings):
 class Decoding(Settings):
     max_new_tokens: Count = 32
     stop: Many[str] = field(default_factory=list)
-    too_long: Choice[Literal["error", "wrong"]] = "error"
+    too_long: Choice[Literal["error", "wrong", "truncate"]] = "error"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -246,7 +248,18 @@ class Source(Rows, Formatting, Mix, Choosing):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task(Rows, Items, Decoding, Scoring):
+class Harness(Settings):
+    lm_eval: str | None = None
+    lm_eval_path: str | None = None
+    metric: str | None = None
+    allow_code: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(Rows, Items, Decoding, Scoring, Sampling, Harness):
+    max_new_tokens: Count | None = None  # type: ignore[assignment]  # None: the score's default, or lm-eval's
+    samples: Annotated[int, Range(1, 1024)] = 1
+    window: Annotated[int, Range(2)] | None = None
     preset: str | None = None
     fewshot_from: Rows | None = None
     mode: Mode = "auto"

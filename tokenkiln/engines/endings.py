@@ -50,10 +50,18 @@ class _Finished:
 
 class Endings:
     def __init__(
-        self, tokenizer: Tokenizer, limit: int, stops: Sequence[str], terminators: Sequence[str], ends: Sequence[int]
+        self,
+        tokenizer: Tokenizer,
+        limit: int,
+        stops: Sequence[str],
+        terminators: Sequence[str],
+        ends: Sequence[int],
+        skip_special: bool = False,
     ) -> None:
-        """`terminators` are the template's, and `ends` the model's own."""
-        self._tokenizer, self._limit = tokenizer, limit
+        """`terminators` are the template's, and `ends` the model's own. lm-eval's tasks need `skip_special`."""
+        self._tokenizer, self._limit, self._skip_special = tokenizer, limit, skip_special
+        if skip_special:  # such a stop could not be found in the text
+            terminators = [*terminators, *(stop for stop in stops if stop in tokenizer.controls)]
         self.ids = frozenset([*ends, *(tokenizer.controls[t].id for t in terminators if t in tokenizer.controls)])
         self._stops = [*stops, *(text for text in terminators if text not in tokenizer.controls)]
         finished = _Finished(self.ids, [stop.encode() for stop in self._stops], tokenizer.pieces if self._stops else [])
@@ -62,7 +70,10 @@ class Endings:
     def read(self, tokens: list[int]) -> Prediction:
         """Special tokens stay in the text, so that they cannot be skipped into a match."""
         end = next((i for i, token in enumerate(tokens) if token in self.ids), len(tokens))
-        text = self._tokenizer.decode(tokens[:end])
+        if self._skip_special:
+            text = self._tokenizer.backend.decode([t for t in tokens[:end] if t not in self._tokenizer.control_ids])
+        else:
+            text = self._tokenizer.decode(tokens[:end])
         if found := [text.find(stop) for stop in self._stops if stop in text]:
             return Prediction(text=text[: min(found)], ended="stop")
         if end < len(tokens):

@@ -1,6 +1,5 @@
 """The way in for a user's own code."""
 
-import dataclasses
 import os
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -14,9 +13,10 @@ from tokenkiln.artifacts.prompts import Prompts
 from tokenkiln.artifacts.raw import RawRows
 from tokenkiln.artifacts.results import Results
 from tokenkiln.artifacts.teacher import TeacherLogits
-from tokenkiln.evaluation.statistics import paired_difference
+from tokenkiln.evaluation.comparing import compare
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError, choose, nearest
+from tokenkiln.util.terminal import warn
 
 if TYPE_CHECKING:
     from tokenkiln.loading.batches import Batches
@@ -99,6 +99,10 @@ class Workspace:
         return Results(self._folder("eval", model, task)).metrics()
 
     def compare(self, first: str, second: str, task: str) -> dict[str, float]:
-        """The first model's accuracy less the second's, with the standard error of the paired difference."""
-        a, b = (Results(self._folder("eval", model, task)).outcomes() for model in (first, second))
-        return dataclasses.asdict(paired_difference(a, b))
+        """The first model's main metric less the second's, with the standard error of the paired difference."""
+        a, b = (Results(self._folder("eval", model, task)) for model in (first, second))
+        if not (found := compare(task, first, second, a, b)):
+            raise KilnError(f"tasks.{task}: {a.headline().metric} has no value for each item, so it cannot be paired.")
+        for text in found.warnings:
+            warn(f"{first} against {second} on {task}: {text}.")
+        return {"difference": found.difference, "stderr": found.stderr, "n": found.n}

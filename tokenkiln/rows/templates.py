@@ -6,11 +6,13 @@ from collections.abc import Callable
 from jinja2 import StrictUndefined, TemplateError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tokenkiln.config.plans import RequestKind
 from tokenkiln.config.schema import Items
 from tokenkiln.rows.values import EXACT, Row, as_text, cell
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.text import quoted
 
+CHAT_FIELDS = ("messages", "system", "tools", "chat_template_kwargs", "documents")  # of a task's row
 _EXPRESSION = re.compile(r"\{\{((?:(?!\{\{|\}\}).)*)\}\}", re.DOTALL)
 
 
@@ -50,19 +52,37 @@ class RowTemplate:
             raise KilnError(f"cannot fill {self._key}: {quoted(error, type(error).__name__)}") from None
 
 
-def row_templates(key: str, items: Items, with_choices: bool) -> dict[str, RowTemplate]:
-    names = ["prompt", "answer", "description"]
-    if with_choices:
+def row_templates(key: str, items: Items, request: RequestKind) -> dict[str, RowTemplate]:
+    names = ["text"] if request == "documents" else ["prompt", "answer", "description"]
+    if request == "choices":
         names.append("choices")
     if items.family:
         names.append("family")
+    if items.system and request != "documents":
+        names.append("system")
     return {name: RowTemplate(f"{key}.{name}", getattr(items, name), items.fields) for name in names}
 
 
-def required_columns(key: str, items: Items, with_choices: bool) -> list[str]:
-    templates = row_templates(key, items, with_choices).values()
-    used = {name: column for template in templates for name, column in template.columns.items()}
+def conversation_columns(items: Items) -> list[str]:
+    """Those that may hold a row's prompt as messages, if the task has no template of its own for the prompt."""
+    if items.prompt != Items.prompt:
+        return []
+    return [items.fields["messages"]] if "messages" in items.fields else ["messages", "conversations"]
+
+
+def required_columns(key: str, items: Items, request: RequestKind) -> list[list[str]]:
+    """Each set of columns that is enough, the usual one first."""
+    templates = row_templates(key, items, request)
+    used = {name: column for template in templates.values() for name, column in template.columns.items()}
     for name in items.fields:
-        if name not in {*used, "id", "family", *items.group_by}:
+        if name not in {*used, "id", "family", *items.group_by, *CHAT_FIELDS}:
             raise KilnError(f"{key}.fields.{name}: no template uses it. They use: {', '.join(used)}.")
-    return list(dict.fromkeys([*used.values(), *(items.fields.get(name, name) for name in items.group_by)]))
+
+    def columns(*unneeded: str) -> list[str]:
+        named = (each for name in templates if name not in unneeded for each in templates[name].columns.values())
+        return list(dict.fromkeys([*named, *(items.fields.get(name, name) for name in items.group_by)]))
+
+    # A conversation may end with its own answer.
+    others = columns("prompt", "answer") if items.answer == Items.answer else columns("prompt")
+    chats = [] if request == "documents" else [[column, *others] for column in conversation_columns(items)]
+    return [columns(), *chats]

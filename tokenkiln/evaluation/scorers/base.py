@@ -26,12 +26,20 @@ def extracted(text: str, settings: Scoring) -> str | None:
     return next(filter(None, match.groups()), match[0])
 
 
-def _no_more_metrics(scored: list[ScoredItem]) -> dict[str, float]:
+def _no_more_metrics(scored: list[ScoredItem]) -> dict[str, float | None]:
     return {}
+
+
+def _same_answer(first: ScoredItem, second: ScoredItem, settings: Scoring) -> bool:
+    return (first.extracted or first.prediction) == (second.extracted or second.prediction)
 
 
 @dataclass(frozen=True)
 class Scorer:
     request: RequestKind  # what it needs from the model
     score: Callable[[TaskItem, Prediction, Scoring], ScoredItem]
-    summarize: Callable[[list[ScoredItem]], dict[str, float]] = _no_more_metrics  # metrics beyond accuracy
+    summarize: Callable[[list[ScoredItem]], dict[str, float | None]] = _no_more_metrics  # beyond the main metric
+    agree: Callable[[ScoredItem, ScoredItem, Scoring], bool] = _same_answer  # whether two samples vote alike
+    max_new_tokens: int = 32  # unless the task sets it
+    metric: str = "accuracy"  # the name of the main one. Any other is the mean of the items' `value`
+    package: str | None = None  # that it needs, and the extra `tokenkiln[NAME]` installs

@@ -18,7 +18,7 @@ def _score(item: TaskItem, prediction: Prediction, settings: Scoring) -> ScoredI
     return scored
 
 
-def _summarize(scored: list[ScoredItem]) -> dict[str, float]:
+def _summarize(scored: list[ScoredItem]) -> dict[str, float | None]:
     return {"accuracy_norm": fmean(bool(item.correct_norm) for item in scored)}
 
 

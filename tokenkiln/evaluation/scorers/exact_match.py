@@ -2,14 +2,17 @@
 
 import re
 import string
+from dataclasses import replace
 
 from tokenkiln.artifacts.predictions import Prediction
 from tokenkiln.artifacts.results import ScoredItem
 from tokenkiln.artifacts.tasks import TaskItem
 from tokenkiln.config.schema import Scoring
 from tokenkiln.evaluation.scorers.base import Scorer, extracted
+from tokenkiln.evaluation.scorers.number import numbers_in
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_CHANGED_NUMBER = "ignore_punctuation changes a number, as it turns -5 into 5 and 1.5 into 15, so use score: number"
 
 
 def _normalize(text: str, settings: Scoring) -> str:
@@ -28,13 +31,25 @@ def _matches(found: str, answers: list[str], settings: Scoring) -> bool:
     return bool(said) and said in [_normalize(answer, settings) for answer in answers]
 
 
+def _changes_a_number(text: str, settings: Scoring) -> bool:
+    before = _normalize(text, replace(settings, ignore_punctuation=False))
+    return numbers_in(before) != numbers_in(before.translate(_NO_PUNCTUATION))
+
+
+def _agree(first: ScoredItem, second: ScoredItem, settings: Scoring) -> bool:
+    return _matches(first.extracted or first.prediction, [second.extracted or second.prediction], settings)
+
+
 def _score(item: TaskItem, prediction: Prediction, settings: Scoring) -> ScoredItem:
     text = (prediction.text or "").strip()
     found = extracted(text, settings)
     scored = ScoredItem.of(item, text, correct=found is not None and _matches(found, item.answers, settings))
     if settings.extract:
         scored.extracted = found
+    deciding = [*item.answers, found] if scored.correct and found else item.answers
+    if settings.ignore_punctuation and any(_changes_a_number(each, settings) for each in deciding):
+        scored.warning = _CHANGED_NUMBER
     return scored
 
 
-SCORER = Scorer("generate", _score)
+SCORER = Scorer("generate", _score, agree=_agree)

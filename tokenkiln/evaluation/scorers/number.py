@@ -40,7 +40,11 @@ def number_in(text: str) -> Fraction | None:
 def gold_number(answer: str) -> Fraction | None:
     """Several numbers with no words around them, as in (2, 7), are not one number."""
     is_a_solution = re.search(r"[^\W\d_]{2}|[=#]", answer)
-    return number_in(answer) if is_a_solution or len(_numbers(_plain(answer))) == 1 else None
+    return number_in(answer) if is_a_solution or len(numbers_in(answer)) == 1 else None
+
+
+def numbers_in(text: str) -> list[Fraction | None]:
+    return _numbers(_plain(text))
 
 
 def _plain(text: str) -> str:
@@ -82,4 +86,4 @@ def _written(number: Fraction) -> str:
     return str(float(number) if is_a_short_decimal else number)
 
 
-SCORER = Scorer("generate", _score)
+SCORER = Scorer("generate", _score, max_new_tokens=256)

@@ -3,10 +3,12 @@
 import codecs
 import dataclasses
 import datetime
+import importlib.util
 import re
 from collections.abc import Collection
 
 from tokenkiln.config import schema
+from tokenkiln.config.kinds import Settings
 from tokenkiln.config.schema import project
 from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.rows.formats import FORMATS
@@ -16,6 +18,10 @@ from tokenkiln.util.errors import KilnError, choose, nearest
 
 _SECRET = re.compile(
     r"(^|_)(password|secret|credentials?|(api|access|secret)_key)$|^((hub|hf|api|auth|access)_)?token$"
+)
+_WITH_LM_EVAL = (
+    *("lm_eval", "lm_eval_path", "metric", "allow_code", "fewshot", "seed", "limit", "subset", "system", "mode"),
+    *("template_args", "max_new_tokens", "stop", "temperature", "top_p", "top_k", "too_long", "window"),
 )
 
 
@@ -44,7 +50,7 @@ def check(params: schema.Params) -> None:
         for covered in teacher.sources or ():
             _refers(f"teachers.{name}.sources", covered, params.sources)
     for name, model in params.models.items():
-        _model(f"models.{name}", model, params.tasks)
+        _model(f"models.{name}", model)
     for name, student in params.students.items():
         _one_origin(f"students.{name}", student, "repo", "path")
         if name in params.models:
@@ -101,7 +107,8 @@ def _generate(key: str, source: schema.Source, kind: str) -> None:
     if check := source.check:
         _scoring(f"{key}.check", check)
         if check.score:
-            choose(f"{key}.check.score", check.score, [name for name in SCORERS if SCORERS[name].request == "generate"])
+            fitting = [name for name in SCORERS if SCORERS[name].request == "generate"]
+            _installed(f"{key}.check.score", choose(f"{key}.check.score", check.score, fitting))
         elif project(schema.Scoring, check) != project(schema.Scoring, schema.Check()):
             raise KilnError(f"{key}.check.score: set it, such as to exact_match, for the other scoring keys to apply.")
         if check.args and not check._target_:
@@ -185,29 +192,75 @@ def _source(key: str, source: schema.Source) -> None:
             raise KilnError(f"{key}.{option}: applies only with cut: {option.split('_')[1]}.")
 
 
+def _changed(entry: Settings, kind: type[Settings]) -> list[str]:
+    """Those keys of `kind` that the entry does not leave at their defaults."""
+    usual = type(entry)()
+    names = [part.name for part in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    return [name for name in names if getattr(entry, name) != getattr(usual, name)]
+
+
+def _installed(key: str, score: str) -> None:
+    package = SCORERS[score].package
+    if package and not importlib.util.find_spec(package):
+        raise KilnError(f'{key}: {score} needs {package}. Run `pip install "tokenkiln[{score}]"`.')
+
+
 def _task(key: str, task: schema.Task) -> None:
+    _sampling(key, task, task.samples, task.stop)
+    if task.lm_eval:
+        _harness_task(key, task)
+        return
+    for name in _changed(task, schema.Harness):
+        raise KilnError(f"{key}.{name}: applies only with lm_eval.")
     _rows(key, task)
     if task.fewshot_from:
         _rows(f"{key}.fewshot_from", task.fewshot_from)
-    choose(f"{key}.score", task.score, SCORERS)
-    _sampling(key, schema.Sampling(), 1, task.stop)
+    score = choose(f"{key}.score", task.score, SCORERS)
+    _installed(f"{key}.score", score)
     _scoring(key, task)
+    request = SCORERS[score].request
+    if request != "generate" and (task.samples > 1 or task.temperature):
+        raise KilnError(f"{key}: score {score} generates nothing, so samples and temperature do not apply.")
+    if task.too_long == "truncate":
+        raise KilnError(f"{key}.too_long: truncate applies only with lm_eval. Set it to error or wrong.")
+    if request != "documents" and (task.window or task.text != schema.Task.text):
+        raise KilnError(f"{key}.{'window' if task.window else 'text'}: applies only with score: perplexity.")
+    if request == "documents":
+        for name in sorted({"prompt", "answer", "description", "system", "fewshot"} & {*_changed(task, schema.Items)}):
+            raise KilnError(f'{key}.{name}: perplexity scores whole documents. Name them in text, as "{{{{ body }}}}".')
+    if score == "tool_call" and task.fewshot:
+        raise KilnError(f"{key}.fewshot: does not apply to tool calls. Put examples among each row's messages.")
 
 
-def _model(key: str, model: schema.Model, tasks: dict[str, schema.Task]) -> None:
-    _one_origin(key, model, "repo", "path", required=not (model.generator and model.tokenizer))
+def _harness_task(key: str, task: schema.Task) -> None:
+    for name in _changed(task, schema.Task):
+        if name not in _WITH_LM_EVAL:
+            instead = {"path": " For a folder of task files, use lm_eval_path.", "score": " To pick one, use metric."}
+            raise KilnError(
+                f"{key}.{name}: does not apply with lm_eval, whose task file decides the data, the prompts and the "
+                f"metrics.{instead.get(name, '')}"
+            )
+    if task.limit and task.subset:
+        raise KilnError(f"{key}: set limit or subset, not both.")
+    if task.mode == "plain":
+        raise KilnError(f"{key}.mode: lm-eval's prompts are given as they are, or with chat or train in a template.")
+    if task.too_long == "wrong":
+        raise KilnError(f"{key}.too_long: lm-eval's metrics need every response. Set it to error or truncate.")
+
+
+def _model(key: str, model: schema.Model) -> None:
+    is_named = (model.generator and model.tokenizer) or (model.engine == "openai" and model.served_as)
+    _one_origin(key, model, "repo", "path", required=not is_named)
     _serving(key, model)
-    if model.engine == "openai":
-        raise KilnError(f"{key}.engine: openai can write a source's answers. To evaluate, use vllm or transformers.")
     if model.generator and model.engine != "transformers":
         raise KilnError(f"{key}: set generator or engine, not both.")
+    if model.engine == "openai" and (model.tokenizer or model.mode not in (None, "auto", "chat")):
+        name = "tokenizer" if model.tokenizer else "mode"
+        raise KilnError(f"{key}.{name}: with engine openai, the server applies its own tokenizer and chat template.")
     if model.tokenizer:
         _tokenizer(f"{key}.tokenizer", model.tokenizer)
     if model.generator is not None and not isinstance(model.generator.get("_target_"), str):
         raise KilnError(f"{key}.generator: needs a _target_, such as my_module.MyGenerator.")
-    for name, task in tasks.items():
-        if not (model.repo or model.path) and SCORERS[choose("score", task.score, SCORERS)].request != "generate":
-            raise KilnError(f"{key}: tasks.{name} is scored by likelihood, which needs weights. Set repo or path.")
 
 
 def _no_secrets(key: str, value: object) -> None:

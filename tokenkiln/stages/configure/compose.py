@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, cast
 
 from hydra import compose, initialize_config_dir
@@ -17,10 +17,11 @@ from yaml import YAMLError as HydraYAMLError
 from tokenkiln.config.interpolation import literal
 from tokenkiln.config.schema import Params
 from tokenkiln.config.validation import validate
-from tokenkiln.util.errors import KilnError, choose, nearest
+from tokenkiln.util.errors import KilnError, choose, nearest, spelling
 
 GROUPS = ("sources", "teachers", "tasks", "models", "students")
 _ORIGINS = {"path", "repo", "synthetic"}
+_SCORING = ("extract", "extract_match", "ignore", "ignore_case", "ignore_punctuation")
 
 Typed = dict[str, Any]  # settings as the user typed them, before they are checked
 
@@ -118,10 +119,22 @@ def _compose(conf: Path, user: Typed) -> Typed:
         if task.keys() & {"path", "synthetic"}:  # a local copy replaces all that the preset says about the Hub
             for key in (*_ORIGINS, "revision", "name", "split", "fewshot_from"):
                 defaults.tasks[name].pop(key, None)
+        own = defaults.tasks[name].get("score", "exact_match")
+        if not spelling(task.get("score", own), [own]):  # its patterns were written for its own score
+            for key in _SCORING:
+                defaults.tasks[name].pop(key, None)
     merged = cast(Typed, OmegaConf.to_container(OmegaConf.merge(defaults, cast(Typed, literal(user))), resolve=True))
     for task in merged.get("tasks", {}).values():
         shots = task.get("fewshot_from") if isinstance(task, dict) else None
-        if isinstance(shots, dict) and not shots.keys() & _ORIGINS:  # another split of the task's own data
-            origin = {key: task[key] for key in ("repo", "revision", "name", "path") if key in task}
-            task["fewshot_from"] = origin | shots
+        if isinstance(shots, dict):
+            task["fewshot_from"] = {key: task[key] for key in _inherited(task, shots) if key in task} | shots
     return merged
+
+
+def _inherited(task: Typed, shots: Typed) -> tuple[str, ...]:
+    """The keys that a task's examples share with it."""
+    layout = ("file_type", "encoding", "delimiter", "columns", "rows_at")
+    if not shots.keys() & _ORIGINS:  # another split of the task's own data
+        return ("repo", "revision", "name", "path", *layout)
+    kinds = {PurePath(str(entry["path"])).suffix.lower() if "path" in entry else None for entry in (task, shots)}
+    return layout if len(kinds) == 1 and None not in kinds else ()

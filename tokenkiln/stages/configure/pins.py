@@ -1,4 +1,4 @@
-"""pins.json: the commit of each Hub name and the hashes of each local path."""
+"""pins.json: the commit of each Hub name, the hashes of each local path, and the version of lm-eval."""
 
 import glob
 import json
@@ -49,7 +49,11 @@ class Pins:
     def pin(self, key: str, origin: Origin, kind: str, lister: Lister, variant: str = "") -> Pinned:
         """`variant` tells apart two uses of one path that read different files."""
         if origin.repo:
-            return Pinned(key, origin.repo, self._commit(f"{key}.repo", origin.repo, origin.revision or "main", kind))
+            return Pinned(
+                key,
+                origin.repo,
+                self._commit(key if key.endswith(")") else f"{key}.repo", origin.repo, origin.revision or "main", kind),
+            )
         return Pinned(key, files=self._local(key, origin.path, lister, variant) if origin.path else {})
 
     def base_of(self, key: str, path: str) -> Origin:
@@ -88,6 +92,15 @@ class Pins:
                 return earlier
         return model
 
+    def version_of(self, key: str, package: str, installed: str) -> str:
+        pinned = self.commits.setdefault(f"package:{package}@version", installed)
+        if pinned != installed:
+            raise KilnError(
+                f"{key}: pins.json has {package} {pinned}, and {installed} is installed. Run `pip install "
+                f"{package}=={pinned}` or, to score everything again with this one, `tokenkiln unpin {package}`."
+            )
+        return pinned
+
     def _commit(self, key: str, repo: str, revision: str, kind: str) -> str:
         if re.fullmatch(r"[0-9a-f]{40}", revision):
             return revision
@@ -124,7 +137,7 @@ class Pins:
             problem += " ${...} is expanded only in conf/."
         elif not target.is_dir() and (hint := nearest(target.name, siblings)).startswith("Did you mean"):
             problem += f" {hint}"
-        if not key.endswith("chat_template"):
+        if not key.endswith(("chat_template", "lm_eval_path", ")")):
             key += ".path"
         raise KilnError(f'{key}: "{path}" {problem}')
 

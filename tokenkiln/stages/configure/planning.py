@@ -8,13 +8,12 @@ from pathlib import Path
 
 from tokenkiln.config import plans, schema
 from tokenkiln.config.schema import project
-from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.rows import synthetic
 from tokenkiln.rows.choosing import Chooser
 from tokenkiln.rows.formats import FORMATS
 from tokenkiln.rows.listing import list_files
-from tokenkiln.rows.templates import required_columns
 from tokenkiln.stages.code import CodeHashes
+from tokenkiln.stages.configure.evaluation import Candidate, TaskPlanner
 from tokenkiln.stages.configure.outputs import Outputs
 from tokenkiln.stages.configure.pins import Pins, model_files
 from tokenkiln.stages.configure.release import lists_output
@@ -41,13 +40,14 @@ class Planner:
         if not (spec.repo or spec.path or spec.tiktoken or spec.char):
             spec = dataclasses.replace(spec, repo=schema.DEFAULT_TOKENIZER)
         self.tokenizer = self._tokenizer("tokenizer", spec)
+        self._tasks = [TaskPlanner(name, params, root, pins) for name in params.tasks]
 
     def plan_all(self) -> Iterator[plans.Plan]:
         """In an order in which they can run."""
         params = self.params
         yield self.tokenizer
         yield from self._sources()
-        yield from self._tasks()
+        yield from (task.task_plan(self._rows) for task in self._tasks)
         mix = {name: project(schema.Mix, source) for name, source in params.sources.items()}
         yield plans.PackPlan(params.pack, mix, list(params.tasks) if params.pack.decontaminate else [])
         yield from self._teachers()
@@ -136,16 +136,6 @@ class Planner:
         )
         return plans.WriterPlan(model, tokenizer, project(schema.Writing, entry), prompting, choosing)
 
-    def _tasks(self) -> Iterator[plans.Plan]:
-        for name, task in self.params.tasks.items():
-            key, items, request = f"tasks.{name}", project(schema.Items, task), _request(task)
-            columns = [required_columns(key, items, request == "choices")]
-            shots = None
-            if task.fewshot and task.fewshot_from:
-                shots = self._rows(f"{key}.fewshot_from", task.fewshot_from, columns, {})
-            rows = self._rows(key, task, columns, task.fields)
-            yield plans.TaskPlan(name, rows, shots, items, request, task.private)
-
     def _teachers(self) -> Iterator[plans.Plan]:
         for name, teacher in self.params.teachers.items():
             model = self._model(f"teachers.{name}", teacher)
@@ -160,12 +150,15 @@ class Planner:
     def _models(self) -> Iterator[plans.Plan]:
         for name, model in self.params.models.items():
             key = f"models.{name}"
-            weights = self._model(key, model) if model.repo or model.path else None
-            if model.tokenizer:
+            weights = self._model(key, model) if model.repo or model.path or model.engine == "openai" else None
+            if model.engine == "openai":
+                tokenizer = None
+            elif model.tokenizer:
                 tokenizer = self._tokenizer(f"{key}.tokenizer", model.tokenizer)
             else:
                 tokenizer = (weights and self._own_tokenizer(weights)) or self.tokenizer
-            yield from self._evaluation(name, model, weights, tokenizer)
+            code = self._code_of(model.generator) if model.generator else None
+            yield from self._evaluation(Candidate(name, model, weights, tokenizer, generator_code=code))
 
     def _students(self) -> Iterator[plans.Plan]:
         for name, student in self.params.students.items():
@@ -178,42 +171,13 @@ class Planner:
             curves = lists_output(self.root, "val_loss.csv")
             yield plans.TrainPlan(name, model, self._own_tokenizer(model), training, self.template, base_name, curves)
             trained = plans.ModelPlan(plans.Pinned(f"students.{name}"), model.loading, base=base)
-            yield from self._evaluation(name, schema.Model(mode=student.mode), trained, None)
+            yield from self._evaluation(
+                Candidate(name, schema.Model(mode=student.mode), trained, None, is_student=True)
+            )
 
-    def _evaluation(
-        self, name: str, model: schema.Model, weights: plans.ModelPlan | None, tokenizer: plans.TokenizerPlan | None
-    ) -> Iterator[plans.Plan]:
-        student = tokenizer is None
-        for task_name, task in self.params.tasks.items():
-            mode, request = model.mode or task.mode, _request(task)
-            template = self.template if mode == "train" else schema.Template(date=self.template.date)
-            generates = request == "generate"
-            generator = model.generator if generates else None
-            yield plans.PretokenizePlan(
-                model=name,
-                task=task_name,
-                tokenizer=tokenizer,
-                training_tokenizer=self.tokenizer if mode == "train" and not (student or template.jinja) else None,
-                mode=mode,
-                template=_with_args(template, task.template_args | model.template_args),
-                request=request,
-                answer_prefix=task.answer_prefix,
-                max_new_tokens=task.max_new_tokens if generates else None,
-                private=task.private,
-            )
-            yield plans.PredictPlan(
-                model=name,
-                task=task_name,
-                weights=weights,
-                student=student,
-                tokenizer=tokenizer,
-                decoding=project(schema.Decoding, task) if generates else schema.Decoding(too_long=task.too_long),
-                generator=generator,
-                generator_code=self._code_of(generator) if generator else None,
-                private=task.private,
-            )
-            scoring = dataclasses.replace(project(schema.Scoring, task), score=choose("score", task.score, SCORERS))
-            yield plans.EvaluatePlan(name, task_name, scoring, task.private)
+    def _evaluation(self, candidate: Candidate) -> Iterator[plans.Plan]:
+        for task in self._tasks:
+            yield from task.model_plans(candidate, self.template, self.tokenizer)
 
     def _code_of(self, settings: schema.Options) -> str:
         with CodeHashes(self.root) as hashes:
@@ -233,10 +197,6 @@ def _require_module(key: str, target: str, root: Path) -> None:
 def _is_adapter(origin: plans.Pinned) -> bool:
     whole = any(name.endswith(".safetensors") and not name.startswith("adapter_") for name in origin.files)
     return "adapter_config.json" in origin.files and not whole
-
-
-def _request(task: schema.Task) -> plans.RequestKind:
-    return SCORERS[choose("score", task.score, SCORERS)].request
 
 
 def _with_args(template: schema.Template, args: schema.Options) -> schema.Template:

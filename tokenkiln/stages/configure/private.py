@@ -18,7 +18,7 @@ def refuse_shared_private_rows(plans: Iterable[Plan]) -> None:
     for plan in plans:
         if isinstance(plan, DownloadPlan):
             shared.append(plan.rows)
-        elif isinstance(plan, TaskPlan):
+        elif isinstance(plan, TaskPlan) and plan.rows:
             (private if plan.private else shared).append(plan.rows)
             if plan.shots and not plan.private:
                 shared.append(plan.shots)

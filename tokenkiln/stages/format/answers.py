@@ -77,9 +77,9 @@ class Answers:
                 return "the row has no answer to check against"
             scoring = project(Scoring, self._check)
             right = extracted(gold["content"], scoring) or gold["content"]
-            item = TaskItem(id=str(number), description="", prompt="", groups={}, answers=[right])
+            item = TaskItem(id=str(number), description="", prompt="", groups={}, answers=[right], calls=_calls(gold))
             try:
-                if not self._scorer.score(item, Prediction(text=text), scoring).correct:
+                if not self._scorer.score(item, Prediction(text=text, calls=_calls(answer.message)), scoring).correct:
                     return REJECTED_BY_CHECK
             except Unscorable as error:
                 return f"the row cannot be checked: {error}"
@@ -105,6 +105,10 @@ class Answers:
         untrained = {} if self._options.train_on == "all" else {"weight": 0}
         earlier = [each | untrained if each["role"] == "assistant" else dict(each) for each in chat.messages]
         return replace(chat, messages=[*earlier, message], group=chat.group or repr(chat.messages))
+
+
+def _calls(message: Message) -> list[Row]:
+    return [call["function"] for call in message.get("tool_calls", ())]
 
 
 def _load(key: str, check: Check, root: Path) -> Callable[[str, Row], object]:

@@ -10,7 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from tokenkiln.artifacts.predictions import Prediction
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.interpolation import literal
+from tokenkiln.config.plans import Job
 from tokenkiln.config.schema import Options
 from tokenkiln.engines.endings import Endings
 from tokenkiln.tokenization.tokenizer import Tokenizer
@@ -31,37 +33,53 @@ class GenerationRequest:
     decode: Callable[[Sequence[int]], str]
     model_path: Path | None  # the model's files, if it has a repo or a path
     device: str
+    temperature: float = 0.0  # like the next two, the task's. For several samples a prompt comes several times
+    top_p: float = 1.0
+    top_k: int | None = None
+    seeds: Sequence[int] = ()  # one for each prompt
 
 
 def generate_with(
     key: str,
     settings: Options,
-    root: Path,
+    site: Site,
     prompts: Sequence[np.ndarray],
     tokenizer: Tokenizer,
     endings: Endings,
     *,
-    max_new_tokens: int,
+    job: Job,
+    seeds: Sequence[int],
     model_path: Path | None,
-    device: str,
 ) -> Iterator[tuple[int, Prediction]]:
     from hydra.errors import InstantiationException
     from hydra.utils import instantiate
 
-    sys.path.insert(0, str(root))
+    sys.path.insert(0, str(site.root))
     try:
         generator = instantiate(literal(settings), _convert_="all")
     except InstantiationException as error:
         raise KilnError(f"{key}.generator: {error.__cause__ or error}") from None
     finally:
-        sys.path.remove(str(root))
+        sys.path.remove(str(site.root))
 
     def encode(text: str) -> list[int]:
         return tokenizer.backend.encode_text(text, False)
 
     for batch in equal_lengths([len(prompt) for prompt in prompts], range(len(prompts)), lambda _: _BATCH):
         ids = np.stack([prompts[i] for i in batch]).astype(np.int64)
-        request = GenerationRequest(ids, max_new_tokens, endings.ids, encode, tokenizer.decode, model_path, device)
+        request = GenerationRequest(
+            prompts=ids,
+            max_new_tokens=job.max_new_tokens,
+            end_ids=endings.ids,
+            encode=encode,
+            decode=tokenizer.decode,
+            model_path=model_path,
+            device=site.runtime.device,
+            temperature=job.sampling.temperature or 0.0,
+            top_p=job.sampling.top_p,
+            top_k=job.sampling.top_k,
+            seeds=[seeds[i] for i in batch],
+        )
         results = list(generator(request))
         well_formed = all(isinstance(result, Mapping) and "tokens" in result for result in results)
         if len(results) != len(batch) or not well_formed:
@@ -69,7 +87,7 @@ def generate_with(
                 f'{key}.generator: must return one mapping with "tokens" for each of the {len(batch)} prompts.'
             )
         for index, result in zip(batch, results, strict=True):
-            tokens = [int(token) for token in result["tokens"]][:max_new_tokens]
+            tokens = [int(token) for token in result["tokens"]][: job.max_new_tokens]
             if not all(0 <= token < tokenizer.vocab_size for token in tokens):
                 raise KilnError(f"{key}.generator: returned an id outside the vocabulary of {tokenizer.vocab_size}.")
             prediction = endings.read(tokens)

@@ -59,8 +59,8 @@ def coverage(teachers: dict[str, TeacherSummary]) -> Markup:
 
 def scores(results: list[ScoreSummary]) -> Markup:
     def draw(axes: Axes) -> None:
-        values = [result.metrics.accuracy for result in results]
-        errors = [result.metrics.stderr for result in results]
+        values = [result.headline.value for result in results]
+        errors = [result.headline.stderr or 0 for result in results]
         axes.barh([f"{result.task}: {result.model}" for result in results], values, 0.6, xerr=errors, capsize=3)
         axes.set(xlim=(0, 1), xlabel="accuracy ± one standard error", ylim=(len(results) - 0.4, -0.6))
         axes.xaxis.set_major_formatter(PercentFormatter(1))

@@ -13,7 +13,7 @@ from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.students import TrainedStudent
 from tokenkiln.artifacts.teacher import TeacherLogits, TeacherManifest
 from tokenkiln.config.plans import ReportPlan
-from tokenkiln.evaluation.statistics import paired_difference
+from tokenkiln.evaluation.comparing import Comparison, compare
 
 _BINS = 30
 
@@ -53,18 +53,8 @@ class TeacherSummary:
 class ScoreSummary:
     model: str
     task: str
-    metrics: Headline
+    headline: Headline
     manifest: ResultsManifest
-
-
-@dataclass(frozen=True)
-class Comparison:
-    task: str
-    first: str
-    second: str
-    difference: float
-    stderr: float
-    n: int
 
 
 class Facts:
@@ -107,10 +97,9 @@ class Facts:
         ]
 
     def comparisons(self) -> list[Comparison]:
-        found = []
-        for task in self._tasks:
-            outcomes = {model: self._results[model, task].outcomes() for model in self._scored}
-            for second, first in combinations(self._scored, 2):
-                paired = paired_difference(outcomes[first], outcomes[second])
-                found.append(Comparison(task, first, second, paired.difference, paired.stderr, paired.n))
-        return found
+        found = (
+            compare(task, first, second, self._results[first, task], self._results[second, task])
+            for task in self._tasks
+            for second, first in combinations(self._scored, 2)
+        )
+        return [comparison for comparison in found if comparison]

@@ -13,14 +13,17 @@ from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.tasks import TaskItems
 from tokenkiln.config.plans import ReportPlan
 from tokenkiln.evaluation import overlap
+from tokenkiln.evaluation.comparing import Comparison
+from tokenkiln.evaluation.wording import describe_endings, figure, score_line
 from tokenkiln.stages.report import charts
-from tokenkiln.stages.report.facts import Comparison, Facts, ScoreSummary, SourceSummary, TeacherSummary
+from tokenkiln.stages.report.facts import Facts, ScoreSummary, SourceSummary, TeacherSummary
 from tokenkiln.stages.report.samples import Samples
 from tokenkiln.stages.report.written import summarise_written
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.files import to_json
 from tokenkiln.util.tables import to_csv
-from tokenkiln.util.terminal import say
+from tokenkiln.util.terminal import say, warn
+from tokenkiln.util.text import one_line
 
 _HITS_SHOWN = 50
 _FAMILIES_SAID = 8
@@ -31,6 +34,7 @@ def report(plan: ReportPlan, site: Site) -> None:
     private = overlap.Matcher([task.array("ngrams.bin", overlap.INDEX) for task in tasks if task.private])
     samples = Samples(facts, Tokenizer(site.input("tokenizer")), private)
     mix, teachers, scores, comparisons = facts.mix(), facts.teachers(), facts.scores(), facts.comparisons()
+    shares = [score for score in scores if score.headline.is_share]
     edges, histograms = facts.lengths()
     hits = [removal for removal in facts.packed.removals() if removal.reason == "contaminated"]
 
@@ -38,7 +42,7 @@ def report(plan: ReportPlan, site: Site) -> None:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters.update(n="{:,}".format, percent="{:.1%}".format)
+    environment.filters.update(n="{:,}".format, percent="{:.1%}".format, figure=figure, endings=describe_endings)
     page = environment.from_string(source).render(
         pack=facts.packed.manifest,
         mix=mix,
@@ -58,11 +62,11 @@ def report(plan: ReportPlan, site: Site) -> None:
         coverage_chart=teachers and charts.coverage(teachers),
         loss_chart=charts.curves(facts.students, "val_loss", "cross-entropy"),
         kl_chart=charts.curves(facts.students, "val_kl", "KL from the teacher"),
-        scores_chart=scores and charts.scores(scores),
+        scores_chart=shares and charts.scores(shares),
     )
     totals = np.sum(list(histograms.values()), axis=0).tolist() if histograms else []
     coverage = [(name, k, mass) for name, teacher in teachers.items() for k, mass in teacher.mass_by_k.items()]
-    accuracies = [(f"{score.model}-{score.task}", score.metrics.accuracy, score.metrics.stderr) for score in scores]
+    accuracies = [(f"{score.model}-{score.task}", score.headline.value, score.headline.stderr) for score in shares]
     files = {
         "index.html": page.encode(),
         "metrics.json": to_json(_metrics(facts.packed.manifest, mix, teachers)),
@@ -89,11 +93,13 @@ def _metrics(pack: PackedManifest, mix: list[SourceSummary], teachers: dict[str,
 
 def _say_scores(scores: list[ScoreSummary], comparisons: list[Comparison]) -> None:
     for score in scores:
-        metrics = score.metrics
-        line = f"  {score.model} on {score.task}: accuracy {metrics.accuracy:.3f} ± {metrics.stderr:.3f}"
-        line += f", n = {metrics.n:,}"
-        if families := list(metrics.by_family.items())[:_FAMILIES_SAID]:
-            line += " (" + ", ".join(f"{family} {value:.2f}" for family, value in families) + ")"
+        line = f"  {score.model} on {score.task}: {score_line(score.headline, score.manifest.others)}"
+        families = score.manifest.breakdowns.get("family", {})
+        if 0 < len(families) <= _FAMILIES_SAID:
+            line += " (" + ", ".join(f"{one_line(name)} {part.accuracy:.2f}" for name, part in families.items()) + ")"
         say(line)
     for pair in comparisons:
-        say(f"  {pair.first} against {pair.second} on {pair.task}: {pair.difference:+.3f} ± {pair.stderr:.3f}")
+        label = f"{pair.first} against {pair.second} on {pair.task}"
+        say(f"  {label}: {pair.metric} {pair.difference:+.3f} ± {pair.stderr:.3f}")
+        for text in pair.warnings:
+            warn(f"{label}: {text}.")

@@ -1,111 +1,166 @@
-"""One row → one item: its id, prompt, gold answers, choices and groups."""
+"""One row → its items, each with an id, a prompt, gold answers, choices and groups."""
 
 import re
-import string
 from pathlib import PurePosixPath
 
 from tokenkiln.artifacts.tasks import TaskItem
 from tokenkiln.config.plans import TaskPlan
+from tokenkiln.config.schema import Items
+from tokenkiln.rows.formats.samples import Chat, Message, is_empty
 from tokenkiln.rows.reader import ReadRow
-from tokenkiln.rows.templates import row_templates
-from tokenkiln.rows.values import EXACT, as_text, cell
-from tokenkiln.util.errors import KilnError
-from tokenkiln.util.terminal import warn
+from tokenkiln.rows.templates import CHAT_FIELDS, conversation_columns, row_templates
+from tokenkiln.rows.values import Row, as_text, cell, find_column, to_json_text
+from tokenkiln.stages.task.chats import ChatReader, calls_in, questions_in
+from tokenkiln.stages.task.choices import read_choices
+from tokenkiln.util.errors import DroppedRow, KilnError
+from tokenkiln.util.text import quoted
 
 _USUAL_GROUPS = ("template", "depth")
 _LIST_OF_TEXTS = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*""", re.DOTALL)
+_LIST_OF_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"\s*:.*"(role|content|value)"\s*:.*\]\s*', re.DOTALL)
 _PLAIN_COLUMN = re.compile(r"\{\{\s*(\w+)\s*\}\}")
 
 
 class ItemMaker:
     def __init__(self, plan: TaskPlan) -> None:
-        self._plan, self._key = plan, f"tasks.{plan.task}"
-        self._templates = row_templates(self._key, plan.items, plan.request == "choices")
-        self._warned = False
+        self._plan, self._settings, self._key = plan, plan.items, f"tasks.{plan.task}"
+        self._templates = row_templates(self._key, plan.items, plan.request)
+        self._read_chat = ChatReader()
+        # A column that a template or group_by names has its use already.
+        taken = {*plan.items.group_by, *(name for template in self._templates.values() for name in template.columns)}
+        self._chat_fields = [name for name in CHAT_FIELDS if name not in {*taken, "messages"}]
+        self.warnings: dict[str, None] = {}
 
-    def __call__(self, read: ReadRow, number: int) -> TaskItem:
+    def __call__(self, read: ReadRow, number: int) -> list[TaskItem]:
+        """Mostly one. An empty document gives none, and a conversation one for each turn with calls."""
         try:
             return self._make(read, number)
+        except DroppedRow as error:
+            problem = f"{error.reason}{f': {quoted(error.detail)}' if error.detail else ''}."
+            raise KilnError(f"{self._key}: {read.file} {read.place}: {problem}") from None
         except KilnError as error:
             raise KilnError(f"{self._key}: {read.file} {read.place}: {error}") from None
 
-    def question_texts(self, read: ReadRow) -> list[str]:
+    def question_texts(self, read: ReadRow, item: TaskItem) -> list[str]:
         """The row's own texts that its prompt is made from, without the template's wording."""
-        values = (cell(read.row, column) for column in self._templates["prompt"].columns.values())
+        if item.messages:
+            return [message["content"] for message in item.messages if message["role"] == "user"]
+        template = self._templates.get("prompt") or self._templates["text"]
+        values = (cell(read.row, column) for column in template.columns.values())
         return [value for value in values if isinstance(value, str)]
 
-    def _make(self, read: ReadRow, number: int) -> TaskItem:
-        settings = self._plan.items
-        subtask = self._plan.rows.reading.name or PurePosixPath(read.file).name.partition(".")[0]
-        filled = {name: template(read.row, subtask) for name, template in self._templates.items()}
+    def _column(self, row: Row, name: str) -> object:
+        return cell(row, self._settings.fields.get(name, name))
 
+    def _fill(self, name: str, read: ReadRow) -> object:
+        subset = self._plan.rows and self._plan.rows.reading.name
+        return self._templates[name](read.row, subset or PurePosixPath(read.file).name.partition(".")[0])
+
+    def _make(self, read: ReadRow, number: int) -> list[TaskItem]:
         def column(name: str) -> str:
-            return _text(cell(read.row, settings.fields.get(name, name)), name)
+            return _text(self._column(read.row, name), name)
 
-        prompt = _text(filled["prompt"], "the prompt")
-        values = [cell(read.row, name) for name in self._templates["prompt"].columns.values()]
+        family = _text(self._fill("family", read), "family") if "family" in self._templates else column("family")
+        named = {name: column(name) for name in (*_USUAL_GROUPS, *self._settings.group_by) if name != "family"}
+        groups = {name: value for name, value in ({"family": family} | named).items() if value}
+        name = column("id") or column("uid") or str(number)
+        if self._plan.request == "documents":
+            text = _text(self._fill("text", read), "the text")
+            return [TaskItem(id=name, description="", prompt=text, groups=groups, answers=[""])] if text else []
+
+        description, items = _text(self._fill("description", read), "the description"), []
+        questions = self._questions(read)
+        for turn, (chat, gold, is_conversation) in enumerate(questions, 1):
+            item = TaskItem(
+                id=f"{name}.{turn}" if len(questions) > 1 else name,
+                description=description,
+                prompt=next(message["content"] for message in reversed(chat.messages) if message["role"] == "user"),
+                groups=groups,
+                answers=[],
+                tools=chat.tools or [],
+                variables=chat.variables,
+            )
+            if chat.messages[0]["role"] == "system":
+                item.system = chat.messages.pop(0)["content"]
+            elif "system" in self._templates:
+                item.system = _text(self._fill("system", read), "the system prompt")
+            item.messages = chat.messages if is_conversation else []
+            self._add_answers(item, read, gold)
+            items.append(item)
+        return items
+
+    def _questions(self, read: ReadRow) -> list[tuple[Chat, Message | None, bool]]:
+        """Each prompt, the answer that the conversation gives it, and whether the row holds it as messages."""
+        row, prompt = read.row, self._fill("prompt", read)
+        beside = {name: value for name in self._chat_fields if not is_empty(value := self._column(row, name))}
+        if "tools" not in beside and self._plan.calls and not is_empty(cell(row, "functions")):
+            beside["functions"] = cell(row, "functions")
+        messages = next(filter(None, (cell(row, name) for name in conversation_columns(self._settings))), None)
+        stands_alone = not (is_empty(prompt) or is_empty(self._column(row, "answer")))
+        if messages and (not stands_alone or "messages" in self._settings.fields):
+            prompt = messages
+        elif not (isinstance(prompt, list) or (isinstance(prompt, str) and _LIST_OF_MESSAGES.fullmatch(prompt))):
+            return [(self._single_turn(row, _text(prompt, "the prompt"), beside), None, False)]
+        at_each_call = self._plan.calls and not self._gives_answer(row)
+        return [(chat, gold, True) for chat, gold in questions_in(self._read_chat(prompt, beside), at_each_call)]
+
+    def _single_turn(self, row: Row, prompt: str, beside: Row) -> Chat:
+        values = [cell(row, name) for name in self._templates["prompt"].columns.values()]
         if not prompt.strip() or (values and all(value is None or not str(value).strip() for value in values)):
             raise KilnError("the prompt is empty.")
-        groups = {"family": _text(filled["family"], "family") if "family" in filled else column("family")}
-        groups |= {name: column(name) for name in (*_USUAL_GROUPS, *settings.group_by) if name != "family"}
-        self._look_for_a_list(filled["answer"])
-        gold = filled["answer"] if isinstance(filled["answer"], list) else [filled["answer"]]
-        item = TaskItem(
-            id=column("id") or column("uid") or str(number),
-            description=_text(filled["description"], "the description"),
-            prompt=prompt,
-            groups={name: value for name, value in groups.items() if value},
-            answers=[text for answer in gold if (text := _text(answer, "the answer")).strip()],
-        )
+        messages = [{"role": "user", "content": prompt}]
+        if not self._plan.calls:  # elsewhere these may be ordinary columns
+            is_plain = self._settings.prompt == Items.prompt
+            meant = {"system", "tools"} if is_plain else set()
+            beside = {name: value for name, value in beside.items() if name in meant or name in self._settings.fields}
+        try:
+            return self._read_chat(messages, beside) if beside else Chat(messages)
+        except DroppedRow as error:
+            if self._plan.calls or beside.keys() & self._settings.fields.keys():
+                raise
+            self.warnings[f"{' and '.join(beside)} of some rows are left out, since {quoted(error.detail)}"] = None
+            return Chat(messages)
+
+    def _gives_answer(self, row: Row) -> bool:
+        return self._settings.answer != Items.answer or not is_empty(self._column(row, "answer"))
+
+    def _add_answers(self, item: TaskItem, read: ReadRow, gold: Message | None) -> None:
+        is_own = gold is not None and not self._gives_answer(read.row)
+        answer = gold if is_own else self._fill("answer", read)
+        if self._plan.calls:
+            if answer is None or answer == "":
+                raise KilnError("it has no right call. End messages with it, or give an answer, which is [] for none.")
+            item.calls = calls_in(answer)
+            item.answers = [to_json_text(item.calls)]
+            return
+        if gold and is_own:
+            if "tool_calls" in gold:
+                raise KilnError(f"its answer is a tool call. Set {self._key}.score: tool_call.")
+            answer = gold["content"]
+        else:
+            self._look_for_a_list(answer)
+        listed = answer if isinstance(answer, list) else [answer]
+        texts = [each.get("content") if isinstance(each, dict) and "role" in each else each for each in listed]
+        item.answers = [text for each in texts if (text := _text(each, "the answer")).strip()]
         if not item.answers:
-            raise KilnError("the answer is empty.")
-        if "choices" in filled:
-            item.choices = _choices(filled["choices"])
-            item.answers = [self._chosen(answer, item.choices) for answer in item.answers]
-        return item
+            has_column = find_column(read.row, self._settings.fields.get("answer", "answer")) or not item.messages
+            raise KilnError(
+                "the answer is empty." if has_column else "it has no answer, in a column or as a last turn."
+            )
+        if "choices" in self._templates:
+            item.choices = read_choices(self._fill("choices", read))
 
     def _look_for_a_list(self, answer: object) -> None:
         """A CSV cell such as ["UK", "England"] may be two answers, or one that is a list. Only the user knows."""
-        if self._warned or not (isinstance(answer, str) and _LIST_OF_TEXTS.fullmatch(answer)):
-            return
-        if plain := _PLAIN_COLUMN.fullmatch(self._plan.items.answer):
-            self._warned = True
-            warn(
-                f"{self._key}: an answer looks like a list, and is taken as one text. For several gold answers, set "
-                f'{self._key}.answer to "{{{{ {plain[1]} | from_json }}}}". For one, "{{{{ {plain[1]} | string }}}}".'
-            )
-
-    def _chosen(self, answer: str, choices: list[str]) -> str:
-        label = answer.strip().strip("()").upper()
-        readings = {
-            "text": answer if answer in choices else None,
-            "index": {str(i): choice for i, choice in enumerate(choices)}.get(label),
-            "letter": dict(zip(string.ascii_uppercase, choices, strict=False)).get(label),
-        }
-        allowed = self._plan.items.answer_is
-        found = {how: choice for how, choice in readings.items() if choice is not None and allowed in ("auto", how)}
-        if len(set(found.values())) > 1:
-            raise KilnError(f"the answer could be a choice's {' or its '.join(found)}. Set {self._key}.answer_is.")
-        if not found:
-            raise KilnError(
-                f"the answer is not the text, index (from 0) or letter of one of the {len(choices)} choices."
-            )
-        return next(iter(found.values()))
+        plain = _PLAIN_COLUMN.fullmatch(self._settings.answer)
+        if plain and isinstance(answer, str) and _LIST_OF_TEXTS.fullmatch(answer):
+            self.warnings[
+                "an answer looks like a list, and is taken as one text. For several gold answers, set "
+                f'{self._key}.answer to "{{{{ {plain[1]} | from_json }}}}". For one, "{{{{ {plain[1]} | string }}}}"'
+            ] = None
 
 
 def _text(value: object, name: str) -> str:
     if (text := as_text(value)) is None:
         raise KilnError(f"{name} is a list or an object, not text.")
     return text
-
-
-def _choices(value: object) -> list[str]:
-    try:
-        value = EXACT.decode(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, list) or len(value) < 2:
-        raise KilnError(
-            'choices must give a list of two or more, such as "{{ [a, b] }}" or "{{ options.split(\';\') }}".'
-        )
-    return [_text(choice, "a choice") for choice in value]

@@ -1,0 +1,139 @@
+"""Has an engine do a job on prompts: write on, or give the likelihood of continuations or of whole documents."""
+
+import hashlib
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tokenkiln.artifacts.predictions import Prediction
+from tokenkiln.artifacts.prompts import Prompt
+from tokenkiln.config.plans import Job
+from tokenkiln.engines.base import Engine, draws_for
+from tokenkiln.engines.endings import Endings
+from tokenkiln.inference.forest import lexical_order
+from tokenkiln.inference.requests import NOT_FINITE, Request
+from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.files import digest
+
+Numbered = Iterator[tuple[int, Prediction]]  # each with its prompt's index, in any order
+_ITEMS_AT_ONCE = 256  # the most that a killed run loses
+_TOKENS_AT_ONCE = 2**16  # the same for documents
+_WINDOW_WITHOUT_LIMIT = 2048  # as in lm-eval
+
+
+def sample_seed(seed: int, prompt: bytes, number: int) -> int:
+    """By content, so that a sample depends neither on the other items nor on where a killed run stopped."""
+    return int(digest([seed, hashlib.sha256(prompt).hexdigest(), number])[:15], 16)
+
+
+def positions_needed(engine: Engine, job: Job, prompt: Prompt, whole_answer: bool = False) -> int:
+    """With `whole_answer`, a generation needs room for all of `max_new_tokens`."""
+    if job.kind == "likelihood":
+        return engine.positions_for(len(prompt.input_ids) + max(map(len, prompt.continuations)))
+    return 0 if job.kind == "rolling" else len(prompt.input_ids) + (job.max_new_tokens if whole_answer else 0)
+
+
+def _longest_sequence(engine: Engine) -> int:
+    """Whose last token it can score."""
+    return 2 * engine.context - engine.positions_for(engine.context)
+
+
+def generations(
+    engine: Engine,
+    prompts: Sequence[Prompt],
+    job: Job,
+    seeds: Sequence[int],
+    endings: Endings,
+    vocab_size: int,
+    truncate: bool = False,
+) -> Numbered:
+    if truncate and job.max_new_tokens >= engine.context:
+        raise KilnError(f"{engine.key}: {job.max_new_tokens:,} new tokens leave no room for a prompt in its context.")
+    room = engine.context - job.max_new_tokens if truncate else sys.maxsize
+    ids = [prompt.input_ids[-room:] for prompt in prompts]
+    for index, tokens in engine.generate(ids, endings.stopping, vocab_size, draws_for(job.sampling, seeds)):
+        yield index, endings.read(tokens)
+
+
+def likelihoods(engine: Engine, prompts: Sequence[Prompt], tokenizer: Tokenizer) -> Numbered:
+    """A prompt that is too long loses its start, so check `positions_needed` first."""
+    order, longest = lexical_order([prompt.input_ids for prompt in prompts]), _longest_sequence(engine)
+    for start in range(0, len(order), _ITEMS_AT_ONCE):
+        batch = order[start : start + _ITEMS_AT_ONCE]
+        requests = [
+            _request(prompts[i].input_ids, ending, longest) for i in batch for ending in prompts[i].continuations
+        ]
+        scores = engine.score(requests, k=1)()
+        best, actual, row = scores.ids[:, 0], _finite(scores.actual), 0
+        for i in batch:
+            prediction = Prediction()
+            for ending in prompts[i].continuations:
+                rows = slice(row, row + len(ending))
+                row += len(ending)
+                prediction.logprobs.append(float(actual[rows].sum()))
+                prediction.greedy.append(bool((best[rows] == ending).all()))
+                prediction.texts.append(tokenizer.decode(best[rows][best[rows] < tokenizer.vocab_size]).strip())
+            yield i, prediction
+
+
+def _request(prompt: np.ndarray, ending: np.ndarray, longest: int) -> Request:
+    if not len(ending):
+        raise KilnError("an answer or a choice has no tokens, so its likelihood has no meaning.")
+    if len(ending) >= longest:
+        raise KilnError(f"an answer or a choice has {len(ending):,} tokens, which is more than the model's context.")
+    tokens = np.concatenate([prompt, ending])[-longest:]
+    return Request(tokens, np.arange(len(tokens) - len(ending), len(tokens)))
+
+
+def _finite(logprobs: np.ndarray) -> np.ndarray:
+    if not np.isfinite(logprobs).all():
+        raise KilnError(NOT_FINITE)
+    return logprobs.astype(np.float64)
+
+
+def window_for(engine: Engine, asked: int | None, key: str) -> int:
+    """How many tokens of a document one pass predicts."""
+    most = _longest_sequence(engine) - 1
+    if asked and asked > most:
+        raise KilnError(f"{key}: {engine.key} reads at most {most:,} tokens at once{engine.longer_context}.")
+    return asked or (_WINDOW_WITHOUT_LIMIT if engine.context == sys.maxsize else most)
+
+
+def rolling(engine: Engine, documents: Sequence[Prompt], window: int) -> Numbered:
+    """Every token of a document but the first is predicted once."""
+    totals, left = Counter[int](), Counter[int]()
+    pieces = []
+    for index, document in enumerate(documents):
+        for request in _windows(document.input_ids, window):
+            pieces.append((index, request))
+            left[index] += 1
+        if not left[index]:
+            yield index, Prediction(logprobs=[0.0], tokens=0)
+    for batch in _batches(pieces):
+        actual, row = _finite(engine.score([request for _, request in batch], k=1)().actual), 0
+        for index, request in batch:
+            totals[index] += actual[row : row + len(request.at)].sum()
+            row += len(request.at)
+            left[index] -= 1
+            if not left[index]:
+                yield index, Prediction(logprobs=[float(totals[index])], tokens=len(documents[index].input_ids) - 1)
+
+
+def _windows(tokens: np.ndarray, window: int) -> Iterator[Request]:
+    """As in lm-eval: they do not overlap, except that the last one reaches back to be as long as the others."""
+    for start in range(1, len(tokens), window):
+        end = min(start + window, len(tokens))
+        first = max(0, end - window - 1)
+        yield Request(tokens[first:end], np.arange(start, end) - first)
+
+
+def _batches(pieces: list[tuple[int, Request]]) -> Iterator[list[tuple[int, Request]]]:
+    start = size = 0
+    for end, (_, request) in enumerate(pieces, 1):
+        size += len(request.tokens)
+        if size >= _TOKENS_AT_ONCE or end == len(pieces):
+            yield pieces[start:end]
+            start, size = end, 0

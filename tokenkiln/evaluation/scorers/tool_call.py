@@ -1,0 +1,56 @@
+"""The model makes the gold calls and no others, in any order. Arguments are compared as values."""
+
+import json
+from statistics import fmean
+
+from tokenkiln.artifacts.predictions import Prediction
+from tokenkiln.artifacts.results import ScoredItem
+from tokenkiln.artifacts.tasks import Objects, TaskItem
+from tokenkiln.config.schema import Scoring
+from tokenkiln.evaluation.scorers.base import Scorer
+from tokenkiln.tokenization.chat.calls import find_calls
+
+_CALL_MARKS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<function=")
+
+
+def _plain(value: object, settings: Scoring) -> object:
+    """One form for each value, so that 2.0 is 2. Neither is "2", and 1 is not true."""
+    if isinstance(value, dict):
+        return {str(key): _plain(item, settings) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, settings) for item in value]
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else float(value)
+    return value.casefold() if isinstance(value, str) and settings.ignore_case else value
+
+
+def _spelt(calls: Objects, settings: Scoring) -> str:
+    plain = ({"name": call["name"], "arguments": _plain(call["arguments"], settings)} for call in calls)
+    return (
+        f"[{', '.join(sorted(json.dumps(call, sort_keys=True, ensure_ascii=False, default=repr) for call in plain))}]"
+    )
+
+
+def _score(item: TaskItem, prediction: Prediction, settings: Scoring) -> ScoredItem:
+    text = (prediction.text or "").strip()
+    answer = text.rpartition("</think>")[2]  # a call that it only thinks about is not made
+    unfinished = answer.lstrip().startswith("<think>")
+    calls = prediction.calls or ([] if unfinished else find_calls(answer, item.tools)[1])
+    # A call that cannot be read is not the same as no call.
+    unreadable = prediction.ended == "malformed" or unfinished or (not calls and any(m in answer for m in _CALL_MARKS))
+    said = None if unreadable else _spelt(calls, settings)
+    scored = ScoredItem.of(item, text, correct=said == _spelt(item.calls, settings))
+    scored.extracted = said
+    scored.correct_name = not unreadable and _names(calls) == _names(item.calls)
+    return scored
+
+
+def _names(calls: Objects) -> list[str]:
+    return sorted(call["name"] for call in calls)
+
+
+def _summarize(scored: list[ScoredItem]) -> dict[str, float | None]:
+    return {"name_accuracy": fmean(bool(item.correct_name) for item in scored)}
+
+
+SCORER = Scorer("generate", _score, _summarize, max_new_tokens=256)

@@ -1,0 +1,84 @@
+"""From a task's scored items to its metrics."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from tokenkiln.artifacts.predictions import Prediction
+from tokenkiln.artifacts.results import Accuracy, Headline, Outcome, ScoredItem
+from tokenkiln.artifacts.tasks import TaskItem
+from tokenkiln.config.schema import Scoring
+from tokenkiln.evaluation.samples import combine, summarize_samples
+from tokenkiln.evaluation.scorers import SCORERS
+from tokenkiln.evaluation.scorers.base import Unscorable
+from tokenkiln.evaluation.statistics import mean_of
+from tokenkiln.util.errors import KilnError
+from tokenkiln.util.text import quoted
+
+
+@dataclass(frozen=True)
+class Summary:
+    records: list[ScoredItem]
+    headline: Headline
+    metrics: dict[str, object]  # for metrics.json, beside the headline and the breakdowns
+    others: dict[str, float]  # the few of them that the report shows
+    numbers: dict[str, float] = field(default_factory=dict)  # means of those that a user's generator gave
+    warnings: list[str] = field(default_factory=list)
+
+    def breakdowns(self) -> dict[str, dict[str, Accuracy]]:
+        found: defaultdict[str, defaultdict[str, list[Outcome]]] = defaultdict(lambda: defaultdict(list))
+        for record in self.records if self.headline.pairs else ():
+            for name, value in (record.groups or {}).items():
+                found[name][value].append(record.outcome())
+        return {name: {value: mean_of(groups[value]) for value in sorted(groups)} for name, groups in found.items()}
+
+
+def summarize(
+    key: str, scoring: Scoring, items: Sequence[TaskItem], predictions: Sequence[Prediction], samples: int
+) -> Summary:
+    """`predictions` has each item's samples in turn."""
+    scorer = SCORERS[scoring.score]
+    each = [_score(key, scoring, items[i // samples], prediction) for i, prediction in enumerate(predictions)]
+    by_item = [each[start : start + samples] for start in range(0, len(each), samples)]
+    records, extras = each, scorer.summarize(each)
+    if samples > 1:
+        records = [combine(own, lambda a, b: scorer.agree(a, b, scoring)) for own in by_item]
+        extras = {**extras, **summarize_samples(records, samples)}
+    mean, is_share = mean_of([record.outcome() for record in records]), scorer.metric == "accuracy"
+    headline = Headline(metric=scorer.metric, value=mean.accuracy, stderr=mean.stderr, n=mean.n, is_share=is_share)
+
+    counts = Counter(text for own in by_item for text in {sample.warning for sample in own} if text)
+    warnings = [f"{text} ({count:,} of {len(items):,} items)" for text, count in counts.items()]
+    for name in (name for name, value in extras.items() if value is None):
+        advice = ". It is for each answer: for whole texts, use score: perplexity" if name == "perplexity" else ""
+        warnings.append(f"{name} is too large to give{advice}")
+    hidden = {f"pass@{k}" for k in range(samples)}
+    others = {
+        name: value
+        for name, value in extras.items()
+        if value is not None and name not in hidden and not name.endswith("_stderr")
+    }
+    return Summary(records, headline, dict(extras), others, _mean_numbers(each), warnings)
+
+
+def _score(key: str, scoring: Scoring, item: TaskItem, prediction: Prediction) -> ScoredItem:
+    if prediction.ended == "too_long":
+        scored = ScoredItem.of(item, "", correct=False)
+    else:
+        try:
+            scored = SCORERS[scoring.score].score(item, prediction, scoring)
+        except Unscorable as error:
+            raise KilnError(f"{key}: item {quoted(item.id)}: {error}. Mend it, or change score.") from None
+    if len(item.answers) > 1:
+        scored.answers = item.answers
+    scored.ended, scored.numbers, scored.groups = prediction.ended, prediction.numbers, item.groups
+    return scored
+
+
+def _mean_numbers(scored: list[ScoredItem]) -> dict[str, float]:
+    numbers: defaultdict[str, list[float]] = defaultdict(list)
+    for item in scored:
+        for name, number in (item.numbers or {}).items():
+            numbers[name].append(number)
+    return {name: fmean(numbers[name]) for name in sorted(numbers)}
