@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.architectures import ROUTES, VOCAB, WINDOW, build, plain_greedy
+from support.architectures import ROUTES, VOCAB, WINDOW, build, plain_greedy, plain_logits
 from support.scoring import DEVICES, assert_scores_match, sequences
 
 from tokenkiln.inference import blocks, kernels
@@ -268,3 +268,13 @@ def test_top_k_is_a_stable_sort(device, seed, width, k, levels):
     expected = logits.sort(descending=True, stable=True)
     values, ids = top_k(logits.to(device), k)
     assert (values.tolist(), ids.tolist()) == (expected.values[:, :k].tolist(), expected.indices[:, :k].tolist())
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_long_sequence_on_its_own_needs_no_masks(name, monkeypatch):
+    model, tokens = fastest(build(name)), np.arange(200) % VOCAB
+    monkeypatch.setattr(blocks, "_LONG_TOKENS", 100)
+    monkeypatch.setattr(blocks, "_runs", None)
+    scores = ScoringPass(model).submit([Request(tokens, np.arange(1, 200))], 1)()
+    expected = plain_logits(build(name), tokens).log_softmax(1)[range(199), tokens[1:]]
+    assert scores.actual == pytest.approx(expected.numpy(), abs=1e-4)

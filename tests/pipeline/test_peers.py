@@ -1,4 +1,4 @@
-"""Against the real lm-eval and axolotl, which `make peers` installs."""
+"""Against the real lm-eval, and axolotl's loss, which `make peers` installs."""
 
 import importlib.util
 import json
@@ -70,7 +70,6 @@ def test_axolotls_loss_is_least_for_the_teacher_itself(kiln, tiny, axolotl_loss)
     ],
 )
 def test_presets_build_lm_evals_prompts(kiln, shared, preset, theirs, file):
-    installed("lm_eval")
     from benchmarks.evaluation import lm_eval_requests
 
     text = (shared / "eval" / file).read_text(encoding="utf-8")

@@ -15,6 +15,7 @@ from tokenkiln.inference.layers import Reach
 
 _BLOCK_TOKENS = {"cuda": 512, "cpu": 96}  # a GPU pays more for each call, and a CPU for each masked score
 _KEPT_MASK_CELLS = 2**24
+_LONG_TOKENS = 2048  # past this, a sequence on its own is quicker without masks
 
 
 @dataclass
@@ -48,9 +49,13 @@ class BlockAttention(ForestAttention):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
         reach = call.layer.reach
+        is_plain = not (call.layer.softcap or call.sinks is not None)
+        is_one_run = len(self.forest.paths) == 1 and not self.forest.past and reach == Reach()
+        if query.is_cpu and is_plain and is_one_run and query.shape[1] > _LONG_TOKENS and value.shape == key.shape:
+            return _fused(query, key, value, None, call).transpose(0, 1)
         if (query.device, reach) not in self._blocks:
             self._blocks[query.device, reach] = list(self._cut(reach, query))
-        attend = _written_out if call.layer.softcap or call.sinks is not None else _fused
+        attend = _fused if is_plain else _written_out
         output = query.new_empty(query.shape[1], query.shape[0], value.shape[2])
         for block in self._blocks[query.device, reach]:
             mask = block.mask(reach, query.dtype)
@@ -92,9 +97,16 @@ def _runs(forest: Forest, most: int) -> Iterator[tuple[np.ndarray, int]]:
     yield ancestors, size
 
 
-def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, call: Call) -> Tensor:
+def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, call: Call) -> Tensor:
+    """Causal, without a mask."""
     return torch.nn.functional.scaled_dot_product_attention(
-        query[None], key[None], value[None], mask, scale=call.scale, enable_gqa=len(key) != len(query)
+        query[None],
+        key[None],
+        value[None],
+        mask,
+        is_causal=mask is None,
+        scale=call.scale,
+        enable_gqa=len(key) != len(query),
     )[0]
 
 

@@ -1,5 +1,6 @@
 """Faster forms of a model's layers. Each maker returns a new `forward` for a module, or None if it does not apply."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 _MANY_ROWS = 256
+_TWO_ROOTS = 2 * math.sqrt(2 / math.pi)
 
 
 class Kernel(NamedTuple):
@@ -24,6 +26,13 @@ def cpu_has_units_for(dtype: torch.dtype) -> bool:
     return dtype == torch.float32
 
 
+def _default_product_wins() -> bool:
+    """For many rows of a layer that fits the cache. It does with AVX2 alone, except on AMD's first Zen."""
+    has = torch.cpu.get_capabilities()
+    is_first_zen = has.get("sse4a") and not has.get("clwb")
+    return torch.backends.cpu.get_cpu_capability() == "AVX2" and not is_first_zen
+
+
 def packed_linear(module: nn.Module, keep_float32: bool = False) -> Kernel | None:
     """A CPU's linear layer, through oneDNN with weights that are reordered once."""
     linear: Any = module
@@ -34,8 +43,7 @@ def packed_linear(module: nn.Module, keep_float32: bool = False) -> Kernel | Non
     weight = (linear.weight.T if isinstance(module, Conv1D) else linear.weight).detach()
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(inner).contiguous(), _MANY_ROWS)
     bias = None if linear.bias is None else linear.bias.detach().to(inner)
-    # With AVX2 alone, torch's default product is the faster one for many rows of a layer that fits the cache.
-    default_wins = inner == given and torch.backends.cpu.get_cpu_capability() == "AVX2" and not keep_float32
+    default_wins = inner == given and not keep_float32 and _default_product_wins()
 
     def forward(x: Tensor) -> Tensor:
         if default_wins and x.numel() >= _MANY_ROWS * x.shape[-1]:
@@ -67,7 +75,14 @@ def float32_head(module: nn.Module) -> Kernel | None:
 def fused_gelu(module: nn.Module) -> Kernel | None:
     if type(module).__name__ not in ("NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation"):
         return None
-    return Kernel("fused GELU", lambda x: nn.functional.gelu(x, approximate="tanh"), 4096)
+    return Kernel("fused GELU", _tanh_gelu, 4096)
+
+
+def _tanh_gelu(x: Tensor) -> Tensor:
+    if not (x.is_cpu and x.dtype == torch.float32):
+        return nn.functional.gelu(x, approximate="tanh")
+    # (1 + tanh z) / 2 is sigmoid 2z, which a CPU computes in half the time.
+    return (x * x).mul_(0.044715 * _TWO_ROOTS).add_(_TWO_ROOTS).mul_(x).sigmoid_().mul_(x)
 
 
 def fused_norm(module: nn.Module) -> Kernel | None:
