@@ -217,7 +217,7 @@ def test_rows_stop_on_their_own_and_say_why(kiln, tmp_path, capsys):
         ("z" * 12, "max_new_tokens", False),
     ]
     warnings = capsys.readouterr().err
-    assert "1 gold answers are longer than max_new_tokens" in warnings
+    assert "1 gold answer is longer than max_new_tokens" in warnings
     assert "1 outputs hit max_new_tokens" in warnings
 
 

@@ -265,8 +265,13 @@ def test_faults_in_task_files_are_named(kiln, tiny):
     )
     with pytest.raises(KilnError, match="typo failed with UndefinedError: 'qestion'"):
         run(kiln, tiny, "typo")
-    with pytest.raises(KilnError, match='Did you mean "exact_match,a"'):
+    with pytest.raises(KilnError, match='Did you mean "exact_match"'):
         run(kiln, tiny, "write", metric="exactmatch")
+    assert not (kiln.data / "tasks/k").exists()
+    with pytest.raises(KilnError, match='Did you mean "exact_match,a"'):
+        run(kiln, tiny, "write", metric="exact_match,aa")
+    with pytest.raises(KilnError, match=r"lower tasks\.k\.fewshot"):
+        run(kiln, tiny, "write", fewshot=500)
     kiln.write("evals/gsm8k.yaml", "task: gsm8k\ndoc_to_text: {{ unquoted")
     with pytest.raises(KilnError, match=r"gsm8k\.yaml cannot be read"):
         run(kiln, tiny, "gsm8k")
@@ -333,3 +338,10 @@ def test_training_rows_that_quote_a_task_are_removed(kiln):
     source = kiln.source([{"prompt": question, "answer": "tin"}, {"prompt": "Hi", "answer": "Hello"}])
     kiln.run(CHARS | {"sources": {"s": source}, "tasks": {"k": {"lm_eval": "choose", "lm_eval_path": "evals"}}})
     assert kiln.json("packed/manifest.json")["sources"][0]["dropped"] == {"contaminated": 1}
+
+
+def test_its_own_tasks_are_listed_once(capsys):
+    first = Catalogue("k", version("lm_eval"), None).leaves("hellaswag")
+    capsys.readouterr()
+    assert Catalogue("k", version("lm_eval"), None).leaves("hellaswag") == first
+    assert capsys.readouterr().out == ""

@@ -183,6 +183,9 @@ def test_choices_counted_from_1_are_never_silently_read_from_0(kiln, capsys):
     for answers, task in (([0, 4], {}), ([1, 4], {"answer_is": "index"})):
         with pytest.raises(KilnError, match=r"line 2: .*index_from_1"):
             chosen(kiln, answers, **task)
+    rows = [{"prompt": "?", "choices": list(texts), "answer": number} for texts, number in (("xyz", 1), ("354", 3))]
+    with pytest.raises(KilnError, match=r"line 2: .*text or its index_from_1"):
+        run(kiln, rows, only="task", score="choice")
 
 
 def test_mmlu_files_without_a_header(kiln, tmp_path):

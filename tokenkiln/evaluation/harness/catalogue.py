@@ -19,13 +19,14 @@ NOT_INSTALLED = 'lm-eval is not installed. Run `pip install "tokenkiln[lm-eval]"
 _KEPT = (
     *("task", "group", "class", "custom_dataset", "dataset_path", "dataset_kwargs", "output_type"),
     *("generation_kwargs", "gen_prefix", "unsafe_code", "metric_list", "doc_to_image", "doc_to_audio"),
+    "process_results",
 )
 _MOST_NESTED = 20
 
 
 class _Entry(msgspec.Struct):
     folder: str | None  # below lm-eval's own tasks/. None for a user's file, and for a tag
-    settings: msgspec.Raw  # of a task or a group, as JSON
+    settings: str  # of a task or a group, as JSON
     tagged: list[str]
 
 
@@ -60,7 +61,7 @@ def _index(folder: Path, is_own: bool) -> dict[str, _Entry]:
         # lm-eval spells a !function with its folder, which differs between machines.
         text = json.dumps(settings, default=str).replace(json.dumps(str(folder.resolve()))[1:-1], "")
         top = found.yaml_path.relative_to(folder).parts[0] if is_own and found.yaml_path else None
-        entries[str(name)] = _Entry(top, msgspec.Raw(text.encode()), [] if found.cfg else sorted(found.tags))
+        entries[str(name)] = _Entry(top, text, [] if found.cfg else sorted(found.tags))
     return entries
 
 
@@ -88,7 +89,7 @@ class Catalogue:
 
     @property
     def users_settings(self) -> str:
-        return digest({name: bytes(entry.settings).decode() for name, entry in self._users.items()})
+        return digest({name: entry.settings for name, entry in self._users.items()})
 
     @cached_property
     def _own(self) -> dict[str, _Entry]:
@@ -122,7 +123,7 @@ class Catalogue:
             return
         if entry.folder:
             self.folders.add(entry.folder)
-        settings = json.loads(bytes(entry.settings))
+        settings = json.loads(entry.settings)
         if entry.tagged:
             self.tags[name] = entry.tagged
             for member in entry.tagged:

@@ -63,6 +63,8 @@ def loaded_tasks(plan: HarnessPlan, site: Site) -> Iterator[Loaded]:
             if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
                 raise
             advice = " Install what it names." if isinstance(error, ImportError) else ""
+            if "Sample larger than population" in str(error):
+                advice = f" It has too few examples to draw from: lower {plan.key}.fewshot."
             cause = f"{type(error).__name__}: {one_line(str(error))[:_MOST_SAID]}".rstrip(".")
             raise KilnError(f"{plan.key}: lm-eval's task {plan.name} failed with {cause}.{advice}") from error
 

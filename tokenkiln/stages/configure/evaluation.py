@@ -17,7 +17,7 @@ PlanRows = Callable[[str, schema.Rows, list[list[str]], dict[str, str]], plans.R
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Contestant:
     """A model or a student."""
 
     name: str
@@ -73,7 +73,7 @@ class TaskPlanner:
         limit = task.max_new_tokens or SCORERS[self._score].max_new_tokens
         return plans.Job("generate", limit, task.stop, task.for_count(task.samples), task.samples)
 
-    def _require_served(self, candidate: Candidate) -> None:
+    def _require_served(self, candidate: Contestant) -> None:
         key, harness, is_server = f"models.{candidate.name}", self._harness, candidate.settings.engine == "openai"
         needs_likelihoods = harness.needs_likelihoods if harness else self._request != "generate"
         if needs_likelihoods and is_server:
@@ -90,7 +90,7 @@ class TaskPlanner:
             )
 
     def model_plans(
-        self, candidate: Candidate, training: schema.Template, lender: plans.TokenizerPlan
+        self, candidate: Contestant, training: schema.Template, lender: plans.TokenizerPlan
     ) -> Iterator[plans.Plan]:
         """`training` and `lender` are the workspace's template and tokenizer, for mode train."""
         self._require_served(candidate)

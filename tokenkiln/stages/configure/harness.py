@@ -13,7 +13,7 @@ from tokenkiln.config.plans import HarnessPlan, Pinned
 from tokenkiln.evaluation.harness.catalogue import NOT_INSTALLED, Catalogue, Leaf, runs_code
 from tokenkiln.evaluation.harness.jobs import generation_job
 from tokenkiln.stages.configure.pins import Pins
-from tokenkiln.util.errors import KilnError
+from tokenkiln.util.errors import KilnError, nearest
 
 _LOADERS = ("json", "csv", "parquet", "arrow", "text", "pandas", "xml")  # what `datasets` takes in place of a name
 
@@ -42,6 +42,7 @@ def plan_harness(key: str, task: schema.Task, root: Path, pins: Pins) -> Planned
     leaves = catalogue.leaves(str(task.lm_eval))
     for leaf in leaves:
         _check(key, leaf, task.allow_code, generation)
+        _check_metric(key, leaf, task.metric)
     origins = dict.fromkeys(origin for leaf in leaves for origin in _data_of(leaf, root))
     plan = HarnessPlan(
         key=key,
@@ -90,6 +91,16 @@ def _check(key: str, leaf: Leaf, allow_code: bool, generation: schema.Options) -
         raise KilnError(f"{key}: {leaf.name} has pictures or sound, and tokenkiln's engines take only text.")
     if settings.get("output_type", "generate_until") == "generate_until":
         generation_job(f"{key}: {leaf.name}", (settings.get("generation_kwargs") or {}) | generation)
+
+
+def _check_metric(key: str, leaf: Leaf, wanted: str | None) -> None:
+    """Where the task's file lists its metrics by name, a mistyped one need not wait for the predictions."""
+    listed = [entry.get("metric") for entry in leaf.settings.get("metric_list") or () if isinstance(entry, dict)]
+    if not (wanted and listed) or "process_results" in leaf.settings or "class" in leaf.settings:
+        return
+    names = [str(name).rpartition(".")[2] for name in listed]  # a function is known by its own name
+    if (metric := wanted.partition(",")[0]) not in names:
+        raise KilnError(f'{key}.metric: {leaf.name} has no "{metric}". {nearest(metric, names)}')
 
 
 def _data_of(leaf: Leaf, root: Path) -> Iterator[schema.Origin]:

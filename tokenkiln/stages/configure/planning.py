@@ -13,7 +13,7 @@ from tokenkiln.rows.choosing import Chooser
 from tokenkiln.rows.formats import FORMATS
 from tokenkiln.rows.listing import list_files
 from tokenkiln.stages.code import CodeHashes
-from tokenkiln.stages.configure.evaluation import Candidate, TaskPlanner
+from tokenkiln.stages.configure.evaluation import Contestant, TaskPlanner
 from tokenkiln.stages.configure.outputs import Outputs
 from tokenkiln.stages.configure.pins import Pins, model_files
 from tokenkiln.stages.configure.release import lists_output
@@ -158,7 +158,7 @@ class Planner:
             else:
                 tokenizer = (weights and self._own_tokenizer(weights)) or self.tokenizer
             code = self._code_of(model.generator) if model.generator else None
-            yield from self._evaluation(Candidate(name, model, weights, tokenizer, generator_code=code))
+            yield from self._evaluation(Contestant(name, model, weights, tokenizer, generator_code=code))
 
     def _students(self) -> Iterator[plans.Plan]:
         for name, student in self.params.students.items():
@@ -172,10 +172,10 @@ class Planner:
             yield plans.TrainPlan(name, model, self._own_tokenizer(model), training, self.template, base_name, curves)
             trained = plans.ModelPlan(plans.Pinned(f"students.{name}"), model.loading, base=base)
             yield from self._evaluation(
-                Candidate(name, schema.Model(mode=student.mode), trained, None, is_student=True)
+                Contestant(name, schema.Model(mode=student.mode), trained, None, is_student=True)
             )
 
-    def _evaluation(self, candidate: Candidate) -> Iterator[plans.Plan]:
+    def _evaluation(self, candidate: Contestant) -> Iterator[plans.Plan]:
         for task in self._tasks:
             yield from task.model_plans(candidate, self.template, self.tokenizer)
 

@@ -12,7 +12,7 @@ from tokenkiln.engines.endings import Endings, model_ends, own_ends
 from tokenkiln.evaluation import predicting
 from tokenkiln.stages.predict.custom import generate_with
 from tokenkiln.stages.predict.journal import Journal
-from tokenkiln.stages.predict.wanted import Wanted, by_job
+from tokenkiln.stages.predict.wanted import Query, by_job
 from tokenkiln.tokenization.resolve import resolve_tokenizer
 from tokenkiln.util.errors import KilnError
 
@@ -30,7 +30,7 @@ class FromIds:
         if self._student and self._for_lm_eval:  # as lm-eval would, given that folder
             self._ends = model_ends(self._student)
 
-    def predict(self, waiting: list[Wanted], journal: Journal) -> Iterator[tuple[int, Prediction]]:
+    def predict(self, waiting: list[Query], journal: Journal) -> Iterator[tuple[int, Prediction]]:
         for_engine = []
         for job, group in by_job(waiting):
             if self._plan.generator and job.kind == "generate":
@@ -44,11 +44,11 @@ class FromIds:
         terminators = self._prompts.manifest.terminators
         return Endings(self._tokenizer, job.max_new_tokens, job.stop, terminators, self._ends, self._for_lm_eval)
 
-    def _seeds(self, group: list[Wanted]) -> list[int]:
+    def _seeds(self, group: list[Query]) -> list[int]:
         ids = (self._prompts[each.prompt].input_ids.tobytes() for each in group)
         return [predicting.sample_seed(self._plan.seed, own, each.sample) for own, each in zip(ids, group, strict=True)]
 
-    def _with_generator(self, job: Job, group: list[Wanted]) -> predicting.Numbered:
+    def _with_generator(self, job: Job, group: list[Query]) -> predicting.Numbered:
         plan, site = self._plan, self._site
         return generate_with(
             f"models.{plan.model}",
@@ -62,7 +62,7 @@ class FromIds:
             model_path=site.locate_model(plan.weights.origin) if plan.weights else None,
         )
 
-    def _with_engine(self, waiting: list[Wanted], journal: Journal) -> Iterator[tuple[int, Prediction]]:
+    def _with_engine(self, waiting: list[Query], journal: Journal) -> Iterator[tuple[int, Prediction]]:
         from tokenkiln.engines.opening import open_engine
 
         plan, truncate = self._plan, self._plan.too_long == "truncate"
@@ -91,10 +91,10 @@ class FromIds:
                     prediction.truncated = group[number].index in overlong
                     yield group[number].index, prediction
 
-    def _overlong(self, engine: Engine, waiting: list[Wanted]) -> set[int]:
+    def _overlong(self, engine: Engine, waiting: list[Query]) -> set[int]:
         plan = self._plan
 
-        def needed(each: Wanted) -> int:
+        def needed(each: Query) -> int:
             return predicting.positions_needed(
                 engine, each.job, self._prompts[each.prompt], plan.too_long == "truncate"
             )

@@ -10,12 +10,12 @@ from tokenkiln.config.plans import PredictPlan
 from tokenkiln.evaluation.predicting import sample_seed
 from tokenkiln.rows.formats.samples import Chat
 from tokenkiln.stages.predict.journal import Journal
-from tokenkiln.stages.predict.wanted import Wanted, by_job
+from tokenkiln.stages.predict.wanted import Query, by_job
 from tokenkiln.util.errors import KilnError
 
 
 def from_messages(
-    plan: PredictPlan, site: Site, prompts: Prompts, waiting: list[Wanted], journal: Journal
+    plan: PredictPlan, site: Site, prompts: Prompts, waiting: list[Query], journal: Journal
 ) -> Iterator[tuple[int, Prediction]]:
     from tokenkiln.engines.chat import ChatServers
 

@@ -15,7 +15,7 @@ from tokenkiln.stages.code import stage_code
 from tokenkiln.stages.predict.from_ids import FromIds
 from tokenkiln.stages.predict.from_messages import from_messages
 from tokenkiln.stages.predict.journal import Journal
-from tokenkiln.stages.predict.wanted import Wanted, all_wanted
+from tokenkiln.stages.predict.wanted import Query, all_wanted
 from tokenkiln.util.files import digest, user_cache
 from tokenkiln.util.terminal import progress, say, warn
 
@@ -71,7 +71,7 @@ def _predict(
     plan: PredictPlan,
     site: Site,
     prompts: Prompts,
-    waiting: list[Wanted],
+    waiting: list[Query],
     student: TrainedStudent | None,
     journal: Journal,
 ) -> Iterator[tuple[int, Prediction]]:

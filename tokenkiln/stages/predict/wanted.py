@@ -8,22 +8,22 @@ from tokenkiln.config.plans import Job, PredictPlan
 
 
 @dataclass(frozen=True, slots=True)
-class Wanted:
+class Query:
     index: int  # its line in predictions.jsonl
     prompt: int
     sample: int
     job: Job
 
 
-def all_wanted(plan: PredictPlan, prompts: Prompts) -> list[Wanted]:
+def all_wanted(plan: PredictPlan, prompts: Prompts) -> list[Query]:
     runs = [(len(prompts), plan.job)] if plan.job else prompts.manifest.jobs
     jobs = [job for count, job in runs for _ in range(count)]
     each = [(prompt, sample, job) for prompt, job in enumerate(jobs) for sample in range(job.samples)]
-    return [Wanted(index, *parts) for index, parts in enumerate(each)]
+    return [Query(index, *parts) for index, parts in enumerate(each)]
 
 
-def by_job(wanted: Sequence[Wanted]) -> list[tuple[Job, list[Wanted]]]:
-    groups: dict[str, list[Wanted]] = {}
+def by_job(wanted: Sequence[Query]) -> list[tuple[Job, list[Query]]]:
+    groups: dict[str, list[Query]] = {}
     for each in wanted:
         groups.setdefault(repr(each.job), []).append(each)
     return [(group[0].job, group) for group in groups.values()]

@@ -152,4 +152,5 @@ def _warn_of_long_answers(items: list[TaskItem], tokenizer: Tokenizer, plan: Pre
     shortest = [min(item.answers, key=len).encode(errors="replace") for item in items]
     suspects = [answer.decode() for answer in shortest if len(answer) >= limit]
     if suspects and (count := int((np.diff(tokenizer.encode_flat(suspects)[1]) > limit).sum())):
-        warn(f"tasks.{plan.task}: {count:,} gold answers are longer than max_new_tokens ({limit}) for {plan.model}.")
+        many = "1 gold answer is" if count == 1 else f"{count:,} gold answers are"
+        warn(f"tasks.{plan.task}: {many} longer than max_new_tokens ({limit}) for {plan.model}.")

@@ -53,6 +53,8 @@ class AnswerReader:
             return "index"
         if any(number == count for number, count in numbers):
             return "index_from_1"
+        if any(_number(answer) == len(item.choices) for item in items for answer in item.answers):
+            return "index_from_1"  # that answer is also a choice's text, and `chosen` refuses it if the two differ
         self.warning = (
             "no answer is 0 and none is the number of choices, so they may count from 1. They are read from 0. "
             f"Set {self._key}.answer_is to index or index_from_1"
