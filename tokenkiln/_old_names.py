@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -26,13 +25,16 @@ MOVED = {
 _OLD_PACKAGES = {name.removesuffix(".run") for name in MOVED if name.endswith(".run")}
 
 
-class OldNames(MetaPathFinder, Loader):
+class OldNames:  # a finder and a loader, without their base classes, which every stage would pay to import
     """Answers an import of an old module with the new one, and of an old package with an empty one."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name in MOVED or name in _OLD_PACKAGES:
-            return ModuleSpec(name, self, is_package=name in _OLD_PACKAGES)
+            return ModuleSpec(name, self, is_package=name in _OLD_PACKAGES)  # type: ignore[arg-type]
         return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Python makes an empty one."""
 
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__ in MOVED:

@@ -144,7 +144,7 @@ def test_a_template_that_drops_the_tools_is_named_beside_the_comparison(kiln, ca
     models["bare"] = models["base"] | {"mode": "raw"}
     kiln.params(params(kiln, [{"messages": [*chat("Rain?"), CALLING], "tools": TOOLS}], models, score="tool_call"))
     kiln.repro()
-    lost = "the template leaves out the tools (1 of 1 prompts)"
+    lost = "the template leaves out the tools (1 of 1 prompt)"
     assert f"warning: pretokenize base-k: {lost}" in kiln.output
     assert f"warning: tuned against base on k: base: {lost}" in kiln.output
     assert "bare: mode raw has no template, and leaves out the tools" in kiln.output

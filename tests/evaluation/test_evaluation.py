@@ -218,7 +218,7 @@ def test_rows_stop_on_their_own_and_say_why(kiln, tmp_path, capsys):
     ]
     warnings = capsys.readouterr().err
     assert "1 gold answer is longer than max_new_tokens" in warnings
-    assert "1 outputs hit max_new_tokens" in warnings
+    assert "1 output hit max_new_tokens, which is 12" in warnings
 
 
 def test_special_tokens_are_not_skipped_into_a_match(kiln):

@@ -79,8 +79,12 @@ class Examples(Artifact[ExamplesManifest]):
         return map(self.__getitem__, range(len(self)))
 
     @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self.manifest.dtype).newbyteorder("<")
+
+    @property
     def tokens(self) -> np.ndarray:
-        return self.array("tokens.bin", np.dtype(self.manifest.dtype).newbyteorder("<"))
+        return self.array("tokens.bin", self.dtype)
 
     @property
     def mask(self) -> np.ndarray:

@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 SomeManifest = TypeVar("SomeManifest", bound=Manifest)
+T = TypeVar("T")
+_HASHING_THREADS = 4
 Line = TypeVar("Line", bound=msgspec.Struct)
 
 
@@ -39,9 +42,19 @@ def json_lines(records: Iterable[msgspec.Struct]) -> bytes:
     return text.encode(errors="backslashreplace")  # a lone surrogate has no UTF-8 form, but its escape is valid JSON
 
 
+def _side_by_side(hashing: Callable[[str], T], names: list[str]) -> list[T]:
+    """Hashing a file leaves Python free, so threads do take several cores."""
+    if len(names) < 2:
+        return list(map(hashing, names))
+    with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+        return list(pool.map(hashing, names))
+
+
 def _checksums(folder: Path, known: dict[str, FileSum]) -> dict[str, FileSum]:
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    return {name: known.get(name) or FileSum.of(folder / name) for name in names}
+    return dict(
+        zip(names, _side_by_side(lambda name: known.get(name) or FileSum.of(folder / name), names), strict=True)
+    )
 
 
 def _private_folder(files: dict[str, FileSum]) -> Path:
@@ -177,15 +190,20 @@ class Artifact(Generic[SomeManifest]):
 
     def check(self, prefix: str = "") -> None:
         """Check the files now, for readers that open them by other means."""
-        for name in self.manifest.files:
-            if name.startswith(prefix):
-                self.file(name)
+        _side_by_side(self.file, [name for name in self.manifest.files if name.startswith(prefix)])
 
     def array(self, name: str, dtype: "DTypeLike") -> "np.ndarray":
         """A read-only memory map."""
         if name not in self._maps:
             self._maps[name] = mapped(self.file(name)).view(dtype)
         return self._maps[name]
+
+    def copy_of(self, name: str, dtype: "DTypeLike", start: int = 0, end: int | None = None) -> "np.ndarray":
+        """A copy of these elements. Unlike the pages of a map, it stops counting as memory once it is dropped."""
+        import numpy as np
+
+        count = -1 if end is None else end - start
+        return np.fromfile(self.file(name), dtype, count, offset=start * np.dtype(dtype).itemsize)
 
     def lines(self, name: str, kind: type[Line]) -> Iterator[Line]:
         with self.file(name).open("rb") as lines:

@@ -14,7 +14,7 @@ from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.evaluation.scorers.base import Unscorable
 from tokenkiln.evaluation.statistics import mean_of
 from tokenkiln.util.errors import KilnError
-from tokenkiln.util.text import quoted
+from tokenkiln.util.text import counted, quoted
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def summarize(
     headline = Headline(metric=scorer.metric, value=mean.accuracy, stderr=mean.stderr, n=mean.n, is_share=is_share)
 
     counts = Counter(text for own in by_item for text in {sample.warning for sample in own} if text)
-    warnings = [f"{text} ({count:,} of {len(items):,} items)" for text, count in counts.items()]
+    warnings = [f"{text} ({count:,} of {counted(len(items), 'item')})" for text, count in counts.items()]
     for name in (name for name, value in extras.items() if value is None):
         advice = ". It is for each answer: for whole texts, use score: perplexity" if name == "perplexity" else ""
         warnings.append(f"{name} is too large to give{advice}")

@@ -23,13 +23,19 @@ def running(address: str, plan: object, site: Site) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if not private or isinstance(error, KilnError) or (isinstance(error, OSError) and error.errno):
+            if not private:
                 raise
-            # Its text may quote a prompt, as when a user's generator fails to look one up.
+            # Its text may quote a prompt, as when a user's generator fails to look one up. So may that of its cause.
             frames = "".join(traceback.format_tb(error.__traceback__)[-3:])
-            raise KilnError(
+            withheld = (
                 f"{address}: {type(error).__name__}, whose text is withheld because the task is private.\n{frames}"
-            ) from None
+            )
+            is_safe = isinstance(error, KilnError) or (isinstance(error, OSError) and error.errno)
+            shown = error if is_safe else KilnError(withheld)
+            try:
+                raise shown from None
+            finally:
+                shown.__context__ = None
 
 
 @dataclass(frozen=True)

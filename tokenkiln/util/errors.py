@@ -49,10 +49,24 @@ def choose(key: str, value: object, valid: Iterable[str]) -> str:
 
 
 @contextmanager
+def _with_causes() -> Iterator[None]:
+    """Our errors hide the exception that led to them."""
+    try:
+        yield
+    except KilnError as error:
+        error.__suppress_context__ = error.__cause__ is not None
+        raise
+
+
+@contextmanager
 def reported() -> Iterator[None]:
-    """End the process with a message and no traceback, for faults that are not bugs."""
+    """End the process with a message and no traceback, for faults that are not bugs, unless TOKENKILN_DEBUG is set."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a narrow locale must not fail a finished stage
+    if os.environ.get("TOKENKILN_DEBUG", "0").lower() not in ("", "0", "false"):
+        with _with_causes():
+            yield
+        return
     try:
         yield
     except KilnError as error:
@@ -69,3 +83,30 @@ def reported() -> Iterator[None]:
         sys.exit(printable(f"error: {error}"))
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+class Mistakes:
+    """Gathers faults that do not depend on each other, so that a user sees all of them at once."""
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+        self.entries: set[str] = set()  # such as sources.mine, which later checks then leave alone
+
+    def add(self, entry: str, message: str) -> None:
+        self.entries.add(entry)
+        if message not in self.messages:
+            self.messages.append(message)
+
+    @contextmanager
+    def noting(self, entry: str) -> Iterator[None]:
+        try:
+            yield
+        except KilnError as error:
+            self.add(entry, str(error))
+
+    def raise_any(self) -> None:
+        if len(self.messages) == 1:
+            raise KilnError(self.messages[0])
+        if self.messages:
+            listed = "".join(f"\n- {message}" for message in self.messages)
+            raise KilnError(f"the settings have {len(self.messages)} mistakes:{listed}")

@@ -1,5 +1,10 @@
-"""What stages print: progress, warnings and a closing line."""
+"""What stages print: progress, warnings and a closing line.
 
+Under `tokenkiln repro` they print events instead, one line of JSON each, and that command draws the run.
+"""
+
+import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -7,15 +12,32 @@ from contextlib import contextmanager
 
 from tokenkiln.util.text import printable
 
-_LOG_EVERY_S = 10
+WATCHED = "TOKENKILN_WATCHED"  # set by `tokenkiln repro`
+EVENT = "\x1etokenkiln "  # starts such a line. `printable` keeps any text of a user's from doing so
+_LOG_EVERY_S, _EVENT_EVERY_S = 10, 0.1
+
+
+def is_watched() -> bool:
+    return WATCHED in os.environ
+
+
+def _event(*parts: object) -> None:
+    sys.stderr.write(f"{EVENT}{json.dumps(parts)}\n")
+    sys.stderr.flush()
 
 
 def say(text: str) -> None:
-    print(printable(text), flush=True)
+    if is_watched():
+        _event("say", printable(text))
+    else:
+        print(printable(text), flush=True)
 
 
 def warn(text: str) -> None:
-    print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
+    if is_watched():
+        _event("warn", printable(text))
+    else:
+        print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
 
 
 def tally(counts: Mapping[str, int]) -> str:
@@ -28,10 +50,17 @@ def size(n_bytes: int) -> str:
     return decimal(n_bytes)
 
 
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
 @contextmanager
 def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances a bar on a terminal, or prints a line now and then in a log."""
-    if sys.stderr.isatty():
+    watched = is_watched()
+    if sys.stderr.isatty() and not watched:
         from rich.console import Console
         from rich.progress import MofNCompleteColumn, Progress
 
@@ -46,8 +75,14 @@ def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[int
     def advance(n: int) -> None:
         nonlocal done, last
         done += n
-        if time.monotonic() - last >= _LOG_EVERY_S:
-            last = time.monotonic()
+        if time.monotonic() - last < (_EVENT_EVERY_S if watched else _LOG_EVERY_S):
+            return
+        last = time.monotonic()
+        if watched:
+            _event("progress", done, total, unit)
+        else:
             print(f"{label}: {done:,}{f' of {total:,}' if total else ''} {unit}", file=sys.stderr, flush=True)
 
+    if watched:
+        _event("progress", 0, total, unit)
     yield advance

@@ -19,6 +19,11 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
+def counted(number: int, noun: str) -> str:
+    """Such as "1 shard" and "1,200 shards"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 @contextmanager
 def withholding(private: bool) -> Iterator[None]:
     """A stage of a private task runs inside this, since terminals end up in shared logs."""

@@ -16,6 +16,7 @@ from tokenkiln.stages.generate.store import AnswerJournal, Finder
 from tokenkiln.stages.generate.writing import Wanted, Writer
 from tokenkiln.util.errors import DroppedRow
 from tokenkiln.util.terminal import progress, say, tally, warn
+from tokenkiln.util.text import counted
 
 
 def answer_source(source: str, plan: WriterPlan, site: Site) -> None:
@@ -39,8 +40,8 @@ def answer_source(source: str, plan: WriterPlan, site: Site) -> None:
                 made.engine, made.route, made.probe = origin.engine, origin.route, origin.probe
     journal.remove()
     say(
-        f"{label}: {made.samples:,} samples of {made.prompts:,} prompts ({new:,} generated), {made.tokens:,} tokens "
-        f"→ {site.shown('generated', source)}"
+        f"{label}: {counted(made.samples, 'sample')} of {counted(made.prompts, 'prompt')} ({new:,} generated), "
+        f"{counted(made.tokens, 'token')} → {site.shown('generated', source)}"
     )
     if made.notes:
         warn(f"{label}: the model did not see all of some prompts ({tally(made.notes)}).")

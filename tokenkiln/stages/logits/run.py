@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import shutil
+import time
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from tokenkiln.artifacts.probe import Probe
 from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.teacher import LeftOutManifest, Shard, ShardEntry, TeacherManifest
 from tokenkiln.config.plans import LogitsPlan, TeacherPlan
+from tokenkiln.stages.logits.rates import note_pass
 from tokenkiln.stages.logits.reuse import Reuse
 from tokenkiln.stages.logits.side import SideFolder
 from tokenkiln.stages.logits.work import Work
@@ -23,6 +25,7 @@ from tokenkiln.tokenization.resolve import require_same_tokenizer
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import progress, say, size
+from tokenkiln.util.text import counted
 
 
 def store_logits(plan: LogitsPlan, site: Site) -> None:
@@ -50,7 +53,7 @@ def store_logits(plan: LogitsPlan, site: Site) -> None:
     shutil.rmtree(side.path)
     n_bytes = sum(path.stat().st_size for path in site.output(*parts).iterdir())
     say(
-        f"{label}: {made.targets:,} targets in {len(works)} shards ({len(computed)} computed), "
+        f"{label}: {counted(made.targets, 'target')} in {counted(len(works), 'shard')} ({len(computed)} computed), "
         f"mass covered {made.mass:.2%}, teacher's loss {made.loss:.3f}, "
         f"{n_bytes / max(made.targets, 1):.1f} bytes a target, {size(n_bytes)} → {site.shown(*parts)}"
     )
@@ -114,6 +117,7 @@ def _compute(
         if not on_ray:
             engine.start(min(plan.storing.top_k, tokenizer.vocab_size), probes).report(label)
             engine.require_known_ids(largest)
+        start = time.monotonic()
         with progress(label, sum(len(work.tokens) for work in works), "tokens") as advance:
             if on_ray:
                 job = partial(shard_job, plan.storing, tokenizer.vocab_size)
@@ -121,6 +125,7 @@ def _compute(
                     sink(work, content)
             else:
                 ShardMaker(engine, plan.storing, tokenizer.vocab_size).run(works, sink)
+        note_pass(plan.model, runtime, sum(len(work.tokens) for work in works), time.monotonic() - start)
 
 
 def _summarise(folder: Path, works: list[Work], plan: TeacherPlan, examples: Examples, vocab: int) -> TeacherManifest:

@@ -18,6 +18,7 @@ from tokenkiln.stages.predict.journal import Journal
 from tokenkiln.stages.predict.wanted import Query, all_wanted
 from tokenkiln.util.files import digest, user_cache
 from tokenkiln.util.terminal import progress, say, warn
+from tokenkiln.util.text import counted
 
 
 def predict(plan: PredictPlan, site: Site) -> None:
@@ -30,9 +31,9 @@ def predict(plan: PredictPlan, site: Site) -> None:
     else:
         journal = Journal(site.work / "resume" / f"predict-{plan.model}-{plan.task}-{key[:16]}")
     wanted, resumed = all_wanted(plan, prompts), len(journal.done)
-    unit = "items" if len(wanted) == len(prompts) and plan.job else "predictions"
+    unit = "item" if len(wanted) == len(prompts) and plan.job else "prediction"
     if waiting := [each for each in wanted if each.index not in journal.done]:
-        with journal.adding() as add, progress(label, len(waiting), unit) as advance:
+        with journal.adding() as add, progress(label, len(waiting), f"{unit}s") as advance:
             for index, prediction in _predict(plan, site, prompts, waiting, student, journal):
                 add(index, prediction)
                 advance(1)
@@ -58,8 +59,9 @@ def predict(plan: PredictPlan, site: Site) -> None:
 
     if endings["max_new_tokens"]:
         limits = sorted({each.job.max_new_tokens for each in wanted} - {0})
-        warn(f"{label}: {endings['max_new_tokens']:,} outputs hit max_new_tokens ({', '.join(map(str, limits))}).")
-    summary = f"{manifest.count:,} {unit}"
+        outputs = counted(endings["max_new_tokens"], "output")
+        warn(f"{label}: {outputs} hit max_new_tokens, which is {' or '.join(map(str, limits))}.")
+    summary = counted(manifest.count, unit)
     if resumed:
         summary += f", {resumed:,} resumed"
     if endings:

@@ -19,7 +19,7 @@ from tokenkiln.tokenization.resolve import resolve_tokenizer
 from tokenkiln.tokenization.tokenizer import FastTokenizerDiffers, Tokenizer
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import say, warn
-from tokenkiln.util.text import quoted
+from tokenkiln.util.text import counted, quoted
 
 
 def pretokenize(plan: PretokenizePlan, site: Site) -> None:
@@ -53,7 +53,7 @@ def _store_ids(plan: PretokenizePlan, site: Site, items: list[TaskItem], jobs: l
         _warn_of_long_answers(items, Tokenizer(tokenizer.path, fast=False), plan, plan.max_new_tokens)
 
     notes = Counter(note for each in rendered for note in each.prompt.notes)
-    warnings = [f"{note} ({count:,} of {len(rendered):,} prompts)" for note, count in sorted(notes.items())]
+    warnings = [f"{note} ({count:,} of {counted(len(rendered), 'prompt')})" for note, count in sorted(notes.items())]
     if made.lossy:
         warnings.append(f"the tokenizer cannot represent part of {made.lossy:,} texts")
     manifest = PromptsManifest(
@@ -145,7 +145,7 @@ def _tell(plan: PretokenizePlan, site: Site, manifest: PromptsManifest, details:
     label = f"pretokenize {plan.model}-{plan.task}"
     for text in manifest.warnings:
         warn(f"{label}: {text}.")
-    say(f"{label}: {manifest.count:,} prompts, {details} → {site.shown('prompts', plan.model, plan.task)}")
+    say(f"{label}: {counted(manifest.count, 'prompt')}, {details} → {site.shown('prompts', plan.model, plan.task)}")
 
 
 def _warn_of_long_answers(items: list[TaskItem], tokenizer: Tokenizer, plan: PretokenizePlan, limit: int) -> None:

@@ -7,6 +7,7 @@ from tokenkiln.evaluation.harness.items import from_harness
 from tokenkiln.evaluation.overlap import build_index
 from tokenkiln.stages.task.rows import from_rows
 from tokenkiln.util.terminal import say, warn
+from tokenkiln.util.text import counted
 
 
 def prepare_task(plan: TaskPlan, site: Site) -> None:
@@ -18,4 +19,4 @@ def prepare_task(plan: TaskPlan, site: Site) -> None:
     for text in task.manifest.warnings:
         warn(f"tasks.{plan.task}: {text}.")
     where = "this user's private cache" if plan.private else site.shown("tasks", plan.task)
-    say(f"task {plan.task}: {len(task.items):,} items of {task.manifest.rows:,} rows → {where}")
+    say(f"task {plan.task}: {counted(len(task.items), 'item')} of {counted(task.manifest.rows, 'row')} → {where}")

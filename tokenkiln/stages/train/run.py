@@ -33,12 +33,13 @@ from tokenkiln.stages.train.arguments import require_loggers, training_arguments
 from tokenkiln.stages.train.checkpoints import Checkpoints, last_checkpoint
 from tokenkiln.stages.train.model import load_student, save_student
 from tokenkiln.stages.train.processes import count_processes, run_together
+from tokenkiln.stages.train.steps import show_steps
 from tokenkiln.tokenization.saving import save_for_transformers
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.files import digest, to_json
 from tokenkiln.util.tables import to_csv
-from tokenkiln.util.terminal import say, warn
+from tokenkiln.util.terminal import is_watched, say, warn
 
 
 def train(plan: TrainPlan, site: Site) -> None:
@@ -88,6 +89,8 @@ def _train_on(plan: TrainPlan, site: Site, side: Path, processes: int, device: t
             alpha=training.alpha if logits else 0,
             divergence=training.divergence,
         )
+        if is_watched():
+            show_steps(trainer, f"train {plan.student}")
         if not _is_baseline(plan):
             trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         curve = _validations(trainer)
