@@ -1,8 +1,11 @@
 import dataclasses
 import json
 import re
+import shutil
 import subprocess
 import sys
+import traceback
+from pathlib import Path
 
 import pytest
 from ruamel.yaml import YAML
@@ -10,6 +13,7 @@ from support.kiln import CHARS, REPO, pairs, tree
 
 from tokenkiln import KilnError
 from tokenkiln.config import schema
+from tokenkiln.stages.configure.compose import load_params
 from tokenkiln.stages.configure.run import resolve
 
 BASE = "tokenizer: {char: true}\ntemplate: raw\n"
@@ -200,3 +204,53 @@ def test_a_hub_preset_takes_its_examples_from_the_train_split(kiln):
         ("openai/gsm8k", "main", "train"),
     ]
     assert json.loads((kiln.root / "pins.json").read_text())["hub"] == {}
+
+
+def test_all_mistakes_are_reported_at_once(kiln, tiny):
+    kiln.write("other/tokenizer.json", Path(tiny, "tokenizer.json").read_text().replace('"a":', '"é":'))
+    for name in ("config.json", "model.safetensors", "tokenizer_config.json"):
+        shutil.copy(Path(tiny, name), kiln.root / "other")
+    kiln.params(
+        BASE + "pack: {sed: 3, seq_len: 0, shufle: true}\nmodels:\nnotes: mine\n"
+        "sources: {a: {path: data/sample/chats.jsonl, formt: messages}, b: {path: gone.jsonl, format: text}, "
+        "c: {path: data/sample/chats.jsonl, format: messages}, D: {}}\n"
+        "teachers: {t: {path: other, sources: [a, c]}, u: {path: other, top_k: many}}\n"
+        "tasks: {k: {path: data/sample/quiz.jsonl, stop: [1, 2]}, l: {preset: gsm9k}}\n"
+    )
+    kiln.env = {"TOKENKILN_DEVICE": "gpu"}
+    first, *lines = kiln.stage("configure", ok=False).splitlines()
+    assert sorted(line.split(":")[0].removeprefix("- ") for line in lines) == [
+        *("TOKENKILN_DEVICE", "models", "notes", "pack.sed", "pack.seq_len", "pack.shufle", "sources.D"),
+        *("sources.a.formt", "sources.b.path", "tasks.k.stop[0]", "tasks.k.stop[1]", "tasks.l.preset"),
+        *("teachers.t", "teachers.u.top_k"),
+    ]
+    assert first == "error: the settings have 14 mistakes:"
+    assert "its tokenizer is not the data's" in next(line for line in lines if "teachers.t" in line)
+    assert not (kiln.data / "plans").exists()
+
+
+def test_users_keep_their_own_keys_under_user(kiln):
+    kiln.params(BASE)
+    before = resolve(kiln.root).plan_files()
+    kiln.params(BASE + "user: {rate: 0.1, token: abc, deep: [{x: '${y}'}]}")
+    assert resolve(kiln.root).plan_files() == before
+    kiln.params(BASE + "rate: 0.1")
+    assert "under user" in kiln.stage("configure", ok=False)
+
+
+def test_debug_shows_the_cause(kiln):
+    kiln.params("a: [")
+    kiln.env = {"TOKENKILN_DEBUG": "1"}
+    with pytest.raises(KilnError) as caught:
+        kiln.stage("configure")
+    assert "ParserError" in "".join(traceback.format_exception(caught.value))
+
+
+def test_examples_are_read_as_the_task_is(kiln):
+    layout = {"encoding": "cp1252", "delimiter": "|"}
+    shots = {"a": {"path": "b.CSV"}, "b": {"path": "b.csv", "delimiter": ";"}, "c": {"path": "b.jsonl"}}
+    kiln.params({"tasks": {name: {"path": "a.csv", "fewshot_from": own} | layout for name, own in shots.items()}})
+    found = [
+        (task.fewshot_from.encoding, task.fewshot_from.delimiter) for task in load_params(kiln.root).tasks.values()
+    ]
+    assert found == [("cp1252", "|"), ("cp1252", ";"), ("utf-8", None)]

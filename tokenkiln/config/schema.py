@@ -15,6 +15,7 @@ Dtype = Choice[Literal["auto", "float32", "bfloat16", "float16"]]
 FileType = Choice[Literal["json", "jsonl", "csv", "tsv", "parquet", "arrow", "txt"]]
 Options = dict[str, Any]  # handed on as they are, to a template, a generator or transformers
 
+GROUPS = ("sources", "teachers", "tasks", "models", "students")
 DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -322,6 +323,7 @@ class Params(Settings):
     models: dict[str, Model] = field(default_factory=dict)
     students: dict[str, Student] = field(default_factory=dict)
     runtime: Runtime = field(default_factory=Runtime)
+    user: Options = field(default_factory=dict)  # for the user's own stages. Never read, so always empty here
 
 
 Part = TypeVar("Part", bound=Settings)

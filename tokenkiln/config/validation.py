@@ -1,13 +1,14 @@
 """Checks typed-in settings with pydantic, and words a mistake by its key in params.yaml."""
 
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from tokenkiln.config.kinds import Mistake, Settings
-from tokenkiln.util.errors import KilnError
+from tokenkiln.config.schema import GROUPS
+from tokenkiln.util.errors import KilnError, Mistakes
 
 SomeSettings = TypeVar("SomeSettings", bound=Settings)
 
@@ -37,6 +38,36 @@ def validate(kind: type[SomeSettings], values: object, key: str = "") -> SomeSet
         raise KilnError(_message(error.errors()[0], key)) from None
 
 
+def validate_all(kind: type[SomeSettings], values: dict[str, Any], mistakes: Mistakes) -> SomeSettings:
+    """Notes every mistake, and goes on without the key that has it. `values` loses those keys."""
+    settings_class: type = kind
+    while True:
+        try:
+            return _adapter(settings_class).validate_python([values])[0]
+        except ValidationError as error:
+            for found in error.errors():
+                path = _path(found)
+                entry = ".".join(map(str, path[: 2 if path[0] in GROUPS else 1]))
+                # A required key may be missing only because it was wrong, or misspelt.
+                if found["type"] != "missing" or entry not in mistakes.entries:
+                    mistakes.add(entry, _message(found, ""))
+                _remove(values, path[:-1] if found["type"] == "missing" else path)
+
+
+def _path(error: ErrorDetails) -> list[str | int]:
+    mistake = error.get("ctx", {}).get("error")
+    return [*error["loc"][1:], *([mistake.below] if isinstance(mistake, Mistake) and mistake.below else [])]
+
+
+def _remove(values: dict[str, Any], path: list[str | int]) -> None:
+    """A fault inside a list takes the whole list."""
+    for name in [name for name in values if str(name) == str(path[0])]:
+        if len(path) > 1 and isinstance(values[name], dict) and str(path[1]) in map(str, values[name]):
+            _remove(values[name], path[1:])
+        else:
+            del values[name]
+
+
 def _message(error: ErrorDetails, key: str) -> str:
     for part in error["loc"][1:]:
         key += f"[{part}]" if isinstance(part, int) else f".{part}"
@@ -44,6 +75,8 @@ def _message(error: ErrorDetails, key: str) -> str:
     if isinstance(mistake, Mistake):
         problem = str(mistake)
         if mistake.below:
+            if not key:
+                problem += " Keys of your own go under user."
             key += f".{mistake.below}"
     elif error["type"] == "missing":
         problem = "this key is required."

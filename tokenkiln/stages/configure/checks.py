@@ -4,9 +4,11 @@ import codecs
 import dataclasses
 import datetime
 import importlib.util
+import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
+from tokenkiln.artifacts.site import with_environment
 from tokenkiln.config import schema
 from tokenkiln.config.kinds import Settings
 from tokenkiln.config.schema import project
@@ -14,7 +16,7 @@ from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.rows.formats import FORMATS
 from tokenkiln.stages.configure.training_args import check_options
 from tokenkiln.tokenization.chat.template import NO_CHAT_TEMPLATE, compile_template
-from tokenkiln.util.errors import KilnError, choose, nearest
+from tokenkiln.util.errors import KilnError, Mistakes, choose, nearest
 
 _SECRET = re.compile(
     r"(^|_)(password|secret|credentials?|(api|access|secret)_key)$|^((hub|hf|api|auth|access)_)?token$"
@@ -25,40 +27,71 @@ _WITH_LM_EVAL = (
 )
 
 
-def check(params: schema.Params) -> None:
-    _tokenizer("tokenizer", params.tokenizer, required=False)
-    _template(params)
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", params.runtime.device):
-        raise KilnError(f"runtime.device: unknown device. {nearest(params.runtime.device, ['auto', 'cpu', 'cuda'])}")
+def check(params: schema.Params, mistakes: Mistakes) -> None:
+    """Notes the first broken rule of each entry. One that has lost a faulty key is left alone."""
+
+    def run(key: str, rule: Callable[..., None], *arguments: object) -> None:
+        if key not in mistakes.entries:
+            with mistakes.noting(key):
+                rule(key, *arguments)
+
+    def names(group: str) -> list[str]:
+        faulty = [entry.partition(".")[2] for entry in sorted(mistakes.entries) if entry.startswith(f"{group}.")]
+        return [*getattr(params, group), *faulty]
+
+    run("tokenizer", _tokenizer, params.tokenizer, False)
+    run("template", _template, params)
+    with mistakes.noting("runtime"):
+        with_environment(params.runtime)
+    with mistakes.noting("runtime"):
+        _device(params.runtime)
     for name, source in params.sources.items():
-        _source(f"sources.{name}", source)
+        run(f"sources.{name}", _source, source)
     for name, task in params.tasks.items():
-        _task(f"tasks.{name}", task)
+        run(f"tasks.{name}", _task, task)
     for name, teacher in params.teachers.items():
-        _one_origin(f"teachers.{name}", teacher, "repo", "path")
-        _serving(f"teachers.{name}", teacher)
-        if teacher.engine == "openai":
-            raise KilnError(
-                f"teachers.{name}.engine: such a server gives no log-probabilities for given text. Use vllm or "
-                "transformers, or let it write answers with a source's generate."
-            )
-        if teacher.engine == "vllm" and teacher.temperature != 1:
-            raise KilnError(
-                f"teachers.{name}.temperature: vLLM gives a prompt's log-probabilities at temperature 1 only, and its "
-                "top k cannot be rescaled exactly. Set it to 1, or use engine: transformers."
-            )
-        for covered in teacher.sources or ():
-            _refers(f"teachers.{name}.sources", covered, params.sources)
+        run(f"teachers.{name}", _teacher, teacher, names("sources"))
     for name, model in params.models.items():
-        _model(f"models.{name}", model)
+        run(f"models.{name}", _model, model)
     for name, student in params.students.items():
-        _one_origin(f"students.{name}", student, "repo", "path")
-        if name in params.models:
-            raise KilnError(f"students.{name}: a model has this name too, and their scores would collide. Rename one.")
-        _training(f"students.{name}", student)
-        if student.teacher:
-            _refers(f"students.{name}.teacher", student.teacher, params.teachers)
-    _no_secrets("", dataclasses.asdict(params))
+        run(f"students.{name}", _student, student, name in params.models, names("teachers"))
+    with mistakes.noting("secrets"):
+        _no_secrets("", dataclasses.asdict(params))
+
+
+def _device(runtime: schema.Runtime) -> None:
+    for key, device in (("runtime.device", runtime.device), ("TOKENKILN_DEVICE", os.environ.get("TOKENKILN_DEVICE"))):
+        if device and not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+            advice = (
+                'Did you mean "cuda"?' if "gpu" in device.lower() else nearest(device, ["auto", "cpu", "cuda", "mps"])
+            )
+            raise KilnError(f'{key}: unknown device "{device}". {advice}')
+
+
+def _teacher(key: str, teacher: schema.Teacher, sources: list[str]) -> None:
+    _one_origin(key, teacher, "repo", "path")
+    _serving(key, teacher)
+    if teacher.engine == "openai":
+        raise KilnError(
+            f"{key}.engine: such a server gives no log-probabilities for given text. Use vllm or transformers, or let "
+            "it write answers with a source's generate."
+        )
+    if teacher.engine == "vllm" and teacher.temperature != 1:
+        raise KilnError(
+            f"{key}.temperature: vLLM gives a prompt's log-probabilities at temperature 1 only, and its top k cannot "
+            "be rescaled exactly. Set it to 1, or use engine: transformers."
+        )
+    for covered in teacher.sources or ():
+        _refers(f"{key}.sources", covered, sources)
+
+
+def _student(key: str, student: schema.Student, is_a_model: bool, teachers: list[str]) -> None:
+    _one_origin(key, student, "repo", "path")
+    if is_a_model:
+        raise KilnError(f"{key}: a model has this name too, and their scores would collide. Rename one.")
+    _training(key, student)
+    if student.teacher:
+        _refers(f"{key}.teacher", student.teacher, teachers)
 
 
 def _training(key: str, training: schema.Training) -> None:
@@ -140,7 +173,7 @@ def _tokenizer(key: str, spec: schema.TokenizerSpec, required: bool = True) -> N
         _refers(f"{key}.tiktoken", spec.tiktoken, tiktoken.list_encoding_names())
 
 
-def _template(params: schema.Params) -> None:
+def _template(key: str, params: schema.Params) -> None:
     spec, template = params.tokenizer, params.template
     chats = any(source.format.lower() != "text" for source in params.sources.values())
     if template.jinja:
@@ -150,7 +183,7 @@ def _template(params: schema.Params) -> None:
     try:
         datetime.date.fromisoformat(template.date)
     except ValueError:
-        raise KilnError(f'template.date: write "{template.date}" as YYYY-MM-DD.') from None
+        raise KilnError(f'{key}.date: write "{template.date}" as YYYY-MM-DD.') from None
 
 
 def _rows(key: str, rows: schema.Rows) -> None:

@@ -15,11 +15,10 @@ from ruamel.yaml.constructor import SafeConstructor
 from yaml import YAMLError as HydraYAMLError
 
 from tokenkiln.config.interpolation import literal
-from tokenkiln.config.schema import Params
-from tokenkiln.config.validation import validate
-from tokenkiln.util.errors import KilnError, choose, nearest, spelling
+from tokenkiln.config.schema import GROUPS, Params
+from tokenkiln.config.validation import validate_all
+from tokenkiln.util.errors import KilnError, Mistakes, choose, nearest, spelling
 
-GROUPS = ("sources", "teachers", "tasks", "models", "students")
 _ORIGINS = {"path", "repo", "synthetic"}
 _SCORING = ("extract", "extract_match", "ignore", "ignore_case", "ignore_punctuation")
 
@@ -33,16 +32,21 @@ class _DatesAsText(SafeConstructor):
 _DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
-def load_params(root: Path, overrides: Sequence[str] = ()) -> Params:
-    user = _read(root / "params.yaml")
+def load_params(root: Path, overrides: Sequence[str] = (), mistakes: Mistakes | None = None) -> Params:
+    """With `mistakes`, those in single keys are noted there, and the settings come without these keys."""
+    noted, user = mistakes or Mistakes(), _read(root / "params.yaml")
     try:
         if overrides:
             _override(user, overrides)
-        _check_names(user)
-        merged = _compose(root / "conf", user)
+        user.pop("user", None)
+        _check_names(user, noted)
+        merged = _compose(root / "conf", user, noted)
     except (HydraException, OmegaConfBaseException, HydraYAMLError) as error:
         raise KilnError(f"the settings cannot be composed with conf/: {error}") from None
-    return validate(Params, merged)
+    params = validate_all(Params, merged, noted)
+    if mistakes is None:
+        noted.raise_any()
+    return params
 
 
 def _read(path: Path) -> Typed:
@@ -80,37 +84,43 @@ def _override(user: Typed, overrides: Sequence[str]) -> None:
             del node[last]
 
 
-def _check_names(user: Typed) -> None:
+def _check_names(user: Typed, mistakes: Mistakes) -> None:
     for group in GROUPS:
         if not isinstance(user.get(group, {}), dict):
-            raise KilnError(f"{group}: must map names to settings. Write `{group}: {{}}` to turn the group off.")
-        for name in user.get(group, {}):
+            mistakes.add(group, f"{group}: must map names to settings. Write `{group}: {{}}` to turn the group off.")
+            del user[group]
+        for name in list(user.get(group, {})):
             # DVC silently skips a key such as 2024, and joins the names in a matrix with "-".
             if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)):
                 valid = re.sub(r"[^a-z0-9_]", "_", str(name).lower())
                 if not valid[:1].isalpha():
                     valid = f"{group.removesuffix('s')}_{valid}"
-                raise KilnError(f'{group}.{name}: names must match [a-z][a-z0-9_]*. Did you mean "{valid}"?')
+                problem = f'names must match [a-z][a-z0-9_]*. Did you mean "{valid}"?'
+                mistakes.add(f"{group}.{name}", f"{group}.{name}: {problem}")
+                del user[group][name]
 
 
 def _options(folder: Path) -> list[str]:
     return sorted({path.stem for path in folder.glob("*") if path.suffix in (".yaml", ".jinja")})
 
 
-def _compose(conf: Path, user: Typed) -> Typed:
+def _compose(conf: Path, user: Typed, mistakes: Mistakes) -> Typed:
     choices = []
     template = user.get("template", {})
     user["template"] = template = dict(template) if isinstance(template, dict) else {"name": template}
-    if "name" in template:
-        name = choose("template", template.pop("name"), _options(conf / "template"))
-        choices.append(f"template={name if (conf / f'template/{name}.yaml').exists() else 'chat'}")
-        if (jinja := conf / f"template/{name}.jinja").exists():
-            template.setdefault("jinja", jinja.read_text(encoding="utf-8-sig"))
-    presets = {
-        name: task for name, task in user.get("tasks", {}).items() if isinstance(task, dict) and task.get("preset")
-    }
-    for name, task in presets.items():
-        choices.append(f"+task@tasks.{name}={choose(f'tasks.{name}.preset', task['preset'], _options(conf / 'task'))}")
+    with mistakes.noting("template"):
+        if "name" in template:
+            name = choose("template", template.pop("name"), _options(conf / "template"))
+            choices.append(f"template={name if (conf / f'template/{name}.yaml').exists() else 'chat'}")
+            if (jinja := conf / f"template/{name}.jinja").exists():
+                template.setdefault("jinja", jinja.read_text(encoding="utf-8-sig"))
+    presets = {}
+    for name, task in user.get("tasks", {}).items():
+        if isinstance(task, dict) and task.get("preset"):
+            with mistakes.noting(f"tasks.{name}"):
+                preset = choose(f"tasks.{name}.preset", task["preset"], _options(conf / "task"))
+                choices.append(f"+task@tasks.{name}={preset}")
+                presets[name] = task
 
     with initialize_config_dir(str(conf.resolve()), version_base="1.3"):
         defaults = compose("config", overrides=choices)

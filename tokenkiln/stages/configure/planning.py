@@ -2,9 +2,10 @@
 
 import dataclasses
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tokenkiln.config import plans, schema
 from tokenkiln.config.schema import project
@@ -18,7 +19,7 @@ from tokenkiln.stages.configure.outputs import Outputs
 from tokenkiln.stages.configure.pins import Pins, model_files
 from tokenkiln.stages.configure.release import lists_output
 from tokenkiln.util import hub
-from tokenkiln.util.errors import KilnError, choose
+from tokenkiln.util.errors import KilnError, Mistakes, choose
 from tokenkiln.util.files import digest
 
 # tiktoken's own download host is often unreachable; this repository holds the same two files.
@@ -33,26 +34,37 @@ _MODEL_FILES = (
 
 
 class Planner:
-    def __init__(self, root: Path, params: schema.Params, pins: Pins) -> None:
-        self.root, self.params, self.pins = root, params, pins
+    """Plans each entry on its own, and notes in `mistakes` those that it cannot. Then its plans are of no use."""
+
+    def __init__(self, root: Path, params: schema.Params, pins: Pins, mistakes: Mistakes) -> None:
+        self.root, self.params, self.pins, self._mistakes = root, params, pins, mistakes
         self.template = _with_args(params.template, params.template_args)
         spec = params.tokenizer
         if not (spec.repo or spec.path or spec.tiktoken or spec.char):
             spec = dataclasses.replace(spec, repo=schema.DEFAULT_TOKENIZER)
-        self.tokenizer = self._tokenizer("tokenizer", spec)
-        self._tasks = [TaskPlanner(name, params, root, pins) for name in params.tasks]
+        self.tokenizer = plans.TokenizerPlan(plans.Pinned("tokenizer"), schema.TokenizerOptions(char=True))
+        if "tokenizer" not in mistakes.entries:
+            with mistakes.noting("tokenizer"):
+                self.tokenizer = self._tokenizer("tokenizer", spec)
+        self._tasks: list[TaskPlanner] = []
+
+    def _each(self, group: str, plan: Callable[[str, Any], Iterator[plans.Plan]]) -> Iterator[plans.Plan]:
+        for name, entry in getattr(self.params, group).items():
+            if f"{group}.{name}" not in self._mistakes.entries:
+                with self._mistakes.noting(f"{group}.{name}"):
+                    yield from plan(name, entry)
 
     def plan_all(self) -> Iterator[plans.Plan]:
         """In an order in which they can run."""
         params = self.params
         yield self.tokenizer
-        yield from self._sources()
-        yield from (task.task_plan(self._rows) for task in self._tasks)
+        yield from self._each("sources", self._source)
+        yield from self._each("tasks", self._task)
         mix = {name: project(schema.Mix, source) for name, source in params.sources.items()}
         yield plans.PackPlan(params.pack, mix, list(params.tasks) if params.pack.decontaminate else [])
-        yield from self._teachers()
-        yield from self._models()
-        yield from self._students()
+        yield from self._each("teachers", self._teacher)
+        yield from self._each("models", self._scored_model)
+        yield from self._each("students", self._student)
         yield plans.ReportPlan(
             list(params.sources),
             list(params.teachers),
@@ -101,27 +113,26 @@ class Planner:
         options = schema.TokenizerOptions(trust_remote_code=model.loading.trust_remote_code)
         return plans.TokenizerPlan(dataclasses.replace(model.origin, files=files), options)
 
-    def _sources(self) -> Iterator[plans.Plan]:
-        for name, source in self.params.sources.items():
-            key, kind = f"sources.{name}", choose("format", source.format, FORMATS)
-            is_open = bool(source.generate) and not (source.check and source.check.score)
-            columns = FORMATS[kind].required_columns(source.fields, open_answer=is_open)
-            choosing = project(schema.Choosing, source)
-            rows, chooser = self._rows(key, source, columns, source.fields), Chooser(key, choosing)
-            rows = dataclasses.replace(rows, in_where=chooser.columns, keys_in_where=chooser.keys)
-            yield plans.DownloadPlan(name, rows)
-            formatting = dataclasses.replace(project(schema.Formatting, source), format=kind)
-            if source.synthetic:
-                formatting = dataclasses.replace(formatting, ignore_columns=list(synthetic.DESCRIBING_COLUMNS))
-            writer = self._writer(f"{key}.generate", source.generate, formatting, choosing) if source.generate else None
-            yield plans.GeneratePlan(name, writer)
-            check = (source.check or schema.Check()) if writer else None
-            code = None
-            if check and check._target_:
-                _require_module(f"{key}.check._target_", check._target_, self.root)
-                code = self._code_of(dataclasses.asdict(check))
-            template = _with_args(self.template, source.template_args)
-            yield plans.FormatPlan(name, formatting, template, self.params.format, choosing, check, code)
+    def _source(self, name: str, source: schema.Source) -> Iterator[plans.Plan]:
+        key, kind = f"sources.{name}", choose("format", source.format, FORMATS)
+        is_open = bool(source.generate) and not (source.check and source.check.score)
+        columns = FORMATS[kind].required_columns(source.fields, open_answer=is_open)
+        choosing = project(schema.Choosing, source)
+        rows, chooser = self._rows(key, source, columns, source.fields), Chooser(key, choosing)
+        rows = dataclasses.replace(rows, in_where=chooser.columns, keys_in_where=chooser.keys)
+        yield plans.DownloadPlan(name, rows)
+        formatting = dataclasses.replace(project(schema.Formatting, source), format=kind)
+        if source.synthetic:
+            formatting = dataclasses.replace(formatting, ignore_columns=list(synthetic.DESCRIBING_COLUMNS))
+        writer = self._writer(f"{key}.generate", source.generate, formatting, choosing) if source.generate else None
+        yield plans.GeneratePlan(name, writer)
+        check = (source.check or schema.Check()) if writer else None
+        code = None
+        if check and check._target_:
+            _require_module(f"{key}.check._target_", check._target_, self.root)
+            code = self._code_of(dataclasses.asdict(check))
+        template = _with_args(self.template, source.template_args)
+        yield plans.FormatPlan(name, formatting, template, self.params.format, choosing, check, code)
 
     def _writer(
         self, key: str, entry: schema.Generate, formatting: schema.Formatting, choosing: schema.Choosing
@@ -136,48 +147,48 @@ class Planner:
         )
         return plans.WriterPlan(model, tokenizer, project(schema.Writing, entry), prompting, choosing)
 
-    def _teachers(self) -> Iterator[plans.Plan]:
-        for name, teacher in self.params.teachers.items():
-            model = self._model(f"teachers.{name}", teacher)
-            tokenizer, storing = self._own_tokenizer(model), project(schema.Storing, teacher)
-            if teacher.path:
-                model = self.pins.as_first_pinned(teacher.path, model)
-            scoring = plans.TeacherPlan(model, tokenizer, storing, teacher.limit, teacher.shard_rows)
-            for source, entry in self.params.sources.items():
-                covered = entry.weight != 0 if teacher.sources is None else source in teacher.sources
-                yield plans.LogitsPlan(name, source, scoring if covered else None)
+    def _task(self, name: str, task: schema.Task) -> Iterator[plans.Plan]:
+        self._tasks.append(TaskPlanner(name, self.params, self.root, self.pins))
+        yield self._tasks[-1].task_plan(self._rows)
 
-    def _models(self) -> Iterator[plans.Plan]:
-        for name, model in self.params.models.items():
-            key = f"models.{name}"
-            weights = self._model(key, model) if model.repo or model.path or model.engine == "openai" else None
-            if model.engine == "openai":
-                tokenizer = None
-            elif model.tokenizer:
-                tokenizer = self._tokenizer(f"{key}.tokenizer", model.tokenizer)
-            else:
-                tokenizer = (weights and self._own_tokenizer(weights)) or self.tokenizer
-            code = self._code_of(model.generator) if model.generator else None
-            yield from self._evaluation(Contestant(name, model, weights, tokenizer, generator_code=code))
+    def _teacher(self, name: str, teacher: schema.Teacher) -> Iterator[plans.Plan]:
+        model = self._model(f"teachers.{name}", teacher)
+        tokenizer, storing = self._own_tokenizer(model), project(schema.Storing, teacher)
+        if teacher.path:
+            model = self.pins.as_first_pinned(teacher.path, model)
+        scoring = plans.TeacherPlan(model, tokenizer, storing, teacher.limit, teacher.shard_rows)
+        for source, entry in self.params.sources.items():
+            covered = entry.weight != 0 if teacher.sources is None else source in teacher.sources
+            yield plans.LogitsPlan(name, source, scoring if covered else None)
 
-    def _students(self) -> Iterator[plans.Plan]:
-        for name, student in self.params.students.items():
-            model, training = self._model(f"students.{name}", student), project(schema.Training, student)
-            yield plans.AssignPlan(name, student.teacher, list(self.params.sources) if student.teacher else [])
-            base, base_name = None, None
-            if student.lora is not None:
-                named = self.pins.base_of(model.origin.key, student.path) if model.base and student.path else student
-                base, base_name = model.base or model.origin, named.repo or named.path
-            curves = lists_output(self.root, "val_loss.csv")
-            yield plans.TrainPlan(name, model, self._own_tokenizer(model), training, self.template, base_name, curves)
-            trained = plans.ModelPlan(plans.Pinned(f"students.{name}"), model.loading, base=base)
-            yield from self._evaluation(
-                Contestant(name, schema.Model(mode=student.mode), trained, None, is_student=True)
-            )
+    def _scored_model(self, name: str, model: schema.Model) -> Iterator[plans.Plan]:
+        key = f"models.{name}"
+        weights = self._model(key, model) if model.repo or model.path or model.engine == "openai" else None
+        if model.engine == "openai":
+            tokenizer = None
+        elif model.tokenizer:
+            tokenizer = self._tokenizer(f"{key}.tokenizer", model.tokenizer)
+        else:
+            tokenizer = (weights and self._own_tokenizer(weights)) or self.tokenizer
+        code = self._code_of(model.generator) if model.generator else None
+        yield from self._evaluation(Contestant(name, model, weights, tokenizer, generator_code=code))
+
+    def _student(self, name: str, student: schema.Student) -> Iterator[plans.Plan]:
+        model, training = self._model(f"students.{name}", student), project(schema.Training, student)
+        yield plans.AssignPlan(name, student.teacher, list(self.params.sources) if student.teacher else [])
+        base, base_name = None, None
+        if student.lora is not None:
+            named = self.pins.base_of(model.origin.key, student.path) if model.base and student.path else student
+            base, base_name = model.base or model.origin, named.repo or named.path
+        curves = lists_output(self.root, "val_loss.csv")
+        yield plans.TrainPlan(name, model, self._own_tokenizer(model), training, self.template, base_name, curves)
+        trained = plans.ModelPlan(plans.Pinned(f"students.{name}"), model.loading, base=base)
+        yield from self._evaluation(Contestant(name, schema.Model(mode=student.mode), trained, None, is_student=True))
 
     def _evaluation(self, candidate: Contestant) -> Iterator[plans.Plan]:
         for task in self._tasks:
-            yield from task.model_plans(candidate, self.template, self.tokenizer)
+            with self._mistakes.noting(f"models.{candidate.name}"):
+                yield from task.model_plans(candidate, self.template, self.tokenizer)
 
     def _code_of(self, settings: schema.Options) -> str:
         with CodeHashes(self.root) as hashes:

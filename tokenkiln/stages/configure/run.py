@@ -6,18 +6,20 @@ from pathlib import Path
 
 from tokenkiln.artifacts.dvc_records import remember_outputs
 from tokenkiln.artifacts.earlier import COSTLY
-from tokenkiln.artifacts.site import Site, with_environment
+from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import LOGITS_VERSION, Plan, plan_path, plan_values
-from tokenkiln.config.schema import Params
+from tokenkiln.config.schema import GROUPS, Params
 from tokenkiln.stages.code import CodeHashes
 from tokenkiln.stages.configure.checks import check
-from tokenkiln.stages.configure.compose import GROUPS, load_params
+from tokenkiln.stages.configure.compose import load_params
 from tokenkiln.stages.configure.folders import Folders
 from tokenkiln.stages.configure.pins import Pins
 from tokenkiln.stages.configure.planning import Planner
 from tokenkiln.stages.configure.private import keep_private_files_from_git, refuse_shared_private_rows
 from tokenkiln.stages.configure.release import require_stages
+from tokenkiln.stages.configure.tokenizers import compare_tokenizers
 from tokenkiln.stages.table import stage_of
+from tokenkiln.util.errors import Mistakes
 from tokenkiln.util.files import HashCache, to_json
 from tokenkiln.util.terminal import say
 
@@ -46,19 +48,24 @@ class Resolved:
 
 def resolve(root: Path, overrides: Sequence[str] = ()) -> Resolved:
     """Check the settings and plan every stage, changing nothing that DVC or git tracks."""
-    params = load_params(root, overrides)
-    check(params)
-    require_stages(root, params)
-    with_environment(params.runtime)
+    mistakes = Mistakes()
+    params = load_params(root, overrides, mistakes)
+    check(params, mistakes)
+    with mistakes.noting("dvc.yaml"):
+        require_stages(root, params)
     hashes = HashCache(Site(root).work / "hashes.json")
     pins = Pins(root, hashes)
     plans = {}
-    for plan in Planner(root, params, pins).plan_all():
+    for plan in Planner(root, params, pins, mistakes).plan_all():
         stage = stage_of(plan)
         plans[stage.name, stage.run_name(plan)] = plan
     hashes.save()
-    refuse_shared_private_rows(plans.values())
     resolved = Resolved(params, plans, pins, Site(root, params.runtime, pins.locations))
+    with mistakes.noting("private"):
+        refuse_shared_private_rows(plans.values())
+    if "tokenizer" not in mistakes.entries:
+        compare_tokenizers(list(plans.values()), resolved.site, mistakes)
+    mistakes.raise_any()
     resolved.folders.refuse_inputs_in_outputs(resolved.site.data)
     return resolved
 
