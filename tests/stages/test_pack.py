@@ -1,5 +1,6 @@
 import shutil
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from support.kiln import CHARS, SMOL, pairs, tree
 from tokenkiln import KilnError
 from tokenkiln.artifacts.packed import Packed
 from tokenkiln.commands.verify import verify_workspace
+from tokenkiln.stages.pack import copying
 from tokenkiln.stages.pack.fitting import best_fit
 
 
@@ -39,7 +41,7 @@ def test_best_fit_equals_the_textbook_method(lengths):
 
 @pytest.mark.parametrize("strategy", ["best_fit", "concat"])
 def test_every_example_is_packed_once_in_a_seeded_order(kiln, monkeypatch, strategy):
-    monkeypatch.setattr("tokenkiln.stages.pack.run._WRITE_TOKENS", 100)
+    monkeypatch.setattr("tokenkiln.stages.pack.splits._WRITE_TOKENS", 100)
     sources = {"b": kiln.source(pairs(40)), "a": kiln.source(pairs(30, 40), name="a.jsonl")}
     packed = pack(kiln, sources, strategy=strategy)
     first, order = tree(packed.path), texts(kiln, packed)
@@ -164,3 +166,14 @@ def test_a_source_missing_after_a_partial_pull_fails_the_pack(kiln):
     shutil.rmtree(kiln.data / "formatted/b")
     with pytest.raises(KilnError, match="formatted/b is missing"):
         kiln.run(params, "pack")
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 20)), min_size=1, max_size=30), st.sampled_from([1, 1000]))
+def test_runs_are_copied_alike_by_either_way(tmp_path_factory, runs, long):
+    path, whole = tmp_path_factory.getbasetemp() / "runs.bin", np.arange(1000, 1060, dtype="<u2")
+    whole.tofile(path)
+    sources, lengths = np.array(runs).T
+    out = np.zeros(lengths.sum(), "<u2")
+    with mock.patch.multiple(copying, _LONG=long, _WINDOW=16):
+        copying.copy_runs([(path, out)], sources, np.cumsum(lengths) - lengths, lengths)
+    assert out.tolist() == [value for start, length in runs for value in whole[start : start + length]]

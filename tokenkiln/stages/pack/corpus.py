@@ -14,34 +14,57 @@ from tokenkiln.util.errors import KilnError
 _SCAN_TOKENS = 2**16
 
 
+def _repeated(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The examples whose hash another has too, each with the first that has it. They come in the order of those."""
+    ordered = np.sort(hashes)
+    known = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
+    del ordered
+    if not len(known):
+        return np.empty(0, np.int64), np.empty(0, np.int64)
+    copies = np.flatnonzero(known.take(np.searchsorted(known, hashes), mode="clip") == hashes)
+    _, first, which = np.unique(hashes[copies], return_index=True, return_inverse=True)
+    originals = copies[first[which]]
+    order = np.argsort(originals, kind="stable")
+    return copies[order], originals[order]
+
+
 class Corpus:
+    """It holds 23 bytes for each example, and reads the rest when it needs it."""
+
     def __init__(self, sources: dict[str, Examples]) -> None:
         self.names, self.examples = list(sources), list(sources.values())
         counts = [len(examples) for examples in self.examples]
         self.firsts = np.cumsum([0, *counts])
-        self.source = np.repeat(np.arange(len(counts)), counts)
-        self.example = np.arange(self.firsts[-1]) - self.firsts[self.source]
-        self.length = np.concatenate([np.empty(0, np.int64), *(np.diff(each.offsets) for each in self.examples)])
-        self.hash = np.concatenate([np.empty(0, np.uint64), *(each.hashes for each in self.examples)])
-        _, first, which = np.unique(self.hash, return_index=True, return_inverse=True)
-        self.original = first[which]  # the first example with the same tokens
-        self.group = self.own_groups()[self.original]
+        self.source = np.repeat(np.arange(len(counts), dtype=np.min_scalar_type(len(counts))), counts)
+        lengths = (np.diff(each.copy_of("offsets.bin", "<i8")).astype(np.int32) for each in self.examples)
+        self.length = np.concatenate([np.empty(0, np.int32), *lengths])
+        self.hash = self._column("hashes.bin")
+        self._copies, originals = _repeated(self.hash)
+        self.group = self.own_groups()
+        self.group[self._copies] = self.group[originals]
         self.kept = np.ones(len(self.source), bool)
         self.truncated = np.zeros(len(self.source), bool)
         self.removed: list[Removal] = []
 
+    def _column(self, name: str) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.uint64), *(each.copy_of(name, "<u8") for each in self.examples)])
+
+    def number(self, i: int) -> int:
+        """An example's number in its own source."""
+        return int(i - self.firsts[self.source[i]])
+
     def example_at(self, i: int) -> Example:
-        return self.examples[self.source[i]][self.example[i]]
+        return self.examples[self.source[i]][self.number(i)]
 
     def place(self, i: int) -> tuple[str, int]:
         """The name of an example's source, and its row there."""
-        return self.names[self.source[i]], int(self.examples[self.source[i]].rows[self.example[i]])
+        return self.names[self.source[i]], int(self.examples[self.source[i]].rows[self.number(i)])
 
     def remove(self, i: int, reason: str, detail: str) -> None:
         if self.kept[i]:
             self.kept[i] = False
             source, row = self.place(i)
-            self.removed.append(Removal(source, int(self.example[i]), row, reason, detail))
+            self.removed.append(Removal(source, self.number(i), row, reason, detail))
 
     def removed_by_source(self) -> dict[str, dict[str, int]]:
         counts = Counter((removal.source, removal.reason) for removal in self.removed)
@@ -57,17 +80,15 @@ class Corpus:
                 self.remove(i, "in the validation set", f"as {source} row {row}")
 
     def own_groups(self) -> np.ndarray:
-        return np.concatenate([np.empty(0, np.uint64), *(each.groups for each in self.examples)])
+        return self._column("groups.bin")
 
     def deduplicate(self, wanted: np.ndarray) -> None:
         """Keep the first of the examples that have the same tokens and the same mask, among those `wanted`."""
-        repeated = np.bincount(self.original, minlength=len(self.kept))[self.original] > 1
-        candidates = np.flatnonzero(repeated & wanted & self.kept)
         seen: dict[bytes, int] = {}
-        original = -1
-        for i in candidates[np.argsort(self.original[candidates], kind="stable")].tolist():
-            if self.original[i] != original:
-                seen, original = {}, self.original[i]
+        current = None
+        for i in self._copies[wanted[self._copies] & self.kept[self._copies]].tolist():
+            if self.hash[i] != current:
+                seen, current = {}, self.hash[i]
             example = self.example_at(i)
             first = seen.setdefault(example.tokens.tobytes() + example.mask.tobytes(), i)
             if first != i:
@@ -76,10 +97,12 @@ class Corpus:
 
     def decontaminate(self, matcher: Matcher, tasks: list[str], tokenizer: Tokenizer) -> None:
         for first, examples in zip(self.firsts, self.examples, strict=False):
-            offsets, start = examples.offsets, 0
+            offsets, start = examples.copy_of("offsets.bin", "<i8"), 0
             while start < len(examples):
                 end = min(max(int(np.searchsorted(offsets, offsets[start] + _SCAN_TOKENS)), start + 1), len(examples))
-                data, starts = tokenizer.decode_flat(examples.tokens[offsets[start] : offsets[end]])
+                data, starts = tokenizer.decode_flat(
+                    examples.copy_of("tokens.bin", examples.dtype, offsets[start], offsets[end])
+                )
                 bounds = starts[offsets[start : end + 1] - offsets[start]]  # of each example, in `data`
                 for text, (task, item) in sorted(matcher.find(data, bounds).items()):
                     self.remove(first + start + text, "contaminated", f"quotes item {item + 1} of task {tasks[task]}")
