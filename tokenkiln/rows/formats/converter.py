@@ -49,7 +49,8 @@ class Converter:
         layout = self._layouts.get(tuple(row)) or self._lay_out(tuple(row))
         fields, samples = Fields(row, layout.fields, self._options, self._open_answer), []
         try:
-            for sample in self._samples(row, fields, layout):
+            is_simple = not (layout.media or layout.has_chat_fields)
+            for sample in self._format.convert(fields) if is_simple else self._samples(row, fields, layout):
                 samples.append(sample)
         except DroppedRow as dropped:
             samples.append(dropped)

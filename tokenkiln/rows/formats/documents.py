@@ -20,8 +20,9 @@ def _continuation(row: Fields) -> list[Chat | Passage]:
     asked = int(kept * options.prompt_fraction)
     # spaces[n - 1] is the space after the first n words.
     end = spaces[kept - 1] if kept <= len(spaces) else len(data)
-    halves = (data[: spaces[asked - 1]], data[spaces[asked - 1] + 1 : end]) if asked else (b"", data[:end])
-    given, answer = (half.decode(errors="surrogatepass") for half in halves)
+    middle = int(spaces[asked - 1]) if asked else -1
+    given = data[: max(middle, 0)].decode(errors="surrogatepass")
+    answer = data[middle + 1 : end].decode(errors="surrogatepass")
     instruction = _WORDS_INSTRUCTION if options.instruction is None else options.instruction
     return [Chat(exchange(instruction, given, answer))]
 

@@ -13,9 +13,11 @@ _PLAIN_ROLES = ("user", "assistant", "system")
 
 def read_messages(value: object, name: str, unread: set[str]) -> list[Message]:
     """Keys that mean nothing here stay in their message, since the template may read them."""
+    if type(value) is list and all(map(_is_plain, value)):
+        return list(value)
     messages: list[Message] = []
     for given in objects(value, name):
-        if len(given) == 2 and given.get("role") in _PLAIN_ROLES and isinstance(given.get("content"), str):
+        if _is_plain(given):
             read, continues = [given], False
         else:
             read, continues = _read({key: item for key, item in given.items() if item is not None}, unread)
@@ -23,6 +25,12 @@ def read_messages(value: object, name: str, unread: set[str]) -> list[Message]:
             _join(messages[-1], read.pop(0))
         messages += read
     return messages
+
+
+def _is_plain(given: object) -> bool:
+    if type(given) is not dict or len(given) != 2:
+        return False
+    return given.get("role") in _PLAIN_ROLES and type(given.get("content")) is str
 
 
 def _read(given: Row, unread: set[str]) -> tuple[list[Message], bool]:

@@ -65,10 +65,11 @@ class Fields:
         return None
 
     def get(self, name: str) -> Any:
-        if (column := self.column(name)) is None:
-            return None
-        self.taken.add(column)
-        return self._row[column]
+        for column in self._columns.get(name, ()):
+            if (value := self._row[column]) is not None:
+                self.taken.add(column)
+                return value
+        return None
 
     def put_back(self, name: str) -> None:
         """For a field that was read, and turns out to have no use."""

@@ -17,12 +17,13 @@ def examples_of(chat: Chat, options: Formatting) -> list[Chat]:
         messages.insert(0, {"role": "system", "content": options.system})
     answers, trained = [], []
     for i, message in enumerate(messages):
-        wanted = message.pop("weight", 1)
+        role, content, wanted = message["role"], message["content"], message.pop("weight", 1)
         if not wanted and options.train_on == "all":
             raise DroppedRow(MALFORMED, f"message {i + 1} has weight 0, but train_on is all")
-        if wanted and message["role"] in ("user", "assistant") and _is_blank(message):
-            raise DroppedRow("empty answer" if message["role"] == "assistant" else "empty prompt", f"message {i + 1}")
-        if message["role"] == "assistant":
+        is_blank = (not content or content.isspace()) and "tool_calls" not in message
+        if is_blank and wanted and role in ("user", "assistant"):
+            raise DroppedRow("empty answer" if role == "assistant" else "empty prompt", f"message {i + 1}")
+        if role == "assistant":
             answers.append(i)
             if wanted:
                 trained.append(i)
@@ -43,10 +44,6 @@ def examples_of(chat: Chat, options: Formatting) -> list[Chat]:
         )
         for i in trained
     ]
-
-
-def _is_blank(message: Message) -> bool:
-    return (not message["content"] or message["content"].isspace()) and "tool_calls" not in message
 
 
 def _rename_reasoning(message: Message, wanted: str) -> None:
