@@ -265,7 +265,7 @@ def test_a_large_vocabulary_reaches_the_pack_as_uint32(kiln, shared):
 
 
 def test_the_bytes_do_not_depend_on_workers_or_fastokens(kiln, monkeypatch):
-    monkeypatch.setattr("tokenkiln.stages.format.workers.CHUNK_BYTES", 2000)
+    monkeypatch.setattr("tokenkiln.stages.format.chunks.CHUNK_BYTES", 2000)
     source, results = kiln.source([*pairs(300), {"prompt": "q", "answer": ""}, *pairs(50)]), []
     for runtime in ({"workers": 1}, {"workers": 3}, {"fast_tokenizer": False}):
         kiln.format(source, **CHAT, runtime=runtime)

@@ -116,10 +116,25 @@ def test_samples_equal_the_local_ones(kiln, cluster, tmp_path):
     assert tree(kiln.data / "generated/s") == local
 
 
-def workers(head):
+def test_format_spreads_over_both_nodes_and_gives_the_same_bytes(kiln, cluster):
+    address, kiln.env, head = cluster
+    rows = [{"prompt": f"{i} {'é' * (i % 900 == 0)}{'words ' * 200}", "answer": "ok" * (i % 50)} for i in range(3000)]
+    params = CHARS | {"sources": {"s": kiln.source(rows)}}
+    kiln.run(params, "download tokenizer format")
+    local = tree(kiln.data / "formatted/s")
+    shutil.rmtree(kiln.data / "formatted/s")
+    kiln.run(params | {"runtime": {"engine": "ray", "ray_address": address}}, "")
+    with kiln.start(sys.executable, "-m", "stages.format", "s") as process:
+        wait_for(lambda: len({worker.ppid() for worker in workers(head, "_Worker")}) == 2, process)
+        output = process.communicate(timeout=300)[0]
+    assert process.returncode == 0, output
+    assert tree(kiln.data / "formatted/s") == local
+
+
+def workers(head, name="Worker"):
     found = []
     for member in head.children(recursive=True):
         with suppress(psutil.Error, IndexError):
-            if member.cmdline()[0].startswith("ray::Worker"):
+            if member.cmdline()[0].startswith(f"ray::{name}"):
                 found.append(member)
     return found

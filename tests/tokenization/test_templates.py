@@ -4,6 +4,7 @@ import copy
 import datetime
 import json
 import os
+import random
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,10 @@ from support.kiln import REPO, SMOL, Kiln, chat, runs
 from support.models import save_sentencepiece
 from transformers import AutoTokenizer
 
-from tokenkiln.config.schema import Template
+from tokenkiln.config.plans import FormatPlan
+from tokenkiln.config.schema import Format, Formatting, Template
+from tokenkiln.rows.values import serialize
+from tokenkiln.stages.format.examples import Formatter
 from tokenkiln.tokenization.chat.renderer import Renderer
 from tokenkiln.tokenization.masking import encode_all, encode_exactly
 from tokenkiln.tokenization.tokenizer import Tokenizer
@@ -312,3 +316,45 @@ def test_other_styles_of_template(pair, turn, ending, trained):
     renderer = Renderer(pair.ours, Template(jinja=f"{{% for m in messages %}}{turn}{{% endfor %}}{ending}"))
     ids, mask = encode_all(pair.ours, [renderer.conversation(chat("q", "A", "r", "B"), None, [1, 3])])[0]
     assert runs(pair.ours.decode, ids, mask) == trained
+
+
+USUAL = ["Tin", "Lead, é 日本.", "100%s of %(x)d", "Two\nlines", "a <b> c", "12"]
+ODD = [
+    " indent",
+    "end\n",
+    "\n\nx",
+    "<think>\nHm\n</think>\n\nSo",
+    "a<|im_end|></s>",
+    "\ud800",
+    "",
+    "a b" * 600,
+    "\u2581",
+]
+
+
+@pytest.mark.parametrize("name", [*OWN_SUPPORT, *SUPPORT])
+def test_rows_in_bulk_give_what_they_give_one_by_one(pair, name, monkeypatch):
+    rng, lines = random.Random(name), []
+    for number in range(60):
+        texts = [rng.choice(USUAL) for _ in range(rng.choice([2, 2, 4]))]
+        if number % 2:
+            texts[rng.randrange(len(texts))] = ODD[number // 2 % len(ODD)] if number != 59 else "Last"
+        messages = chat(*texts, system=rng.choice([None, None, "Be brief."]))
+        if number % 7 == 0:
+            messages[-1 - 2 * (len(texts) > 2)]["weight"] = 0
+        if number % 11 == 0:
+            messages[0]["name"] = "x"
+        if "\ud800" in texts:  # which would send all of its shape the slow way
+            messages = chat(*texts, "Once more?", "Yes", "Again?", "No")
+        lines.append(serialize({"messages": messages} | ({"id": number} if number % 5 == 0 else {})))
+    template = Template(jinja=pair.source(name), args=pair.args(name), add_bos=len(name) % 2 == 0)
+    formatting = Formatting(format="messages", split_turns=len(name) % 3 == 0)
+    formatter = Formatter(FormatPlan("s", formatting, template, Format(max_tokens=900)), pair.ours)
+
+    quick = formatter(lines, 1)
+    monkeypatch.setattr(formatter, "_in_bulk", lambda numbered: None)
+    slow = formatter(lines, 1)
+    assert len(slow.block.rows) > 20
+    assert (quick.dropped, quick.notes, quick.unread) == (slow.dropped, slow.notes, slow.unread)
+    for column, expected in vars(slow.block).items():
+        assert getattr(quick.block, column).tolist() == expected.tolist(), column

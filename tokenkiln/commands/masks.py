@@ -12,9 +12,9 @@ from tokenkiln.artifacts.examples import Examples
 from tokenkiln.artifacts.ownership import MANIFEST
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import FormatPlan, plan_path
+from tokenkiln.stages.format.chunks import CHUNK_BYTES
 from tokenkiln.stages.format.examples import Formatter
 from tokenkiln.stages.format.inputs import format_input
-from tokenkiln.stages.format.workers import CHUNK_BYTES
 from tokenkiln.tokenization.audit.audit import Claim
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.terminal import progress, warn

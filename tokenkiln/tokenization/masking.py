@@ -81,12 +81,20 @@ def _encode_whole(tokenizer: Tokenizer, batch: list[Marked], raw: list[bytes]) -
             wanted += [start + edge for edge in marked.edges]
         else:
             wanted += _in_bytes(marked, start, end)
-    found = np.searchsorted(starts, wanted)
-    runs = np.diff(found, prepend=0, append=len(ids))  # without targets and with, by turns
-    mask = np.repeat((np.arange(len(runs)) % 2).astype(np.uint8), runs)
-    straddled = set((np.searchsorted(offsets, found[starts[found] != wanted]) - 1).tolist())
+    mask, straddled = mask_between(np.array(wanted, np.int64), starts, offsets)
     for i, (start, end) in enumerate(pairwise(bounds)):
         yield (ids[start:end], mask[start:end]) if spelt[i] and i not in straddled else None
+
+
+def mask_between(edges: np.ndarray, starts: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, set[int]]:
+    """The mask of texts that lie back to back, and the numbers of those in which a token straddles an edge.
+
+    `edges` and the tokens' `starts` are in bytes, and the texts' `offsets` in tokens.
+    """
+    found = np.searchsorted(starts, edges)
+    runs = np.diff(found, prepend=0, append=len(starts) - 1)  # without targets and with, by turns
+    mask = np.repeat((np.arange(len(runs)) % 2).astype(np.uint8), runs)
+    return mask, set((np.searchsorted(offsets, found[starts[found] != edges]) - 1).tolist())
 
 
 def _in_bytes(marked: Marked, start: int, end: int) -> list[int]:

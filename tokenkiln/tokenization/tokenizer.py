@@ -36,7 +36,7 @@ class Tokenizer(Artifact[TokenizerManifest]):
         self.eos_id, self.pad_id, self.bos_id = self.spec.eos_id, self.spec.pad_id, self.spec.bos_id
         self.control_ids = {control.id for control in self.controls.values()}
         self.control_pattern = re.compile("|".join(map(re.escape, sorted(self.controls, key=len, reverse=True))))
-        self._control_starts = {text[0] for text in self.controls}
+        self.control_starts = {text[0] for text in self.controls}
 
     @cached_property
     def backend(self) -> HuggingFace | Tiktoken:
@@ -60,7 +60,7 @@ class Tokenizer(Artifact[TokenizerManifest]):
 
     def holds_control(self, text: str) -> bool:
         # Looking for a single character is many times faster than the regular expression.
-        for start in self._control_starts:
+        for start in self.control_starts:
             if (at := text.find(start)) >= 0 and self.control_pattern.search(text, at):
                 return True
         return False

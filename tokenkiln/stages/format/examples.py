@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +17,8 @@ from tokenkiln.rows.formats.converter import Converter
 from tokenkiln.rows.formats.samples import Chat, Document, Passage, Sample
 from tokenkiln.rows.formats.training import NO_ANSWER, examples_of
 from tokenkiln.rows.values import fold, parse
+from tokenkiln.stages.format.blocks import block_of, merged
+from tokenkiln.stages.format.bulk import Bulk
 from tokenkiln.stages.format.inputs import FormatInput
 from tokenkiln.stages.format.passages import cut_passages
 from tokenkiln.stages.format.pieces import split_document
@@ -27,6 +29,8 @@ from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow, KilnError
 
 TOO_LONG = "longer than format.max_tokens"
+
+Numbered = tuple[int, Sample]  # with its row
 
 
 @dataclass
@@ -73,21 +77,41 @@ class Formatter:
         return Audit(self._tokenizer, self._renderer.template)
 
     def __call__(self, lines: list[bytes], first_row: int) -> Formatted:
-        candidates, dropped, unread = self.candidates(lines, first_row)
+        unread: dict[int, set[str]] = {}
+        numbered = self._samples(lines, first_row, unread)
+        if quick := self._in_bulk(numbered):
+            done = set(quick[0].rows.tolist())
+            numbered = [pair for pair in numbered if pair[0] not in done or not isinstance(pair[1], Chat)]
+        made = self._one_by_one(numbered, len(lines), unread)
+        if quick:
+            made.block = merged(quick[0], made.block)
+            made.notes += quick[1]
+        made.block = replace(made.block, tokens=made.block.tokens.astype(self._dtype))
+        for row in unread.keys() & made.block.rows.tolist() if unread else ():
+            made.unread.update(name for name in unread[row] if not self._is_known(name))
+        return made
+
+    def _in_bulk(self, numbered: list[Numbered]) -> tuple[Block, Counter[str]] | None:
+        chats = [sample for _, sample in numbered if isinstance(sample, Chat)]
+        if not chats or self._options.train_on == "all" or not self._tokenizer.spec.pieces_are_exact:
+            return None
+        rows = [row for row, sample in numbered if isinstance(sample, Chat)]
+        return Bulk(self._plan, self._tokenizer, self._renderer, self.audit)(rows, chats)
+
+    def _one_by_one(self, numbered: list[Numbered], n_rows: int, unread: dict[int, set[str]]) -> Formatted:
+        candidates, dropped = self._candidates(numbered, unread)
         block = self._block(candidates)
         claims = [candidate.claim for candidate in candidates]
         if any(claims) and (faults := dict(self.audit.faults(claims, block.tokens, block.mask, block.lengths))):
             dropped += [Drop(candidates[number].row, FAILED_AUDIT, fault) for number, fault in faults.items()]
             candidates = [candidate for number, candidate in enumerate(candidates) if number not in faults]
             block = self._block(candidates)
-        made = Formatted(block, len(lines), sorted(dropped, key=lambda drop: drop.row))
+        made = Formatted(block, n_rows, sorted(dropped, key=lambda drop: drop.row))
         for candidate in candidates:
             if candidate.marked.notes:
                 made.notes.update(candidate.marked.notes)
             if candidate.cut:
                 made.notes["truncated"] += 1
-        for row in unread.keys() & {candidate.row for candidate in candidates}:
-            made.unread.update(name for name in unread[row] if not self._is_known(name))
         return made
 
     def _is_known(self, name: str) -> bool:
@@ -96,7 +120,9 @@ class Formatter:
     def candidates(self, lines: list[bytes], first_row: int) -> tuple[list[Candidate], list[Drop], dict[int, set[str]]]:
         """The rows' examples, what could not become one, and what each row has that nothing read."""
         unread: dict[int, set[str]] = {}
-        numbered = list(self._samples(lines, first_row, unread))
+        return *self._candidates(self._samples(lines, first_row, unread), unread), unread
+
+    def _candidates(self, numbered: list[Numbered], unread: dict[int, set[str]]) -> tuple[list[Candidate], list[Drop]]:
         texts = [self._render(sample) for _, sample in numbered]
         encoded = iter(encode_all(self._tokenizer, [text for text in texts if isinstance(text, Marked)]))
         candidates: list[Candidate] = []
@@ -114,7 +140,7 @@ class Formatter:
             candidates.append(made)
             if isinstance(text, MarkedChat) and text.unread:
                 unread.setdefault(row, set()).update(text.unread)
-        return candidates, dropped, unread
+        return candidates, dropped
 
     def _pieces(self, row: int, document: Marked, ids: np.ndarray, limit: int) -> Iterator[Candidate]:
         group = str(xxh3_64_intdigest(ids.data))
@@ -124,21 +150,15 @@ class Formatter:
                 yield Candidate(row, tokens, mask, group, Marked("", notes=[*document.notes, SPLIT]), None, False)
 
     def _block(self, kept: list[Candidate]) -> Block:
-        hashes = [xxh3_64_intdigest(example.tokens.data) for example in kept]
-        groups = [
-            xxh3_64_intdigest(example.group.encode(errors="replace")) if example.group else content
-            for example, content in zip(kept, hashes, strict=True)
-        ]
-        return Block(
-            np.concatenate([np.empty(0, "<u4"), *(example.tokens for example in kept)]).astype(self._dtype),
+        return block_of(
+            np.concatenate([np.empty(0, "<u4"), *(example.tokens for example in kept)]),
             np.concatenate([np.empty(0, "u1"), *(example.mask for example in kept)]),
-            np.array([len(example.tokens) for example in kept], "<i8"),
-            np.array([example.row for example in kept], "<i8"),
-            np.array(hashes, "<u8"),
-            np.array(groups, "<u8"),
+            np.cumsum([0, *(len(example.tokens) for example in kept)]),
+            [example.row for example in kept],
+            [example.group for example in kept],
         )
 
-    def _samples(self, lines: list[bytes], first_row: int, unread: dict[int, set[str]]) -> Iterator[tuple[int, Sample]]:
+    def _samples(self, lines: list[bytes], first_row: int, unread: dict[int, set[str]]) -> list[Numbered]:
         rows: list[int] = []
         samples: list[Sample] = []
         for row, line in enumerate(lines, first_row):
@@ -149,12 +169,14 @@ class Formatter:
                 unread[row] = left
         if self._options.format == "continuation" and self._options.cut == "tokens":
             samples = cut_passages(samples, self._plan, self._tokenizer)
+        numbered: list[Numbered] = []
         for row, sample in zip(rows, samples, strict=True):
             try:
                 for example in examples_of(sample, self._options) if isinstance(sample, Chat) else [sample]:
-                    yield row, example
+                    numbered.append((row, example))
             except DroppedRow as dropped:
-                yield row, dropped
+                numbered.append((row, dropped))
+        return numbered
 
     def _read(self, number: int, line: bytes) -> tuple[list[Sample], set[str]]:
         if self._answers:

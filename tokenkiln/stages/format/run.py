@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 
 from tokenkiln.artifacts.examples import (
     CUT_OFF,
@@ -19,6 +20,7 @@ from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import FormatPlan
 from tokenkiln.rows.choosing import BY_SAMPLE, BY_WHERE
 from tokenkiln.rows.formats import FORMATS
+from tokenkiln.stages.format.cluster import format_on_ray, suits_ray
 from tokenkiln.stages.format.examples import TOO_LONG
 from tokenkiln.stages.format.inputs import format_input
 from tokenkiln.stages.format.workers import format_file
@@ -30,7 +32,7 @@ from tokenkiln.tokenization.chat.turns import LOST_CALL, LOST_MESSAGE, LOST_REAS
 from tokenkiln.tokenization.tokenizer import FastTokenizerDiffers, Tokenizer
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import progress, say, tally, warn
-from tokenkiln.util.text import printable
+from tokenkiln.util.text import counted, printable
 
 _NOT_MASKED = (REFUSED, UNMASKABLE, LOST_MESSAGE, FAILED_AUDIT)
 _ASKED_FOR = (BY_WHERE, BY_SAMPLE, REJECTED_BY_CHECK, NOT_KEPT, SPLIT)
@@ -45,8 +47,8 @@ def format_source(plan: FormatPlan, site: Site) -> None:
         warn("fastokens and the reference tokenizer disagree on this text, so formatting starts again without it.")
         made = _write(plan, site, False)
     say(
-        f"format {plan.source}: {made.examples:,} examples from {made.rows:,} rows, {made.tokens:,} tokens, "
-        f"{made.targets:,} targets → {site.shown('formatted', plan.source)}"
+        f"format {plan.source}: {counted(made.examples, 'example')} from {counted(made.rows, 'row')}, "
+        f"{counted(made.tokens, 'token')}, {counted(made.targets, 'target')} → {site.shown('formatted', plan.source)}"
     )
     if asked_for := {reason: n for reason, n in (made.dropped | made.notes).items() if reason in _ASKED_FOR}:
         say(f"format {plan.source}: {tally(asked_for)}")
@@ -90,13 +92,18 @@ def _write(plan: FormatPlan, site: Site, fast: bool) -> ExamplesManifest:
     dtype = token_dtype(tokenizer.vocab_size)
     dropped, notes, unread = Counter[str](), Counter[str](), Counter[str]()
     firsts: list[Drop] = []
+    if suits_ray(plan, given, site.runtime):
+        parts = format_on_ray(given, plan, tokenizer, site.runtime, fast)
+    else:
+        parts = format_file(given, plan, tokenizer.path, site.runtime.workers, fast)
     with (
+        closing(parts),
         writing(site, "formatted", plan.source) as draft,
         example_writer(draft.path, dtype) as out,
         (draft.path / "dropped.jsonl").open("wb") as drops,
         progress(f"format {plan.source}", given.rows, "rows") as advance,
     ):
-        for part in format_file(given, plan, tokenizer.path, site.runtime.workers, fast):
+        for part in parts:
             out.append(part.block)
             drops.write(json_lines(part.dropped))
             notes += part.notes

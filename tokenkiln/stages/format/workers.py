@@ -1,52 +1,31 @@
 """Spreads a raw file over processes in fixed chunks, and gives the results back in order."""
 
-import gc
-import io
 import multiprocessing
 import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.context import BaseContext
 from pathlib import Path
 
-import numpy as np
-
 from tokenkiln.config.plans import FormatPlan
+from tokenkiln.stages.format.chunks import Chunk, chunks_of, format_chunk, whole_chunks
 from tokenkiln.stages.format.examples import Formatted, Formatter
 from tokenkiln.stages.format.inputs import FormatInput
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
 
-CHUNK_BYTES = 2**20
-_CHUNKS_FOR_A_WORKER = 4  # below this, starting a process costs more than it saves
+_CHUNKS_FOR_A_WORKER = 8  # below this, starting a process costs more than it saves
 _AHEAD = 16  # chunks held in memory for each worker, while an earlier one is awaited
 
 _formatter: Formatter | None = None
-Chunk = tuple[Path, int, int, int]  # file, offset, bytes, first row
 
 
-def _chunks(path: Path) -> Iterator[Chunk]:
-    offset, row = 0, 1
-    with path.open("rb") as file:
-        while data := file.read(CHUNK_BYTES) + file.readline():
-            yield path, offset, len(data), row
-            offset, row = offset + len(data), row + int(np.count_nonzero(np.frombuffer(data, "u1") == ord("\n")))
-
-
-def _format(formatter: Formatter, chunk: Chunk) -> Formatted:
-    path, offset, n_bytes, first_row = chunk
-    with path.open("rb") as file:
-        file.seek(offset)
-        lines = io.BytesIO(file.read(n_bytes)).readlines()
-    gc.disable()  # a chunk's objects all live until its end, so searching them for garbage is wasted
-    try:
-        return formatter(lines, first_row)
-    finally:
-        gc.enable()
+def _format(formatter: Formatter, path: Path, chunk: Chunk) -> Formatted:
+    return format_chunk(formatter, chunk.read(path), chunk.first_row)
 
 
 def _start_worker(plan: FormatPlan, tokenizer: Path, fast: bool, given: FormatInput) -> None:
@@ -61,9 +40,9 @@ def _die_with_parent() -> None:
         os._exit(1)
 
 
-def _format_in_worker(chunk: Chunk) -> Formatted:
+def _format_in_worker(path: Path, chunk: Chunk) -> Formatted:
     assert _formatter
-    return _format(_formatter, chunk)
+    return _format(_formatter, path, chunk)
 
 
 def _context() -> BaseContext:
@@ -74,14 +53,14 @@ def _context() -> BaseContext:
 
 def format_file(
     given: FormatInput, plan: FormatPlan, tokenizer: Path, workers: int | None, fast: bool
-) -> Iterator[Formatted]:
+) -> Generator[Formatted, None, None]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     path = given.file
-    n_chunks = path.stat().st_size // CHUNK_BYTES
+    n_chunks = whole_chunks(path)
     workers = min(workers or min(cores, n_chunks // _CHUNKS_FOR_A_WORKER), n_chunks)
     formatter = Formatter(plan, Tokenizer(tokenizer, fast=fast), given)
     if workers <= 1:
-        yield from (_format(formatter, chunk) for chunk in _chunks(path))
+        yield from (_format(formatter, path, chunk) for chunk in chunks_of(path))
         return
 
     # This process is one of the workers: it takes a chunk itself whenever the others have enough to do.
@@ -90,13 +69,13 @@ def format_file(
     pool = ProcessPoolExecutor(workers - 1, _context(), _start_worker, (plan, tokenizer, fast, given))
     results: deque[Future[Formatted]] = deque()
     try:
-        for number, chunk in enumerate(_chunks(path)):
+        for number, chunk in enumerate(chunks_of(path)):
             own_turn = number % (4 * workers) == 1
             if not own_turn and sum(not result.done() for result in results) < 2 * (workers - 1):
-                results.append(pool.submit(_format_in_worker, chunk))
+                results.append(pool.submit(_format_in_worker, path, chunk))
             else:
                 results.append(Future())
-                results[-1].set_result(_format(formatter, chunk))
+                results[-1].set_result(_format(formatter, path, chunk))
             while results and (results[0].done() or len(results) > _AHEAD * workers):
                 yield results.popleft().result()
         yield from (result.result() for result in results)

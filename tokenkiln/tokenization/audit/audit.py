@@ -16,14 +16,15 @@ from itertools import islice
 import numpy as np
 
 from tokenkiln.rows.formats.samples import Message
-from tokenkiln.tokenization.audit.pieces import occurrences, pieces_of, which_occurrence
+from tokenkiln.tokenization.audit.bulk import plainly_right
+from tokenkiln.tokenization.audit.pieces import OPENING, occurrences, pieces_of, which_occurrence
 from tokenkiln.tokenization.audit.signs import Signs, read_signs
+from tokenkiln.tokenization.chat.alike import Alike
 from tokenkiln.tokenization.chat.template import ChatTemplate, Context
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
 FAILED_AUDIT = "its mask fails the audit"
 _HEADER_ROOM = 20  # bytes, for a turn's number
-_OPENING = 32  # bytes of a text that are searched for first, since a search for all of a long one is slow
 
 
 @dataclass(slots=True)
@@ -40,6 +41,28 @@ class _Fault(Exception):
     pass
 
 
+class _Runs:
+    """Where the runs of targets lie in the decoded text of examples that lie back to back."""
+
+    def __init__(self, starts: np.ndarray, mask: np.ndarray, offsets: np.ndarray) -> None:
+        # No example starts with a target, so no run crosses from one example into the next.
+        changes = np.flatnonzero(np.diff(mask != 0, prepend=False, append=False))
+        self._edges, self._bounds = starts[changes], starts[offsets]
+        self._firsts = np.searchsorted(changes, offsets, "right")
+
+    def edges(self, number: int) -> list[int]:
+        """An example's start, the start and the end of each run, and its end."""
+        (start, end), (first, last) = self._bounds[number : number + 2].tolist(), self._firsts[number : number + 2]
+        return [start, *self._edges[first:last].tolist(), end]
+
+    def table(self, numbers: np.ndarray, n_runs: int) -> tuple[np.ndarray, np.ndarray]:
+        """A row of such edges for each example, and whether it does have that many runs."""
+        firsts = self._firsts[numbers]
+        inner = np.append(self._edges, 0).take(firsts[:, None] + np.arange(2 * n_runs), mode="clip")
+        edges = np.column_stack([self._bounds[numbers], inner, self._bounds[numbers + 1]])
+        return edges, self._firsts[numbers + 1] - firsts == 2 * n_runs
+
+
 class Audit:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self._tokenizer, self._template = tokenizer, template
@@ -50,26 +73,38 @@ class Audit:
     ) -> Iterator[tuple[int, str]]:
         """The number of each example whose mask is wrong, and why. The examples lie back to back."""
         decoded, starts = self._tokenizer.decode_flat(tokens)
-        text, offsets = decoded.tobytes(), np.append(0, np.cumsum(lengths))
-        # No example starts with a target, so no run crosses from one example into the next.
-        changes = np.flatnonzero(np.diff(mask != 0, prepend=False, append=False))
-        edges, bounds = starts[changes].tolist(), starts[offsets].tolist()
-        firsts = np.searchsorted(changes, offsets, "right").tolist()
+        text, runs = decoded.tobytes(), _Runs(starts, mask, np.append(0, np.cumsum(lengths)))
         for number, claim in enumerate(claims):
-            if claim is None:
-                continue
-            own = [bounds[number], *edges[firsts[number] : firsts[number + 1]], bounds[number + 1]]
-            try:
-                self._check(claim, text, own)
-            except _Fault as fault:
-                yield number, str(fault)
+            if claim and (fault := self._fault(claim, text, runs.edges(number))):
+                yield number, fault
 
-    def _check(self, claim: Claim, text: bytes, edges: list[int]) -> None:
-        """`edges` are the example's start, the start and the end of each run, and the example's end."""
-        with_tools = bool(claim.context.tools)
+    def faulty(
+        self, groups: Sequence[Alike], text: bytes, starts: np.ndarray, mask: np.ndarray, offsets: np.ndarray
+    ) -> Iterator[int]:
+        """The same numbers for plain conversations, whose tokens are decoded already: `starts` are theirs in `text`."""
+        runs = _Runs(starts, mask, offsets)
+        for chats in groups:
+            edges, right = runs.table(np.array(chats.numbers), len(chats.trained))
+            right &= plainly_right(chats, self._signs_for(with_tools=False), text, edges)
+            for place in np.flatnonzero(~right).tolist():
+                claim, number = Claim(chats.conversations[place], Context(), chats.trained, False), chats.numbers[place]
+                if self._fault(claim, text, runs.edges(number)):
+                    yield number
+
+    def _signs_for(self, with_tools: bool) -> Signs:
         if with_tools not in self._signs:
             self._signs[with_tools] = read_signs(self._template, self._tokenizer, with_tools)
-        signs = self._signs[with_tools]
+        return self._signs[with_tools]
+
+    def _fault(self, claim: Claim, text: bytes, edges: list[int]) -> str | None:
+        try:
+            self._check(claim, text, edges)
+        except _Fault as fault:
+            return str(fault)
+        return None
+
+    def _check(self, claim: Claim, text: bytes, edges: list[int]) -> None:
+        signs = self._signs_for(bool(claim.context.tools))
         words, all_found = self._find_words(claim, text, edges)
         for run in range(1, len(edges) - 1, 2):
             start, end, next_start = edges[run : run + 3]
@@ -95,7 +130,7 @@ class Audit:
                 data = piece.encode(errors="replace")
                 if not data:
                     continue
-                stretch, at = usual, text.find(data[:_OPENING], edges[usual], edges[usual + 1])
+                stretch, at = usual, text.find(data[:OPENING], edges[usual], edges[usual + 1])
                 if at >= 0 and not text.startswith(data, at, edges[usual + 1]):
                     at = text.find(data, at, edges[usual + 1])
                 if at < 0 or stretch % 2 != is_trained:

@@ -10,6 +10,12 @@ from tokenkiln.util.errors import DroppedRow
 
 _TAGS = re.compile(r"</?think>")
 _FLAG = "QZXJ"
+OPENING = 32  # bytes of a text that are searched for first, since a search for all of a long one is slow
+
+
+def laid_out_apart(message: Message) -> bool:
+    """Some templates write a request's instruction and input in the place of its text."""
+    return message["role"] == "user" and all(isinstance(message.get(key), str) for key in ("instruction", "input"))
 
 
 def pieces_of(message: Message) -> list[str]:
@@ -17,9 +23,8 @@ def pieces_of(message: Message) -> list[str]:
     content = message["content"]
     if len(message) == 2 and "think>" not in content:
         return [content.strip()]
-    instruction, given = message.get("instruction"), message.get("input")
-    if message["role"] == "user" and isinstance(instruction, str) and isinstance(given, str):
-        return [instruction.strip(), given.strip()]  # which some templates lay out in the place of its text
+    if laid_out_apart(message):
+        return [message["instruction"].strip(), message["input"].strip()]
     texts = _TAGS.split(content)
     texts += [message[key] for key in spellings.REASONING if isinstance(message.get(key), str)]
     for call in message.get("tool_calls", ()):

@@ -28,7 +28,7 @@ from tokenkiln.tokenization.chat.habits import Habits, learn
 from tokenkiln.tokenization.chat.marks import Marker, Style
 from tokenkiln.tokenization.chat.skeletons import PLAIN_KEYS, Skeletons
 from tokenkiln.tokenization.chat.template import REFUSED, ChatTemplate, Context
-from tokenkiln.tokenization.chat.turns import LOST_CALL, UNMASKABLE, Notes, Render, Spans, TurnFinder
+from tokenkiln.tokenization.chat.turns import LOST_CALL, UNMASKABLE, Notes, Render, Spans, TurnFinder, notes_on
 from tokenkiln.tokenization.chat.unread import lost_from_prompt, renders_the_same, unread_keys
 from tokenkiln.tokenization.masking import Marked
 from tokenkiln.tokenization.tokenizer import Tokenizer
@@ -61,7 +61,7 @@ class Renderer:
         self._tokenizer, self._add_bos = tokenizer, settings.add_bos
         self.template = ChatTemplate(settings, own, tokenizer.named_tokens)
         self._habits: dict[bool, Habits] = {}
-        self._skeletons = Skeletons(tokenizer, self._locate_plain)
+        self.skeletons = Skeletons(tokenizer, self.template, self._locate_plain)
 
     def habits(self, with_tools: bool = False) -> Habits:
         if with_tools not in self._habits:
@@ -93,7 +93,7 @@ class Renderer:
         """The whole conversation, with the assistant messages `trained` as targets."""
         if not (tools or variables) and all(map(PLAIN_KEYS.issuperset, messages)):
             text = self.template.render(messages, _NO_CONTEXT)
-            if filled := self._skeletons.fill(messages, text):
+            if filled := self.skeletons.fill(messages, text):
                 return self._result(text, *filled, frozenset(), trained, messages, _NO_CONTEXT)
         given = variables or {}
         context = Context(tools, {name: given[name] for name in given if self.template.takes_variable(name)})
@@ -139,7 +139,7 @@ class Renderer:
                     edges[-1] = end
                 else:
                     edges += (start, end)
-        told = sorted({note for about, note in notes if about is None or about in trained}) if notes else ()
+        told = notes_on(notes, trained) if notes else ()
         return MarkedChat(text, edges, literals, self._add_bos, told, messages, context)
 
     def _marked_render(

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from tokenkiln.rows.formats.samples import Message
+from tokenkiln.tokenization.chat.blind import Proof, prove_blind
 from tokenkiln.tokenization.chat.habits import REASONING_TAG
 from tokenkiln.tokenization.chat.marks import TEXT_KEYS
+from tokenkiln.tokenization.chat.template import ChatTemplate
 from tokenkiln.tokenization.chat.turns import Notes, Spans
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow
@@ -20,26 +22,34 @@ Locate = Callable[[list[Message]], tuple[str, Spans, Notes]]
 
 
 @dataclass(frozen=True)
-class _Skeleton:
+class Skeleton:
     """The render of a conversation of some shape, with a slot for each text: <user>SLOT</s><bot>SLOT</s>."""
 
     parts: list[str]  # the template's own text, with a slot at every odd index
     slots: list[tuple[int, str]]  # message and key
     spans: list[tuple[int, int, int, int, int]]  # a message, and its start and its end as (part, offset in it)
     notes: Notes
+    blind: Proof | None  # that the template gives this for any texts
+
+
+def shape_of(messages: list[Message]) -> tuple[tuple[str, ...], ...]:
+    return tuple([(message["role"], *message) for message in messages])
 
 
 class Skeletons:
-    def __init__(self, tokenizer: Tokenizer, locate: Locate) -> None:
-        self._tokenizer, self._locate = tokenizer, locate
-        self._known: dict[tuple[tuple[str, ...], ...], _Skeleton | None] = {}
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, locate: Locate) -> None:
+        self._tokenizer, self._template, self._locate = tokenizer, template, locate
+        self._known: dict[tuple[tuple[str, ...], ...], Skeleton | None] = {}
+
+    def of(self, messages: list[Message]) -> Skeleton | None:
+        shape = shape_of(messages)
+        if shape not in self._known and len(self._known) < _MOST:
+            self._known[shape] = self._make(messages)
+        return self._known.get(shape)
 
     def fill(self, messages: list[Message], text: str) -> tuple[Spans, Notes] | None:
         """If the skeleton of this conversation's shape, filled in, is the real render, then its turns are known."""
-        shape = tuple([(message["role"], *message) for message in messages])
-        if shape not in self._known and len(self._known) < _MOST:
-            self._known[shape] = self._make(messages)
-        if not (skeleton := self._known.get(shape)):
+        if not (skeleton := self.of(messages)):
             return None
         parts = list(skeleton.parts)
         parts[1::2] = values = [messages[i][key] for i, key in skeleton.slots]
@@ -54,7 +64,7 @@ class Skeletons:
         spans = {i: [(starts[a] + into_a, starts[b] + into_b)] for i, a, into_a, b, into_b in skeleton.spans}
         return spans, skeleton.notes
 
-    def _make(self, messages: list[Message]) -> _Skeleton | None:
+    def _make(self, messages: list[Message]) -> Skeleton | None:
         if any(message.keys() - PLAIN_KEYS for message in messages):
             return None
         keys = [(i, key) for i, message in enumerate(messages) for key in message if key != "role"]
@@ -76,4 +86,5 @@ class Skeletons:
             return part, edge - starts[part]
 
         edges = [(i, *place(start), *place(end)) for i, [(start, end)] in spans.items()]
-        return _Skeleton(parts, [slots[name] for name in parts[1::2]], edges, notes)
+        blind = prove_blind(self._template, dummy, text)
+        return Skeleton(parts, [slots[name] for name in parts[1::2]], edges, notes, blind)

@@ -71,13 +71,17 @@ def _to_json(
     return to_json_text(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-@lru_cache(maxsize=32)
-def compile_template(source: str) -> jinja2.Template:
+def new_environment() -> jinja2.Environment:
     extensions = [_Generation, jinja2.ext.loopcontrols]
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.filters["tojson"] = _to_json
+    return environment
+
+
+@lru_cache(maxsize=32)
+def compile_template(source: str) -> jinja2.Template:
     try:
-        template = environment.from_string(source)
+        template = new_environment().from_string(source)
     except jinja2.TemplateSyntaxError as error:
         raise KilnError(f"template: line {error.lineno} of the template is not valid Jinja: {error.message}") from None
     template.globals = dict(template.globals)  # a ChainMap, which every render would walk
@@ -125,7 +129,7 @@ class ChatTemplate:
             raise KilnError(NO_CHAT_TEMPLATE)
         self._sources = sources["default"], sources.get("tool_use", sources["default"])
         self._plain, self._with_tools = map(compile_template, self._sources)
-        self._scopes = {each: each.new_context({}, shared=True) for each in (self._plain, self._with_tools)}
+        self._scopes = dict[jinja2.Template, jinja2.runtime.Context]()
         helpers = {"raise_exception": _refuse, "strftime_now": datetime.fromisoformat(settings.date).strftime}
         fixed = {**self._plain.globals, **helpers, **named_tokens}
         self._variables = {"tools": None, "documents": None, **fixed, **settings.args}
@@ -143,13 +147,19 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], context: Context, ask: bool = False) -> str:
         """With `ask`, end with the header that prompts the assistant to answer."""
-        template = self._with_tools if context.tools else self._plain
+        return self.render_with(self._with_tools if context.tools else self._plain, messages, context, ask)
+
+    def render_with(
+        self, template: jinja2.Template, messages: list[Message], context: Context, ask: bool = False
+    ) -> str:
         if context.arguments_as_text or context.null_content:
             messages = [_respelt(message, context) for message in messages]
         variables = {**self._variables, **context.variables, "messages": messages, "add_generation_prompt": ask}
         if context.tools:
             variables["tools"] = context.tools
         # Template.render, less its making of a new context on every call, which is most of a short template's time.
+        if template not in self._scopes:
+            self._scopes[template] = template.new_context({}, shared=True)
         scope = self._scopes[template]
         scope.parent, scope.vars = variables, {}
         scope.eval_ctx.autoescape = False  # a render that failed may have left it on

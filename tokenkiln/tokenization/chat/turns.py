@@ -4,7 +4,7 @@ import os
 import re
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tokenkiln.rows.formats import spellings
@@ -229,3 +229,8 @@ class TurnFinder:
             if at >= 0:
                 found.append((terminator.isspace(), at, at + len(terminator)))
         return min(found)[2] if found else 0
+
+
+def notes_on(notes: Notes, trained: Sequence[int]) -> list[str]:
+    """Those about the whole conversation, or about a message that is trained."""
+    return sorted({note for about, note in notes if about is None or about in trained})
