@@ -19,7 +19,7 @@ pack:
   overlong: drop
   shuffle: true
   seed: 1337
-  val_fraction: 0.02
+  val_fraction: 0.1  # the default of 0.02 would hold out none of so few examples
   dedup: true
   decontaminate: true
 

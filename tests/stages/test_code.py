@@ -28,12 +28,12 @@ def change(path, old, new):
     [
         ("config/schema.py", "Every key", "Each key", set()),
         ("config/schema.py", "import dataclasses\n", "import dataclasses  # a comment\n\n\n", set()),
-        ("util/terminal.py", "_LOG_EVERY_S = 10", "_LOG_EVERY_S = 5", set()),
+        ("util/terminal.py", "_EVERY_S = 10", "_EVERY_S = 5", set()),
         ("util/errors.py", "Did you mean", "Could it be", set()),
         ("stages/pack/run.py", "no training example is left", "nothing is left", set()),
         ("stages/pack/fitting.py", 'kind="stable"', 'kind="heapsort"', {"pack"}),
         ("rows/formats/words.py", "<= 32", "< 33", {"format"}),
-        ("stages/report/run.html.j2", "<body", "<body id=a", {"report"}),
+        ("stages/report/page/run.html.j2", "<body", "<body id=a", {"report"}),
     ],
 )
 def test_what_an_edit_to_the_library_makes_stale(kiln, library, file, old, new, stale):

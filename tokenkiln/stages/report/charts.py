@@ -4,7 +4,6 @@ import io
 from collections.abc import Callable
 
 import matplotlib
-import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -29,19 +28,6 @@ def _svg(draw: Callable[[Axes], None], height: float = 2.6) -> Markup:
         draw(figure.subplots())
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     return Markup(text.getvalue()[text.getvalue().index("<svg") :])
-
-
-def lengths(edges: np.ndarray, counts: dict[str, np.ndarray]) -> Markup:
-    def draw(axes: Axes) -> None:
-        below = np.zeros(len(edges) - 1)
-        for name, histogram in counts.items():
-            axes.stairs(below + histogram, edges, baseline=below, fill=True, label=name)
-            below = below + histogram
-        axes.set(xlabel="tokens in an example", ylabel="examples")
-        axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.legend()
-
-    return _svg(draw)
 
 
 def coverage(teachers: dict[str, TeacherSummary]) -> Markup:

@@ -7,10 +7,12 @@ from itertools import combinations
 import numpy as np
 
 from tokenkiln.artifacts.examples import Examples, ExamplesManifest
+from tokenkiln.artifacts.generated import Generated
 from tokenkiln.artifacts.packed import Packed, PackedSource
 from tokenkiln.artifacts.results import Headline, Results, ResultsManifest
 from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.students import TrainedStudent
+from tokenkiln.artifacts.tasks import TaskItems
 from tokenkiln.artifacts.teacher import TeacherLogits, TeacherManifest
 from tokenkiln.config.plans import ReportPlan
 from tokenkiln.evaluation.comparing import Comparison, compare
@@ -23,6 +25,8 @@ class SourceSummary:
     formatted: ExamplesManifest
     packed: PackedSource
     share: float  # of the training tokens
+    median: int  # like the next, in tokens of an example
+    longest: int
 
 
 @dataclass(frozen=True)
@@ -63,25 +67,31 @@ class Facts:
         self.sources = {name: Examples(site.input("formatted", name)) for name in plan.sources}
         self.logits = {t: {s: TeacherLogits(site.input("logits", t, s)) for s in plan.sources} for t in plan.teachers}
         self.students = {name: TrainedStudent(site.input("students", name)).manifest for name in plan.students}
-        self._scored, self._tasks = [*plan.models, *plan.students], plan.tasks
-        self._results = {(m, k): Results(site.input("eval", m, k)) for k in plan.tasks for m in self._scored}
+        self.generated = {name: Generated(site.input("generated", name)) for name in plan.generated}
+        self.tasks = {name: TaskItems(site.input("tasks", name)) for name in plan.tasks}
+        self._scored = [*plan.models, *plan.students]
+        self.results = {(m, k): Results(site.input("eval", m, k)) for k in plan.tasks for m in self._scored}
         for covered in self.logits.values():
             for source, logits in covered.items():
                 logits.require_tokens(self.sources[source].tokens_hash)
 
     def mix(self) -> list[SourceSummary]:
-        total = max(self.packed.manifest.splits["train"].tokens, 1)
-        return [
-            SourceSummary(self.sources[packed.name].manifest, packed, packed.train.tokens / total)
-            for packed in self.packed.manifest.sources
-        ]
+        total, summaries = max(self.packed.manifest.splits["train"].tokens, 1), []
+        for packed in self.packed.manifest.sources:
+            examples = self.sources[packed.name]
+            lengths = np.diff(examples.offsets)
+            share = packed.train.tokens / total
+            summaries.append(
+                SourceSummary(examples.manifest, packed, share, int(np.median(lengths)), int(lengths.max()))
+            )
+        return summaries
 
-    def lengths(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """Bin edges, and each source's histogram."""
-        lengths = {name: np.diff(examples.offsets) for name, examples in self.sources.items()}
-        step = max((int(each.max()) for each in lengths.values()), default=0) // _BINS + 1
-        edges = np.arange(_BINS + 1) * step
-        return edges, {name: np.histogram(each, edges)[0] for name, each in lengths.items()}
+    def lengths(self) -> list[tuple[int, int]]:
+        """The examples of all sources by length: where each bin starts, and how many it holds."""
+        lengths = [np.diff(examples.offsets) for examples in self.sources.values()]
+        step = max((int(each.max()) for each in lengths), default=0) // _BINS + 1
+        counts = np.sum([np.bincount(each // step, minlength=_BINS) for each in lengths], axis=0)
+        return [(number * step, int(count)) for number, count in enumerate(counts)] if lengths else []
 
     def teachers(self) -> dict[str, TeacherSummary]:
         summaries = {}
@@ -93,13 +103,13 @@ class Facts:
     def scores(self) -> list[ScoreSummary]:
         return [
             ScoreSummary(model, task, results.headline(), results.manifest)
-            for (model, task), results in self._results.items()
+            for (model, task), results in self.results.items()
         ]
 
     def comparisons(self) -> list[Comparison]:
         found = (
-            compare(task, first, second, self._results[first, task], self._results[second, task])
-            for task in self._tasks
+            compare(task, first, second, self.results[first, task], self.results[second, task])
+            for task in self.tasks
             for second, first in combinations(self._scored, 2)
         )
         return [comparison for comparison in found if comparison]

@@ -37,14 +37,11 @@ class Samples:
     def __init__(self, facts: Facts, tokenizer: Tokenizer, private: Matcher) -> None:
         self._facts, self._tokenizer, self._private = facts, tokenizer, private
 
-    def first_of_each_source(self) -> list[ShownExample]:
+    def first_of(self, source: str) -> list[ShownExample]:
         shown = []
-        for source, examples in self._facts.sources.items():
-            for index in islice(self._public(source, range(len(examples))), _EACH_SOURCE):
-                teacher = next(
-                    (name for name, covered in self._facts.logits.items() if index < len(covered[source])), None
-                )
-                shown.append(self._sample(source, index, teacher))
+        for index in islice(self._public(source, range(len(self._facts.sources[source]))), _EACH_SOURCE):
+            teacher = next((name for name, covered in self._facts.logits.items() if index < len(covered[source])), None)
+            shown.append(self._sample(source, index, teacher))
         return shown
 
     def least_likely(self, teacher: str) -> list[ShownExample]:
@@ -65,6 +62,8 @@ class Samples:
                 yield int(index)
 
     def is_private(self, text: str) -> bool:
+        if not self._private:
+            return False
         data = text.encode(errors="replace")
         return bool(self._private.find(data, np.array([0, len(data)])))
 
