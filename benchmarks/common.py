@@ -20,6 +20,7 @@ from tokenkiln.commands.scaffold import create
 from tokenkiln.stages.configure.run import Resolved, configure
 from tokenkiln.stages.table import STAGES
 
+REPO = Path(__file__).parent.parent
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
@@ -60,16 +61,16 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def process(root: Path, *arguments: str) -> tuple[float, int]:
-    """Seconds for a whole `python -m` process, and the peak of its tree's memory beside mapped files (Linux)."""
+def process(root: Path, *arguments: str, mapped: bool = False) -> tuple[float, int]:
+    """Seconds for a whole `python -m` process, and the peak of its tree's memory (Linux), `mapped` files included."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = os.environ | {"PATH": path, "PYTHONPATH": str(Path(__file__).parent.parent)}
+    environment = os.environ | {"PATH": path, "PYTHONPATH": str(REPO)}
     start, peak = time.perf_counter(), 0
     child = psutil.Popen([sys.executable, "-m", *arguments], cwd=root, env=environment, stdout=sys.stderr)
     while True:
         with suppress(psutil.Error):
             usage = [member.memory_info() for member in (child, *child.children(recursive=True))]
-            peak = max(peak, sum(each.rss - each.shared for each in usage))
+            peak = max(peak, sum(each.rss if mapped else each.rss - each.shared for each in usage))
         with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
             if child.wait(0.1):
                 sys.exit(f"{' '.join(arguments)} failed")

@@ -1,103 +1,173 @@
-"""Format and pack, as whole processes.
+"""Preparation, as whole processes: `dvc repro` in a new workspace, beside what it replaces.
 
-python -m benchmarks.preparation [loop] [trl] [scale]
+python -m benchmarks.preparation [loop] [trl] [short]
 """
 
 import json
 import random
+import resource
 import shutil
+import subprocess
 import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from ruamel.yaml import YAML
 
-from benchmarks.common import SMALL, instructions, process, prose, run_stages, timed, workspace, write_rows
+from benchmarks.common import REPO, SMALL, instructions, process, prose, run_stages, timed, workspace, write_rows
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.files import file_sha256
 
+_FIRST_RELEASE = "4eb7aa8"
+_ROUNDS = 3
 
-def _recipe(root: Path, scale: int) -> dict[str, Any]:
-    """About 30M tokens for each unit of `scale`, in the proportions of the real recipe."""
-    params = YAML(typ="safe").load(Path(__file__).parent.parent / "examples/alpaca_fineweb/params.yaml")
+Params = dict[str, Any]
+
+
+def _recipe(folder: Path, scale: int) -> Params:
+    """About 29M tokens for each unit of `scale`, in the proportions of the real recipe."""
+    params = YAML(typ="safe").load(REPO / "examples/alpaca_fineweb/params.yaml")
     rng = random.Random(1)
-    web = write_rows(root / "web.jsonl", ({"text": prose(rng, 2, 64)} for _ in range(33_000 * scale)))
+    web = write_rows(folder / "web.jsonl", ({"text": prose(rng, 2, 64)} for _ in range(33_000 * scale)))
     params["sources"] = {
-        "alpaca": {"path": write_rows(root / "alpaca.jsonl", instructions(17_000 * scale)), "format": "alpaca"},
+        "alpaca": {"path": write_rows(folder / "alpaca.jsonl", instructions(17_000 * scale)), "format": "alpaca"},
         "web": {"path": web, "format": "continuation", "cut": "words"},
     }
     return params
 
 
-def _format_and_pack(root: Path, params: dict[str, Any]) -> tuple[float, int, dict[str, Any]]:
-    run_stages(root, params, "download", "tokenizer")
-    runs = [*(process(root, "stages.format", name) for name in params["sources"]), process(root, "stages.pack")]
-    print("  processes:", ", ".join(f"{seconds:.2f} s" for seconds, _ in runs))
+def _of_chats(folder: Path, chats: Iterator[list[dict[str, str]]]) -> Params:
+    path = write_rows(folder / "chats.jsonl", ({"messages": chat} for chat in chats))
+    sources = {"chats": {"path": path, "format": "messages"}}
+    return {"tokenizer": {"repo": SMALL}, "sources": sources, "pack": {"val_fraction": 0}}
+
+
+def _chats(count: int) -> Iterator[list[dict[str, str]]]:
+    rng, turns = random.Random(2), (("user", 1, 3), ("assistant", 1, 14))
+    for _ in range(count):
+        yield [{"role": role, "content": prose(rng, *span)} for role, *span in turns * rng.choice((1, 1, 1, 2, 3))]
+
+
+def _short_chats(count: int) -> Iterator[list[dict[str, str]]]:
+    rng = random.Random(3)
+    for number in range(count):
+        answer = " ".join(prose(rng, 1, 1).split()[:8])
+        yield [{"role": "user", "content": f"What does note {number} say?"}, {"role": "assistant", "content": answer}]
+
+
+def _repro(params: Params, look: Callable[[Path], object] = lambda root: None) -> float:
+    """Nothing of the data is cached. The tokenizer's files are, as they are for the baselines."""
+    with workspace() as root:
+        run_stages(root, params, "tokenizer")
+        for made in ("plans", "tokenizer", ".work"):
+            shutil.rmtree(root / "data" / made)
+        seconds, _ = process(root, "dvc", "repro", "--quiet")
+        look(root)
+    return seconds
+
+
+def _describe(root: Path) -> None:
     split = json.loads((root / "data/packed/manifest.json").read_bytes())["splits"]["train"]
-    return sum(seconds for seconds, _ in runs), max(peak for _, peak in runs), split
+    print(f"  {split['tokens']:,} tokens, fill {split['fill']:.2%}")
 
 
-def _limits(root: Path, texts: list[str]) -> None:
-    tokenizer = Tokenizer(root / "data/tokenizer")
-    fast = tokenizer.backend.fast()
-    seconds, count = timed(
-        lambda: sum(len(fast.encode_batch_flat(texts[i : i + 1000])[0]) // 4 for i in range(0, len(texts), 1000))
-    )
+def _hashes(folder: Path) -> list[str]:
+    return [file_sha256(folder / name) for name in ("train.bin", "train_mask.bin")]
+
+
+def _tokenizer_alone(root: Path, texts: list[str]) -> None:
+    fast = Tokenizer(root / "data/tokenizer").backend.fast()
+    batches = [texts[start : start + 1000] for start in range(0, len(texts), 1000)]
+    seconds, count = timed(lambda: sum(len(fast.encode_batch_flat(batch)[0]) // 4 for batch in batches))
     print(f"  fastokens alone, on text in memory: {count / seconds / 1e6:.1f}M tokens/s")
-    shutil.rmtree(root / "data")
-    print(f"  the whole `dvc repro`: {process(root, 'dvc', 'repro', '--quiet')[0]:.1f} s")
 
 
-def against_loop() -> None:
+def _in_turns(ours: Callable[[], float], theirs: Callable[[], float]) -> float:
+    """Prints the medians, and returns the baseline's."""
+    rounds = [(ours(), theirs()) for _ in range(_ROUNDS)]
+    print("  rounds:", ", ".join(f"{a:.1f} s against {b:.1f} s" for a, b in rounds))
+    a, b = (median(side) for side in zip(*rounds, strict=True))
+    print(f"  dvc repro {a:.1f} s, baseline {b:.1f} s: {b / a:.2f}x", flush=True)
+    return b
+
+
+def loop(folder: Path) -> None:
+    """The loop holds all tokens in lists, which would not fit at ten times the size. So its time is scaled up."""
+    params = _recipe(folder, 1)
+    theirs = _in_turns(
+        lambda: _repro(params),
+        lambda: process(folder, "benchmarks.baselines", "loop", "alpaca.jsonl", "web.jsonl", ".")[0],
+    )
+
+    def look(root: Path) -> None:
+        _describe(root)
+        print(f"  same bytes: {_hashes(root / 'data/packed') == _hashes(folder)}")
+        _tokenizer_alone(root, [json.loads(line)["text"] for line in (folder / "web.jsonl").open(encoding="utf-8")])
+
+    _repro(params, look)
+    ours = _repro(_recipe(folder, 10), _describe)
+    print(f"  ten times the rows: dvc repro {ours:.1f} s, baseline {10 * theirs:.0f} s: {10 * theirs / ours:.2f}x")
+
+
+def trl(folder: Path) -> None:
+    params = _of_chats(folder, _chats(25_000))
+
+    def theirs() -> float:
+        shutil.rmtree(folder / "trl", ignore_errors=True)
+        return process(folder, "benchmarks.baselines", "trl", "chats.jsonl", "trl")[0]
+
+    _in_turns(lambda: _repro(params), theirs)
+    print("  TRL's preparation alone:", (folder / "trl/trl.json").read_text())
+    _repro(params, _describe)
+
+
+@contextmanager
+def _first_release() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.run(["git", "archive", _FIRST_RELEASE], cwd=REPO, capture_output=True, check=True).stdout
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        yield Path(folder)
+
+
+def _cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _stages(root: Path, params: Params) -> tuple[float, int]:
+    """CPU seconds in `download`, `format` and `pack`, and the peak of the last, with its mapped files."""
+    (root / "params.yaml").write_text(json.dumps(params))
+    for stage in ("configure", "tokenizer"):
+        process(root, f"stages.{stage}")
+    seconds = {}
+    for stage, *names in (("download", "chats"), ("format", "chats"), ("pack",)):
+        before = _cpu_seconds()
+        _, peak = process(root, f"stages.{stage}", *names, mapped=True)
+        seconds[stage] = _cpu_seconds() - before
+    print("  CPU seconds:", ", ".join(f"{stage} {each:.1f}" for stage, each in seconds.items()), end="; ")
+    print(f"pack's peak {peak / 1e6:.0f} MB", flush=True)
+    return sum(seconds.values()), peak
+
+
+def short(folder: Path) -> None:
+    """Beside the first release, which is taken from this clone's history. Python finds it first in its own folder."""
     with workspace() as root:
-        params = _recipe(root, 1)
-        ours, _, split = _format_and_pack(root, params)
-        theirs, peak = process(root, "benchmarks.baselines", "loop", "alpaca.jsonl", "web.jsonl", ".")
-        same = all(
-            file_sha256(root / name) == file_sha256(root / "data/packed" / name)
-            for name in ("train.bin", "train_mask.bin")
-        )
-        print(
-            f"{split['tokens']:,} tokens: {ours:.2f} s; loop {theirs:.2f} s and {peak / 1e6:.0f} MB: "
-            f"{theirs / ours:.2f}x, same bytes: {same}"
-        )
-        _limits(root, [json.loads(line)["text"] for line in (root / "web.jsonl").open(encoding="utf-8")])
-
-
-def against_trl() -> None:
-    rng = random.Random(2)
-    turns = (("user", 1, 3), ("assistant", 1, 14))
-    chats = [
-        [{"role": role, "content": prose(rng, *span)} for role, *span in turns * rng.choice((1, 1, 1, 2, 3))]
-        for _ in range(25_000)
-    ]
-    with workspace() as root:
-        source = {
-            "path": write_rows(root / "chats.jsonl", ({"messages": chat} for chat in chats)),
-            "format": "messages",
-        }
-        params = {"tokenizer": {"repo": SMALL}, "sources": {"chats": source}, "pack": {"val_fraction": 0}}
-        ours, _, split = _format_and_pack(root, params)
-        whole, _ = process(root, "benchmarks.baselines", "trl", "chats.jsonl", "trl")
-        theirs = json.loads((root / "trl/trl.json").read_bytes())
-        print(f"{split['tokens']:,} tokens: {ours:.2f} s, fill {split['fill']:.2%}")
-        print(f"TRL, {theirs['tokens']:,} tokens, fill {theirs['fill']:.2%}: {whole:.1f} s, {whole / ours:.1f}x")
-        print(f"TRL without its start-up and loading: {theirs['seconds']:.1f} s, {theirs['seconds'] / ours:.1f}x")
-        _limits(root, [message["content"] for chat in chats for message in chat])
-
-
-def scaling() -> None:
-    for scale in (1, 10):
-        with workspace() as root:
-            params = _recipe(root, scale) | {
-                "format": {},
-                "pack": {"val_fraction": 0},
-            }  # best fit, shuffled, deduplicated
-            seconds, peak, split = _format_and_pack(root, params)
-            print(f"{split['tokens']:,} tokens: {seconds:.1f} s, {peak / 1e6:.0f} MB, fill {split['fill']:.2%}")
+        _, smaller = _stages(root, _of_chats(folder, _short_chats(1_000_000)))
+    params = _of_chats(folder, _short_chats(2_000_000))
+    with workspace() as root, _first_release() as old:
+        (ours, peak), (theirs, _) = _stages(root, params), _stages(old, params)
+        print(f"  {ours:.1f} CPU seconds against {theirs:.1f}: {ours / theirs:.0%}")
+        print(f"  same bytes: {_hashes(root / 'data/packed') == _hashes(old / 'data/packed')}")
+    print(f"  pack: {peak / 2e6:.0f} bytes a row in all, and {(peak - smaller) / 1e6:.0f} for each further row")
 
 
 if __name__ == "__main__":
-    parts = {"loop": against_loop, "trl": against_trl, "scale": scaling}
+    parts = {part.__name__: part for part in (loop, trl, short)}
     for name in sys.argv[1:] or parts:
-        parts[name]()
+        print(f"{name}:", flush=True)
+        with tempfile.TemporaryDirectory() as inputs:
+            parts[name](Path(inputs))
