@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: run test lint peers oldest install
 
 run: install
-	"$(BIN)/dvc" repro
+	"$(BIN)/tokenkiln" repro
 
 test: lint
 	"$(BIN)/python" -m pytest -n 2 --dist worksteal

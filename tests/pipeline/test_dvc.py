@@ -29,7 +29,8 @@ def test_only_what_a_change_touches_runs_again(kiln, tiny, tmp_path):
             "models": {"m": {"path": tiny}},
         }
     )
-    estimate = re.search(r"teacher pass: (\d+) of \1 shards, ([\d,]+) tokens, about ([\d.]+) kB", kiln.cli("status"))
+    cost = r"teacher pass: (\d+) of \1 shards?, \d+ rows, ([\d,]+) tokens, about ([\d.]+) kB"
+    estimate = re.search(cost, kiln.cli("status"))
     assert len(kiln.repro()) == 15
     assert "m on k: accuracy" in kiln.output
     assert estimate[2] == f"{kiln.ws.examples('a').manifest['tokens']:,}"

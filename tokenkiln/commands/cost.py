@@ -7,16 +7,18 @@ from collections.abc import Container
 import numpy as np
 
 from tokenkiln.artifacts.examples import Examples, token_dtype
-from tokenkiln.artifacts.site import Site
+from tokenkiln.artifacts.site import Site, with_environment
 from tokenkiln.config.plans import DownloadPlan, GeneratePlan, LogitsPlan
 from tokenkiln.config.schema import Storing
 from tokenkiln.stages.configure.run import Resolved
+from tokenkiln.stages.logits.rates import tokens_a_second
 from tokenkiln.stages.logits.reuse import Reuse
 from tokenkiln.stages.logits.work import Work
 from tokenkiln.stages.table import STAGES
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
-from tokenkiln.util.terminal import size
+from tokenkiln.util.terminal import duration, size
+from tokenkiln.util.text import counted
 
 _ROW_BYTES = 10  # beside a row's entries: its count, its log-sum-exp and its real token's log-probability
 _HEADER_BYTES = 1000
@@ -55,7 +57,7 @@ def generation_cost(plan: GeneratePlan, resolved: Resolved, site: Site, stale: C
         return f"its cost is not known: {error}"
     total = len(missing)
     known = sum(1 for _ in Finder(site, plan.source, questions.writer).answers(missing, limit, remote=False))
-    return f"generation: {total - known:,} of {total:,} samples, at most {(total - known) * limit:,} tokens"
+    return f"generation: {total - known:,} of {counted(total, 'sample')}, at most {(total - known) * limit:,} tokens"
 
 
 def teacher_cost(plan: LogitsPlan, resolved: Resolved, site: Site, stale: Container[str]) -> str:
@@ -69,9 +71,14 @@ def teacher_cost(plan: LogitsPlan, resolved: Resolved, site: Site, stale: Contai
     works, needed = reuse.works, reuse.missing()
     tokens = sum(len(work.tokens) for work in needed)
     n_bytes = sum(_shard_bytes(work, storing, vocab_size) for work in needed)
+    rows = len({row for work in needed for row in work.rows.tolist()})
+    rate = tokens_a_second(plan.scoring.model, with_environment(site.runtime))
+    time = ""
+    if rate and tokens:
+        time = f". That takes about {duration(tokens / rate)}, at an earlier pass's {rate:,.0f} tokens a second"
     return (
-        f"teacher pass: {len(needed):,} of {len(works):,} shards, {tokens:,} tokens, "
-        f"{'at most' if storing.min_prob else 'about'} {size(n_bytes)} on disk, and as much again in DVC's cache"
+        f"teacher pass: {len(needed):,} of {counted(len(works), 'shard')}, {counted(rows, 'row')}, {tokens:,} tokens, "
+        f"{'at most' if storing.min_prob else 'about'} {size(n_bytes)} on disk, and as much again in DVC's cache{time}"
     )
 
 

@@ -13,12 +13,13 @@ from tokenkiln.stages.configure.run import resolve
 from tokenkiln.util.errors import KilnError, choose
 from tokenkiln.util.files import new_folder
 from tokenkiln.util.terminal import say, warn
+from tokenkiln.util.text import counted
 
 
 def export_rows(selection: Selection, layout: str, out: Path) -> None:
     layout = choose("--format", layout, EXPORTERS)
     table = EXPORTERS[layout](selection)
-    say(f"export: {write_dataset(table, out):,} rows of {', '.join(table.schema.names)} → {out}")
+    say(f"export: {counted(write_dataset(table, out), 'row')} of {', '.join(table.schema.names)} → {out}")
     if table.settings:
         say(f"Give {layout} these settings:\n\n{table.settings.replace('FOLDER', json.dumps(str(out.absolute())))}\n")
     for loss in sorted(table.losses):

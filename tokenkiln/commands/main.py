@@ -1,8 +1,5 @@
 """The command line. Each command imports what it needs when it runs, so that the others stay quick."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -45,10 +42,10 @@ def init(
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def repro(context: typer.Context) -> None:
-    """Run `dvc repro` with this environment's Python, whether or not it is activated. Arguments go to DVC."""
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    command = [sys.executable, "-m", "dvc", "repro", *context.args]
-    raise typer.Exit(subprocess.run(command, cwd=_root(), env=os.environ | {"PATH": path}, check=False).returncode)
+    """Run `dvc repro` in this environment, with a line for each stage and a summary. Arguments go to DVC."""
+    from tokenkiln.commands.repro import reproduce
+
+    raise typer.Exit(reproduce(_root(), context.args))
 
 
 @app.command()

@@ -13,7 +13,7 @@ _PIPELINE, _STARTER = ("dvc.yaml", "conf", "stages"), ("params.yaml", "data/samp
 # Holds the hashes of the files as they were shipped, which tell later whether the user edited them.
 _RECORD = ".tokenkiln.json"
 _IGNORED = {
-    ".gitignore": ["/.venv/", "/data/*", "!/data/sample/", "__pycache__/"],
+    ".gitignore": ["/.venv/", "/data/*", "!/data/sample/", "/dvc_plots/", "__pycache__/"],
     ".dvcignore": ["/.venv/", "/data/.work/", "/data/scratch/", "__pycache__/"],
 }
 
@@ -52,6 +52,20 @@ def create(directory: Path) -> None:
     say(f"Made a workspace in {directory}. Edit its params.yaml, and run `dvc repro` there.")
 
 
+def _remove_retired(directory: Path, before: dict[str, str]) -> None:
+    """Files that an earlier release put there, and that this one does not have."""
+    for name in sorted(before.keys() - _shipped(_PIPELINE).keys()):
+        path = directory / name
+        is_ours = Path(name).parts[:1] in [(part,) for part in _PIPELINE] and ".." not in Path(name).parts
+        if not (is_ours and path.is_file() and path.resolve() == directory.resolve() / name):  # no link is followed
+            continue
+        if file_sha256(path) == before[name]:
+            path.unlink()
+            say(f"removed {name}, which this release does not use")
+        else:
+            say(f"kept {name}, which this release does not use, since it has your edits")
+
+
 def upgrade(directory: Path) -> None:
     """params.yaml, pins.json and data/ are never touched, and an edited file is kept beside its replacement."""
     if not (directory / "dvc.yaml").exists():
@@ -68,5 +82,6 @@ def upgrade(directory: Path) -> None:
             say(f"{name} had your edits, which are now in {backup.name}")
         write_atomic(path, content)
         say(f"updated {name}")
+    _remove_retired(directory, before)
     _record(directory)
     say(f"{directory} is up to date. `tokenkiln status` says what would re-run.")

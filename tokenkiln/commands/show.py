@@ -15,7 +15,7 @@ from tokenkiln.loading.workspace import Workspace
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import say
-from tokenkiln.util.text import printable
+from tokenkiln.util.text import counted, printable
 
 
 def show_sources(
@@ -33,12 +33,13 @@ def show_sources(
     for name in names:
         examples = workspace.examples(name)
         if source and row and row > examples.manifest.rows:
-            raise KilnError(f"{name} has only {examples.manifest.rows:,} rows.")
+            raise KilnError(f"{name} has only {counted(examples.manifest.rows, 'row')}.")
         if not dropped:
             chosen = np.flatnonzero(examples.rows == row)[:limit] if row else range(min(limit or 2, len(examples)))
             for index in chosen:
                 example = examples[index]
-                say(f"── {name}, row {example.row}: {len(example.tokens):,} tokens, {example.mask.sum():,} targets")
+                targets = counted(example.mask.sum(), "target")
+                say(f"── {name}, row {example.row}: {len(example.tokens):,} tokens, {targets}")
                 text = _marked(example, tokenizer, tokens, coloured)
                 if coloured:
                     console.print(text, end="\n\n")

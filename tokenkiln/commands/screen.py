@@ -1,0 +1,168 @@
+"""What `tokenkiln repro` shows: a live line for the running stage, a lasting one for each that ran, and a summary."""
+
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.text import Text
+
+from tokenkiln.artifacts.report import Report
+from tokenkiln.util.terminal import duration
+from tokenkiln.util.text import counted, printable
+
+_LONG_S = 30  # from then on a stage's messages cannot wait for its end, and a log gets a line of progress this often
+_NAME_WIDTH = 28
+_USUAL_ROUTE = "forest route"  # which would double the length of a line. The manifest has it
+
+
+@dataclass
+class _Running:
+    name: str
+    start: float = field(default_factory=time.monotonic)
+    logged: float = field(default_factory=time.monotonic)
+    messages: list[str] = field(default_factory=list)  # not shown yet, like the next
+    warnings: list[str] = field(default_factory=list)
+
+
+class Screen:
+    def __init__(self) -> None:
+        self._console, self._start = Console(highlight=False, soft_wrap=True), time.monotonic()
+        self._bar = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeElapsedColumn(),
+            BarColumn(20),
+            TextColumn("{task.fields[count]}", markup=False),
+            TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            disable=not self._console.is_terminal,
+        )
+        self._running: _Running | None = None
+        self._ran: list[str] = []
+        self._restored: list[str] = []
+        self._skipped: list[str] = []
+        self._failed: list[str] = []
+        self._warnings: list[str] = []
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._running or self._failed or self.current_stages)
+
+    @property
+    def current_stages(self) -> list[str]:
+        """Those that are up to date now, or will be if the running one succeeds."""
+        return [*self._ran, *self._restored, *self._skipped, *([self._running.name] if self._running else [])]
+
+    def _print(self, text: str, style: str = "") -> None:
+        self._console.print(Text(printable(text), style))
+
+    def _line(self, outcome: str, style: str, name: str, took: str, text: str) -> None:
+        line = Text.assemble(
+            (f"{outcome:<8} ", style), (f"{printable(name):<{_NAME_WIDTH}}", "bold"), f" {took:>7}  {text}"
+        )
+        line.rstrip()
+        self._console.print(line)
+
+    def start(self, name: str) -> None:
+        self._finish()
+        self._running = _Running(name)
+        self._task = self._bar.add_task(printable(name), total=None, count="")
+
+    def restore(self, name: str) -> None:
+        self._finish()
+        self._restored.append(name)
+        self._line("restored", "cyan", name, "", "from DVC's cache")
+
+    def skip(self, name: str) -> None:
+        self._finish()
+        self._skipped.append(name)
+
+    def fail(self, cause: str) -> None:
+        self._finish(cause)
+
+    def said(self, text: str) -> None:
+        if not self._running:
+            self._print(text)
+            return
+        # A stage's messages start with its name, which its line has already.
+        stage, _, run = self._running.name.partition("@")
+        self._running.messages.append(text.removeprefix(f"{stage.removesuffix('_student')} {run}".rstrip() + ": "))
+
+    def warned(self, text: str) -> None:
+        self._warnings.append(text)
+        if self._running:
+            self._running.warnings.append(text)
+
+    def advanced(self, done: int, total: int | None, unit: str) -> None:
+        if not (running := self._running):
+            return
+        count, now = f"{done:,}{f' of {total:,}' if total else ''} {unit}", time.monotonic()
+        self._bar.update(self._task, completed=done, total=total, count=count)
+        if now - running.start < _LONG_S:
+            return
+        for text in running.messages:
+            self._print(f"  {running.name}: {text}", "dim")
+        for text in running.warnings:
+            self._print(f"  warning: {text}", "yellow")
+        running.messages, running.warnings = [], []
+        if not self._console.is_terminal and now - running.logged >= _LONG_S:
+            running.logged = now
+            self._print(f"  {running.name}: {count}")
+
+    def pass_on(self, line: str) -> None:
+        """An error, or what a library or a user's own stage prints."""
+        self._print(Text.from_ansi(line).plain, "red" if line.lower().startswith("error") else "")
+
+    def _finish(self, failure: str = "") -> None:
+        if not (running := self._running):
+            return
+        self._running, took = None, duration(time.monotonic() - running.start)
+        self._bar.remove_task(self._task)
+        if failure:
+            self._failed.append(running.name)
+            self._line("failed", "red", running.name, took, failure)
+            return
+        self._ran.append(running.name)
+        # Its closing line names its output. The report's other lines are the scores, which the summary has.
+        closing = [text.rpartition("→")[0].strip() for text in running.messages if "→" in text]
+        others = [text for text in running.messages if "→" not in text and running.name != "report"]
+        others = [text for text in others if _USUAL_ROUTE not in text]
+        self._line("done", "green", running.name, took, "; ".join(filter(None, [*closing, *others])))
+
+    def close(self, succeeded: bool, report: Report | None) -> None:
+        self._finish("" if succeeded else "it did not finish")
+        parts = [f"{counted(len(self._ran), 'stage')} ran in {duration(time.monotonic() - self._start)}"]
+        if self._restored:
+            parts.append(f"{len(self._restored):,} restored")
+        if self._skipped:
+            parts.append(f"{len(self._skipped):,} up to date")
+        if self._failed:
+            parts.append(f"{', '.join(self._failed)} failed")
+        self._print(f"\n{'Finished' if succeeded else 'Stopped'}: {', '.join(parts)}.", "bold")
+        report = report if succeeded else None
+        if report and report.manifest.scores:
+            self._print("\nScores", "bold")
+            for line in report.manifest.scores:
+                self._print(f"  {line}")
+        if self._warnings:
+            self._print("\nWarnings", "bold yellow")
+            for text in dict.fromkeys(self._warnings):
+                self._print(f"  {text}")
+        if report:
+            count = report.manifest.attention
+            note = f", which opens with {counted(count, 'point')} to look at" if count else ""
+            self._print(f"\nReport: {os.path.relpath(report.path / 'index.html')}{note}")
