@@ -92,3 +92,29 @@ def test_an_upgrade_removes_only_unedited_files_that_it_once_shipped(kiln):
     assert [name for name in (*names, "stages/own.py") if not (kiln.root / name).exists()] == ["stages/old.py"]
     assert "kept conf/task/edited.yaml" in said
     assert "dvc_plots" in kiln.shell("git", "check-ignore", "dvc_plots/index.html")
+
+
+def test_going_on_after_a_failure_blames_the_stage_that_failed(kiln):
+    stages = {
+        "bad": {"cmd": "exit 3"},
+        "good": {"cmd": "echo first; echo; echo '> quoted'; printf unfinished", "always_changed": True},
+    }
+    kiln.write("dvc.yaml", json.dumps({"stages": stages}))
+    for flag, succeeds in (("--keep-going", False), ("--ignore-errors", True)):
+        said = kiln.cli("repro", flag, ok=succeeds)
+        assert re.findall(r"^(done|failed) +(\w+)", said, re.MULTILINE) == [("failed", "bad"), ("done", "good")]
+        assert "first\n\n> quoted\nunfinished\ndone" in said
+        assert "1 stage ran" in said
+        assert ", bad failed." in said
+
+
+def test_an_interrupted_run_says_so_and_like_warnings_are_counted(capsys):
+    with screen.Screen() as shown:
+        shown.start("logits@t-s")
+        for number in range(20):
+            shown.warned(f"unread in s{number} (id: 5).")
+        shown.interrupt()
+        shown.close(False, None)
+    said = capsys.readouterr().out
+    assert ("logits@t-s was interrupted" in said, "failed" in said) == (True, False)
+    assert (said.count("unread in"), "17 more sources" in said) == (3, True)

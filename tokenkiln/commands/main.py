@@ -9,7 +9,7 @@ from tokenkiln.util.errors import KilnError, nearest, reported
 from tokenkiln.util.terminal import say
 
 app = typer.Typer(
-    help="Checked masks, packed tokens, teacher logits and scores. Edit params.yaml, then run `dvc repro`.",
+    help="Checked masks, packed tokens, teacher logits and scores. Edit params.yaml, then run `tokenkiln repro`.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

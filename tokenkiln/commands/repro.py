@@ -19,10 +19,13 @@ _STARTS = re.compile(r"Running stage '(.*)':")
 _RESTORED = re.compile(r"Stage '(.*)' is cached - skipping run.*")
 _SKIPPED = re.compile(r"(?:Stage )?'(.*)' didn't change, skipping")
 _ROUTINE = re.compile(
-    r"|> .*|(Updating|Generating) lock file .*|To track the changes with git.*|\tgit add .*|To enable auto staging.*"
-    r"|\tdvc config core.autostage true|Use `dvc push` .*|Data and pipelines are up to date\.|Pulling data for .*"
+    r"To track the changes with git.*|\tgit add .*|To enable auto staging.*"
+    r"|\tdvc config core.autostage true|Data and pipelines are up to date\.|Pulling data for .*"
 )
-_FAILED = re.compile(r"ERROR: failed to reproduce '(.*)': failed to run: .*, exited with (-?\d+)")
+# These may follow a stage's unfinished line.
+_CLOSING = re.compile(r"(.*)(?:(?:Updating|Generating) lock file '.*'|Use `dvc push` .*)")
+_EXITED = re.compile(r"(?:ERROR: failed to reproduce '.*'|WARNING): failed to run: .*, exited with (-?\d+).*")
+_FAILED = re.compile(r"ERROR: failed to reproduce(?: stages:)? ('[^']*'(?:, '[^']*')*)(:.*)?")
 
 
 def reproduce(root: Path, arguments: list[str]) -> int:
@@ -47,7 +50,7 @@ def reproduce(root: Path, arguments: list[str]) -> int:
         ) as dvc,
     ):
         # Ctrl-C reaches DVC and the stage too. They need this pipe until they have ended.
-        usual = signal.signal(signal.SIGINT, lambda *_: None)
+        usual = signal.signal(signal.SIGINT, lambda *_: screen.interrupt())
         try:
             early = [line for line in dvc.stdout or () if not _follow(screen, line.rstrip("\n"))]
         finally:
@@ -79,11 +82,18 @@ def _follow(screen: Screen, line: str) -> bool:
         screen.restore(found[1])
     elif found := _SKIPPED.fullmatch(line):
         screen.skip(found[1])
-    elif found := _FAILED.fullmatch(line):
-        screen.fail(f"exit status {found[2]}")
+    elif found := _EXITED.fullmatch(line):
+        screen.fail(f"exit status {found[1]}")
+    elif (found := _FAILED.fullmatch(line)) and screen.has_begun:
+        if found[2]:
+            screen.pass_on(line)
+        screen.blame(found[1].strip("'").split("', '"))
+    elif found := _CLOSING.fullmatch(line):
+        if found[1]:
+            screen.pass_on(found[1])
     elif not _ROUTINE.fullmatch(line):
         if not screen.has_begun:
-            return False
+            return not line
         screen.pass_on(line)
     return True
 

@@ -49,7 +49,7 @@ def create(directory: Path) -> None:
         write_atomic(directory / ".dvc/config", b"[core]\n    analytics = false\n    check_update = false\n")
         write_atomic(directory / ".dvc/.gitignore", b"/config.local\n/tmp\n/cache\n")
     _record(directory)
-    say(f"Made a workspace in {directory}. Edit its params.yaml, and run `dvc repro` there.")
+    say(f"Made a workspace in {directory}. Edit its params.yaml, and run `tokenkiln repro` there.")
 
 
 def _remove_retired(directory: Path, before: dict[str, str]) -> None:

@@ -2,11 +2,13 @@
 
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.table import Column
 from rich.text import Text
 
 from tokenkiln.artifacts.report import Report
@@ -15,6 +17,7 @@ from tokenkiln.util.text import counted, printable
 
 _LONG_S = 30  # from then on a stage's messages cannot wait for its end, and a log gets a line of progress this often
 _NAME_WIDTH = 28
+_ABOUT_SOURCES, _ALIKE_SHOWN = ("dropped from", "kept in", "unread in", "left out"), 3
 _USUAL_ROUTE = "forest route"  # which would double the length of a line. The manifest has it
 
 
@@ -25,6 +28,21 @@ class _Running:
     logged: float = field(default_factory=time.monotonic)
     messages: list[str] = field(default_factory=list)  # not shown yet, like the next
     warnings: list[str] = field(default_factory=list)
+    has_printed: bool = False
+    empty_lines: int = 0  # held back, since DVC ends each stage with one
+
+
+def _shortened(warnings: list[str]) -> Iterator[str]:
+    """Many sources give many warnings that differ in little but the name. Those open with the same two words."""
+    kinds: dict[str, list[str]] = {}
+    for text in dict.fromkeys(warnings):
+        kinds.setdefault(" ".join(text.split()[:2]), []).append(text)
+    for opening, texts in kinds.items():
+        if opening in _ABOUT_SOURCES and len(texts) > _ALIKE_SHOWN + 1:
+            yield from texts[:_ALIKE_SHOWN]
+            yield f"and the like for {len(texts) - _ALIKE_SHOWN:,} more sources, which the report lists."
+        else:
+            yield from texts
 
 
 class Screen:
@@ -33,8 +51,8 @@ class Screen:
         self._bar = Progress(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),
-            TimeElapsedColumn(),
-            BarColumn(20),
+            TimeElapsedColumn(Column(no_wrap=True)),
+            BarColumn(None, table_column=Column(max_width=20)),
             TextColumn("{task.fields[count]}", markup=False),
             TimeRemainingColumn(),
             console=self._console,
@@ -48,6 +66,7 @@ class Screen:
         self._skipped: list[str] = []
         self._failed: list[str] = []
         self._warnings: list[str] = []
+        self._interrupted = False
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -94,6 +113,15 @@ class Screen:
     def fail(self, cause: str) -> None:
         self._finish(cause)
 
+    def interrupt(self) -> None:
+        self._interrupted = True
+
+    def blame(self, names: list[str]) -> None:
+        """DVC's own list of the stages that failed. With --keep-going, the last one to run need not be among them."""
+        self._finish("it did not finish" if self._running and self._running.name in names else "")
+        self._ran = [name for name in self._ran if name not in names]
+        self._failed = list(dict.fromkeys([*self._failed, *names]))
+
     def said(self, text: str) -> None:
         if not self._running:
             self._print(text)
@@ -125,6 +153,17 @@ class Screen:
 
     def pass_on(self, line: str) -> None:
         """An error, or what a library or a user's own stage prints."""
+        running = self._running
+        if not line:
+            if running and running.has_printed:
+                running.empty_lines += 1
+            return
+        if running:
+            if line.startswith("> ") and not running.has_printed:  # DVC repeats the command
+                return
+            for _ in range(running.empty_lines):
+                self._print("")
+            running.has_printed, running.empty_lines = True, 0
         self._print(Text.from_ansi(line).plain, "red" if line.lower().startswith("error") else "")
 
     def _finish(self, failure: str = "") -> None:
@@ -134,7 +173,10 @@ class Screen:
         self._bar.remove_task(self._task)
         if failure:
             self._failed.append(running.name)
-            self._line("failed", "red", running.name, took, failure)
+            if self._interrupted:
+                self._line("stopped", "yellow", running.name, took, "")
+            else:
+                self._line("failed", "red", running.name, took, failure)
             return
         self._ran.append(running.name)
         # Its closing line names its output. The report's other lines are the scores, which the summary has.
@@ -151,16 +193,18 @@ class Screen:
         if self._skipped:
             parts.append(f"{len(self._skipped):,} up to date")
         if self._failed:
-            parts.append(f"{', '.join(self._failed)} failed")
+            parts.append(f"{', '.join(self._failed)} {'was interrupted' if self._interrupted else 'failed'}")
         self._print(f"\n{'Finished' if succeeded else 'Stopped'}: {', '.join(parts)}.", "bold")
-        report = report if succeeded else None
+        if self._interrupted:
+            self._print("Finished work is kept, and the next run goes on from there.")
+        report = report if succeeded and not self._failed else None
         if report and report.manifest.scores:
             self._print("\nScores", "bold")
             for line in report.manifest.scores:
                 self._print(f"  {line}")
         if self._warnings:
             self._print("\nWarnings", "bold yellow")
-            for text in dict.fromkeys(self._warnings):
+            for text in _shortened(self._warnings):
                 self._print(f"  {text}")
         if report:
             count = report.manifest.attention
