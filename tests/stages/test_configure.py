@@ -254,3 +254,14 @@ def test_examples_are_read_as_the_task_is(kiln):
         (task.fewshot_from.encoding, task.fewshot_from.delimiter) for task in load_params(kiln.root).tasks.values()
     ]
     assert found == [("cp1252", "|"), ("cp1252", ";"), ("utf-8", None)]
+
+
+def test_a_wrong_name_is_not_hidden_by_another_mistake_in_its_entry(kiln, tiny):
+    params = CHARS | {
+        "sources": {"good": kiln.source(pairs(2), "mesages", wieght=2)},
+        "teachers": {"t": {"path": tiny, "top_k": "lots", "sources": ["god"]}},
+        "students": {"s": {"path": tiny, "teacher": "othr", "args": {"learning_rat": 1}}},
+    }
+    with pytest.raises(KilnError, match="have 6 mistakes") as raised:
+        kiln.run(params)
+    assert 'there is no "othr". Choose from: t.' in str(raised.value)

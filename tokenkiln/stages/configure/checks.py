@@ -37,7 +37,7 @@ def check(params: schema.Params, mistakes: Mistakes) -> None:
 
     def names(group: str) -> list[str]:
         faulty = [entry.partition(".")[2] for entry in sorted(mistakes.entries) if entry.startswith(f"{group}.")]
-        return [*getattr(params, group), *faulty]
+        return list(dict.fromkeys([*getattr(params, group), *faulty]))
 
     run("tokenizer", _tokenizer, params.tokenizer, False)
     run("template", _template, params)
@@ -50,13 +50,32 @@ def check(params: schema.Params, mistakes: Mistakes) -> None:
     for name, task in params.tasks.items():
         run(f"tasks.{name}", _task, task)
     for name, teacher in params.teachers.items():
-        run(f"teachers.{name}", _teacher, teacher, names("sources"))
+        run(f"teachers.{name}", _teacher, teacher)
     for name, model in params.models.items():
         run(f"models.{name}", _model, model)
     for name, student in params.students.items():
-        run(f"students.{name}", _student, student, name in params.models, names("teachers"))
+        run(f"students.{name}", _student, student, name in params.models)
+    _names_in_entries(params, names("sources"), names("teachers"), mistakes)
     with mistakes.noting("secrets"):
         _no_secrets("", dataclasses.asdict(params))
+
+
+def _names_in_entries(params: schema.Params, sources: list[str], teachers: list[str], mistakes: Mistakes) -> None:
+    """These are wrong whatever else is, so an entry's other mistakes do not hide them."""
+    for name, source in params.sources.items():
+        with mistakes.noting(f"sources.{name}"):
+            choose(f"sources.{name}.format", source.format, FORMATS)
+    for name, task in params.tasks.items():
+        with mistakes.noting(f"tasks.{name}"):
+            choose(f"tasks.{name}.score", task.score, SCORERS)
+    for name, teacher in params.teachers.items():
+        for covered in teacher.sources or ():
+            with mistakes.noting(f"teachers.{name}"):
+                _refers(f"teachers.{name}.sources", covered, sources)
+    for name, student in params.students.items():
+        with mistakes.noting(f"students.{name}"):
+            if student.teacher:
+                _refers(f"students.{name}.teacher", student.teacher, teachers)
 
 
 def _device(runtime: schema.Runtime) -> None:
@@ -68,7 +87,7 @@ def _device(runtime: schema.Runtime) -> None:
             raise KilnError(f'{key}: unknown device "{device}". {advice}')
 
 
-def _teacher(key: str, teacher: schema.Teacher, sources: list[str]) -> None:
+def _teacher(key: str, teacher: schema.Teacher) -> None:
     _one_origin(key, teacher, "repo", "path")
     _serving(key, teacher)
     if teacher.engine == "openai":
@@ -81,17 +100,13 @@ def _teacher(key: str, teacher: schema.Teacher, sources: list[str]) -> None:
             f"{key}.temperature: vLLM gives a prompt's log-probabilities at temperature 1 only, and its top k cannot "
             "be rescaled exactly. Set it to 1, or use engine: transformers."
         )
-    for covered in teacher.sources or ():
-        _refers(f"{key}.sources", covered, sources)
 
 
-def _student(key: str, student: schema.Student, is_a_model: bool, teachers: list[str]) -> None:
+def _student(key: str, student: schema.Student, is_a_model: bool) -> None:
     _one_origin(key, student, "repo", "path")
     if is_a_model:
         raise KilnError(f"{key}: a model has this name too, and their scores would collide. Rename one.")
     _training(key, student)
-    if student.teacher:
-        _refers(f"{key}.teacher", student.teacher, teachers)
 
 
 def _training(key: str, training: schema.Training) -> None:
