@@ -69,7 +69,7 @@ def test_the_page_is_offline_inert_and_keeps_private_text_out(kiln, tiny):
         assert expected in page.text
     assert sum(tag == "svg" for tag, _ in page.tags) == 3
     tip = next(attributes["data-tip"] for _, attributes in page.tags if "data-tip" in attributes)
-    assert tip.splitlines()[0].endswith(repr(kiln.ws.decode(kiln.ws.teacher("t", "s")[1].ids[0][:1])))
+    assert tip.splitlines()[1].endswith(repr(kiln.ws.decode(kiln.ws.teacher("t", "s")[1].ids[0][:1])))
     assert not any(
         re.search(rb"(^|,)[=+@]", content, re.MULTILINE) for name, content in first.items() if name.endswith(".csv")
     )

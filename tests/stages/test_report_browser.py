@@ -62,7 +62,7 @@ def read_with_a_keyboard(page):
 
     page.locator("#mix").get_by_role("link", name="part_37").click()
     expect(page.get_by_text("part_37, row 1")).to_be_in_viewport()
-    assert page.locator("#sources details[open]").count() == 1
+    expect(page.locator("#sources summary").nth(37)).to_be_in_viewport()
 
 
 def read_by_touch(page):
@@ -71,3 +71,4 @@ def read_by_touch(page):
     assert "%" in page.evaluate(SHOWN_TIP)
     page.locator("#sources summary").nth(9).tap()
     expect(page.get_by_text("part_9, row 1")).to_be_visible()
+    expect(page.locator("#sources summary").nth(9)).to_be_in_viewport()

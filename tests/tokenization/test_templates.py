@@ -327,7 +327,7 @@ ODD = [
     "a<|im_end|></s>",
     "\ud800",
     "",
-    "a b" * 600,
+    "a b" * 1200,
     "\u2581",
 ]
 
@@ -349,7 +349,7 @@ def test_rows_in_bulk_give_what_they_give_one_by_one(pair, name, monkeypatch):
         lines.append(serialize({"messages": messages} | ({"id": number} if number % 5 == 0 else {})))
     template = Template(jinja=pair.source(name), args=pair.args(name), add_bos=len(name) % 2 == 0)
     formatting = Formatting(format="messages", split_turns=len(name) % 3 == 0)
-    formatter = Formatter(FormatPlan("s", formatting, template, Format(max_tokens=900)), pair.ours)
+    formatter = Formatter(FormatPlan("s", formatting, template, Format(max_tokens=2000)), pair.ours)
 
     quick = formatter(lines, 1)
     monkeypatch.setattr(formatter, "_in_bulk", lambda numbered: None)

@@ -27,7 +27,7 @@ def _svg(draw: Callable[[Axes], None], height: float = 2.6) -> Markup:
         figure, text = Figure((7.5, height), layout="constrained"), io.StringIO()
         draw(figure.subplots())
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return Markup(text.getvalue()[text.getvalue().index("<svg") :])
+    return Markup('<div class="chart">' + text.getvalue()[text.getvalue().index("<svg") :] + "</div>")
 
 
 def coverage(teachers: dict[str, TeacherSummary]) -> Markup:

@@ -75,7 +75,10 @@ class Samples:
             logits = self._facts.logits[teacher][source]
             rows = logits[index]
             described = zip(logits.row_positions(example.mask).tolist(), rows.ids, rows.logprobs, strict=True)
-            tips = {at: self._tip(ids, logprobs) for at, ids, logprobs in described if start <= at < end}
+            for at, ids, logprobs in described:
+                if start <= at < end:
+                    real = self._tokenizer.decode([example.tokens[at]])
+                    tips[at] = f"{teacher}, in place of {real!r}:\n{self._tip(ids, logprobs)}"
             loss = rows.loss
         tokens = [
             ShownToken(printable(text), bool(example.mask[at]), tips.get(at))
