@@ -9,8 +9,9 @@ unexport PYTHONDONTWRITEBYTECODE
 run: install
 	"$(BIN)/tokenkiln" repro
 
+# Three workers for two cores, since many tests wait for a server or a child process.
 test: lint
-	"$(BIN)/python" -m pytest -n 2 --dist worksteal
+	"$(BIN)/python" -m pytest -n 3 --dist worksteal
 
 lint: install
 	"$(BIN)/ruff" check .
@@ -29,7 +30,7 @@ oldest:
 	$(PYTHON) -m venv .venv-oldest
 	sed -nE '/^dependencies/,/^test/ s/.*"([a-z0-9.-]+)>=([0-9.]+)[,"].*/\1==\2/p' pyproject.toml > .venv-oldest/lowest.txt
 	.venv-oldest/bin/pip install --quiet -c .venv-oldest/lowest.txt aiobotocore==2.26.0 boto3==1.41.5 -e ".[test,lm-eval,math,ray,s3]"
-	.venv-oldest/bin/python -m pytest -n 2 --dist worksteal
+	.venv-oldest/bin/python -m pytest -n 3 --dist worksteal
 
 install: .venv/installed
 
