@@ -57,6 +57,12 @@ def tiny(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("tiny"))
 
 
+def pytest_collection_modifyitems(items):
+    """Files with long tests go first, so that no worker is left alone with one at the end."""
+    long = ("test_train.py", "test_ray.py", "test_hub.py", "test_dvc.py")
+    items.sort(key=lambda item: item.path.name not in long)
+
+
 def pytest_collection_finish():
     """torch and transformers are imported by now, and every search for garbage would go through their objects."""
     gc.freeze()
