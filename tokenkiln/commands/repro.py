@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from tokenkiln.artifacts.report import Report
@@ -75,7 +76,12 @@ def _follow(screen: Screen, line: str) -> bool:
         except ValueError:  # two processes wrote at once
             screen.pass_on(event)
         else:
-            getattr(screen, {"say": "said", "warn": "warned", "progress": "advanced"}[kind])(*values)
+            handlers: dict[str, Callable[..., None]] = {
+                "say": screen.said,
+                "warn": screen.warned,
+                "progress": screen.advanced,
+            }
+            handlers[kind](*values)
     elif found := _STARTS.fullmatch(line):
         screen.start(found[1])
     elif found := _RESTORED.fullmatch(line):
