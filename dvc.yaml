@@ -81,42 +81,20 @@ stages:
     outs:
       - data/logits/${item.teacher}/${item.source}
 
-  pretokenize:
+  score:  # pretokenizes, predicts and evaluates each task that has changed
     matrix:
       model: ${models}
-      task: ${tasks}
-    cmd: python -m stages.pretokenize ${item.model}-${item.task}
+    cmd: python -m stages.score ${item.model}
     deps:
-      - data/plans/pretokenize/${item.model}-${item.task}.json
-      - data/tasks/${item.task}
+      - data/plans/score/${item.model}.json
+      - data/tasks
     outs:
-      - data/prompts/${item.model}/${item.task}
-
-  predict:
-    matrix:
-      model: ${models}
-      task: ${tasks}
-    cmd: python -m stages.predict ${item.model}-${item.task}
-    deps:
-      - data/plans/predict/${item.model}-${item.task}.json
-      - data/prompts/${item.model}/${item.task}
-    outs:
-      - data/predictions/${item.model}/${item.task}
-
-  evaluate:
-    matrix:
-      model: ${models}
-      task: ${tasks}
-    cmd: python -m stages.evaluate ${item.model}-${item.task}
-    deps:
-      - data/plans/evaluate/${item.model}-${item.task}.json
-      - data/predictions/${item.model}/${item.task}
-      - data/tasks/${item.task}
-    outs:
-      - data/eval/${item.model}/${item.task}/records.jsonl
-      - data/eval/${item.model}/${item.task}/manifest.json
+      - data/prompts/${item.model}
+      - data/predictions/${item.model}
+      - data/eval/${item.model}
+      - data/scores/${item.model}/manifest.json
     metrics:
-      - data/eval/${item.model}/${item.task}/metrics.json
+      - data/scores/${item.model}/metrics.json
 
   assign:  # so that a student is trained again only when its own teacher changes
     matrix:
@@ -147,45 +125,23 @@ stages:
       - data/students/${item.student}/val_loss.csv: {x: step, y: val_loss}
       - data/students/${item.student}/val_kl.csv: {x: step, y: val_kl}
 
-  pretokenize_student:
+  score_student:
     matrix:
       student: ${students}
-      task: ${tasks}
-    cmd: python -m stages.pretokenize ${item.student}-${item.task}
+    cmd: python -m stages.score ${item.student}
     deps:
-      - data/plans/pretokenize/${item.student}-${item.task}.json
-      - data/tasks/${item.task}
-      - data/tokenizer
-    outs:
-      - data/prompts/${item.student}/${item.task}
-
-  predict_student:
-    matrix:
-      student: ${students}
-      task: ${tasks}
-    cmd: python -m stages.predict ${item.student}-${item.task}
-    deps:
-      - data/plans/predict/${item.student}-${item.task}.json
-      - data/prompts/${item.student}/${item.task}
+      - data/plans/score/${item.student}.json
+      - data/tasks
       - data/students/${item.student}/model
+      - data/students/${item.student}/manifest.json
       - data/tokenizer
     outs:
-      - data/predictions/${item.student}/${item.task}
-
-  evaluate_student:
-    matrix:
-      student: ${students}
-      task: ${tasks}
-    cmd: python -m stages.evaluate ${item.student}-${item.task}
-    deps:
-      - data/plans/evaluate/${item.student}-${item.task}.json
-      - data/predictions/${item.student}/${item.task}
-      - data/tasks/${item.task}
-    outs:
-      - data/eval/${item.student}/${item.task}/records.jsonl
-      - data/eval/${item.student}/${item.task}/manifest.json
+      - data/prompts/${item.student}
+      - data/predictions/${item.student}
+      - data/eval/${item.student}
+      - data/scores/${item.student}/manifest.json
     metrics:
-      - data/eval/${item.student}/${item.task}/metrics.json
+      - data/scores/${item.student}/metrics.json
 
   report:
     cmd: python -m stages.report

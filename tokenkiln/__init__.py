@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from tokenkiln.loading.trainer import DistillationTrainer
     from tokenkiln.loading.workspace import Workspace
     from tokenkiln.stages.predict.custom import GenerationRequest
-    from tokenkiln.stages.runner import run_stage
+    from tokenkiln.stages.script import run_stage
     from tokenkiln.util.errors import KilnError
 
 __all__ = [
@@ -32,7 +32,7 @@ _HOMES = {
     "LmEvalModel": "evaluation.harness.model",
     "Workspace": "loading.workspace",
     "distillation_loss": "loading.loss",
-    "run_stage": "stages.runner",
+    "run_stage": "stages.script",
 }
 
 sys.meta_path.insert(0, OldNames())

@@ -73,11 +73,13 @@ class DvcStore:
         """The hash of each file that dvc.lock has below this folder, by its name there."""
         files: dict[str, str] = {}
         for path, md5 in self.locked.items():
-            if not (self._root / path).is_relative_to(folder):
+            output = self._root / path
+            if not (output.is_relative_to(folder) or folder.is_relative_to(output)):
                 continue
-            below = (self._root / path).relative_to(folder)
             inside = self.listing(md5, remote) if md5.endswith(".dir") else {"": md5}
-            files |= {(below / name).as_posix(): own for name, own in inside.items()}
+            for name, own in inside.items():
+                if (output / name).is_relative_to(folder):
+                    files[(output / name).relative_to(folder).as_posix()] = own
         return files
 
     def other_size_on_remote(self, md5: str) -> bool:

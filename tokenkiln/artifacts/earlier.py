@@ -7,10 +7,11 @@ cache, under the hashes that dvc.lock and the run cache hold.
 import json
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Generic
+from typing import Generic, TypeVar
 
 import msgspec
 
@@ -22,6 +23,8 @@ from tokenkiln.artifacts.ownership import MANIFEST
 from tokenkiln.artifacts.site import Site
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import warn
+
+T = TypeVar("T")
 
 COSTLY = ("logits", "generated")  # the folders of data/ whose results are looked for again
 _Copy = Callable[[str, Path], bool]  # a file's name and where to put it → whether it was there
@@ -60,30 +63,43 @@ def _found(site: Site, parts: tuple[str, ...], remote: bool) -> Iterator[tuple[b
     for manifest in [*sorted((site.data / parts[0]).glob(pattern)), *sorted(retired)]:
         if manifest.is_file():
             yield manifest.read_bytes(), partial(_copy_from_disk, manifest.parent)
-    if not (store := open_store(site.root)):
-        return
-    prefix, own = f"data/{parts[0]}/", "/".join(("data", *parts))
+    if store := open_store(site.root):
+        read = partial(_stored_folder, store, remote)
+        yield from _recorded(site, store, f"data/{parts[0]}/", "/".join(("data", *parts)), remote, read)
+
+
+def earlier_versions(site: Site, path: str) -> Iterator[bytes]:
+    """Yield the contents that a file has had as an output of DVC's, the nearest first."""
+    if (site.root / path).is_file():
+        yield (site.root / path).read_bytes()
+    if store := open_store(site.root):
+        yield from _recorded(site, store, path, path, site.runtime.reuse == "remote", store.read)
+
+
+def _recorded(
+    site: Site, store: DvcStore, prefix: str, own: str, remote: bool, read: Callable[[str, bool], T | None]
+) -> Iterator[T]:
+    """Read each output that DVC has recorded below `prefix`. `read` takes its hash, and whether to ask the remote."""
     shared = sorted(outputs_seen(site, (prefix,)), key=lambda out: out[0] != own)
     shared += committed_outputs(site.root, prefix)
     elsewhere = []
     for path, md5 in dict.fromkeys([*shared, *run_cache_outputs(store.runs, prefix)]):
-        if found := _stored(store, md5, False, remote):
+        if found := read(md5, False):
             yield found
-        elif (path, md5) in shared:
+        elif remote and (path, md5) in shared:
             elsewhere.append((path, md5))
     for path, md5 in elsewhere:
-        if remote and (found := _stored(store, md5, True, True)):
+        with _stopping_if_unreachable():
+            found = read(md5, True)
+        if found:
             yield found
-        elif remote and (store.locked.get(path) == md5 or (path, md5) == shared[0]):
+        elif store.locked.get(path) == md5 or (path, md5) == shared[0]:
             warn(f"the earlier {path} is in neither DVC's cache nor its remote, so it is not reused.")
 
 
-def _stored(store: DvcStore, md5: str, remote: bool, remote_files: bool) -> tuple[bytes, _Copy] | None:
-    try:
-        files = store.listing(md5, remote)
-        content = store.read(files[MANIFEST], remote) if MANIFEST in files else None
-    except RemoteUnreachable as error:
-        raise _stop(error) from None
+def _stored_folder(store: DvcStore, remote_files: bool, md5: str, remote: bool) -> tuple[bytes, _Copy] | None:
+    files = store.listing(md5, remote)
+    content = store.read(files[MANIFEST], remote) if MANIFEST in files else None
     return (content, partial(_copy_from_store, store, files, remote_files)) if content else None
 
 
@@ -95,14 +111,21 @@ def _copy_from_disk(folder: Path, name: str, target: Path) -> bool:
 
 
 def _copy_from_store(store: DvcStore, files: dict[str, str], remote: bool, name: str, target: Path) -> bool:
+    return name in files and fetch_stored(store, files[name], target, remote)
+
+
+def fetch_stored(store: DvcStore, md5: str, target: Path, remote: bool) -> bool:
+    """Copy a file from DVC's cache or, if allowed, from its remote. Return False if neither has it."""
+    with _stopping_if_unreachable():
+        return store.fetch(md5, target, remote)
+
+
+@contextmanager
+def _stopping_if_unreachable() -> Iterator[None]:
     try:
-        return name in files and store.fetch(files[name], target, remote)
+        yield
     except RemoteUnreachable as error:
-        raise _stop(error) from None
-
-
-def _stop(error: RemoteUnreachable) -> KilnError:
-    return KilnError(
-        f"{error}, and may hold earlier results that this stage would otherwise compute again. Run again once it can "
-        "be. To go on without it, set TOKENKILN_REUSE=local, or runtime.reuse: local."
-    )
+        raise KilnError(
+            f"{error}, and may hold earlier results that this stage would otherwise compute again. Run again once it "
+            "can be. To go on without it, set TOKENKILN_REUSE=local, or runtime.reuse: local."
+        ) from None

@@ -114,6 +114,18 @@ def writing(site: Site, *parts: str, private: bool = False) -> Iterator[Draft]:
     refuse_links(site, target)
     with drafting(target, site.work / "drafts" / "-".join(parts), parts[0], private) as draft:
         yield draft
+    _note_written(site, target)
+
+
+def put_in_place(site: Site, parts: tuple[str, ...], finished: Path) -> None:
+    """Move a whole artifact, such as an earlier result, to data/PARTS."""
+    target = site.output(*parts)
+    refuse_links(site, target)
+    _replace(target, finished)
+    _note_written(site, target)
+
+
+def _note_written(site: Site, target: Path) -> None:
     if not site.scratch:
         write_atomic(site.receipt(target), file_sha256(target / MANIFEST).encode())
 

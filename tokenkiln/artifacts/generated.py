@@ -33,6 +33,7 @@ class Answer(msgspec.Struct, kw_only=True, omit_defaults=True):
     message: dict[str, Any]
     ended: Ended
     tokens: int
+    max_length: int = 0  # of the server whose context cut it off, if that server said
 
     def ended_under(self, limit: int) -> Ended:
         """It may have been written under a higher limit."""

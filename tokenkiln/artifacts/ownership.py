@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokenkiln.util.files import file_sha256
 
-MANIFEST = "manifest.json"
+MANIFEST, KEEP = "manifest.json", ".keep"
 # What file managers and editors leave in any folder that they show.
 _LITTER = (".DS_Store", "._*", "Thumbs.db", "desktop.ini", ".directory", ".nfs*", ".ipynb_checkpoints/*", ".gitignore")
 
@@ -47,6 +47,12 @@ def edited_files(folder: Path) -> list[str]:
     written = json.loads((folder / MANIFEST).read_bytes())["files"]
     present = [name for name in entries(folder) if name in written and (folder / name).is_file()]
     return sorted(name for name in present if file_sha256(folder / name) != written[name]["sha256"])
+
+
+def keep_folder(folder: Path) -> None:
+    """Make a folder that DVC needs even when no stage writes to it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / KEEP).write_bytes(b"DVC warns about empty folders.\n")
 
 
 def first_link(top: Path, path: Path) -> Path | None:

@@ -30,6 +30,11 @@ class Headline(msgspec.Struct, kw_only=True):
     is_share: bool = True  # from 0 to 1, and higher is better
     pairs: bool = True  # each item has a value of its own, as it has not for BLEU or F1
 
+    @property
+    def column(self) -> str:
+        """Its name in the files that `dvc metrics show` reads."""
+        return "accuracy" if self.is_share else self.metric
+
 
 class ResultsManifest(Manifest, kw_only=True, omit_defaults=True):
     score: str

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ import msgspec
 from tokenkiln.config.plans import Pinned
 from tokenkiln.config.schema import Runtime
 from tokenkiln.util import hub
+from tokenkiln.util.dvc_run import DvcRun
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.files import HashCache, to_json, write_atomic
 
@@ -24,6 +26,7 @@ class Site:
     runtime: Runtime = field(default_factory=Runtime)
     locations: dict[str, str] = field(default_factory=dict)  # a params key → the folder of its pinned files
     scratch: Path | None = None  # takes the outputs of a trial run, and is searched first for inputs
+    dvc_run: DvcRun | None = None  # None unless DVC started the stage
 
     @property
     def data(self) -> Path:
@@ -114,6 +117,10 @@ def with_environment(runtime: Runtime) -> Runtime:
 
         runtime = validate(Runtime, values | overrides, "runtime")
     _check_servers(runtime.servers)
+    try:
+        shlex.split(runtime.vllm_args)
+    except ValueError as error:
+        raise KilnError(f"runtime.vllm_args: it cannot be split into words as a shell would ({error}).") from None
     return runtime
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from tokenkiln.artifacts.folder import Artifact, mapped
 from tokenkiln.artifacts.manifest import Manifest
@@ -170,6 +171,18 @@ class TeacherLogits(Artifact[TeacherManifest]):
                 self.checked[number] = False
                 raise
         return _open_shard(self._identity, self.path, name)
+
+    def losses(self) -> np.ndarray:
+        """Return the teacher's mean loss on each example. It reads a few bytes of each shard, and hashes none."""
+        parts = []
+        for entry in self.manifest.shards:
+            try:
+                with safe_open(self.path / entry.file, "numpy") as shard:
+                    parts.append(shard.get_tensor("losses"))
+            except (OSError, SafetensorError):
+                self.file(entry.file)  # which says what is wrong with it
+                raise
+        return np.concatenate(parts)
 
     def row_positions(self, mask: np.ndarray) -> np.ndarray:
         """Which token each row of an example with this mask describes."""

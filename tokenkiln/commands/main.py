@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from tokenkiln.util.errors import KilnError, nearest, reported
+from tokenkiln.util.hub import refuse_hub_kernels
 from tokenkiln.util.terminal import say
 
 app = typer.Typer(
@@ -136,5 +137,6 @@ def unpin(repos: Annotated[list[str] | None, typer.Argument(help="Hub names. Def
 
 
 def main() -> None:
+    refuse_hub_kernels()
     with reported():
         app()

@@ -18,7 +18,7 @@ from tokenkiln.util.text import counted, printable
 _LONG_S = 30  # from then on a stage's messages cannot wait for its end, and a log gets a line of progress this often
 _NAME_WIDTH = 28
 _ABOUT_SOURCES, _ALIKE_SHOWN = ("dropped from", "kept in", "unread in", "left out"), 3
-_USUAL_ROUTE = "forest route"  # which would double the length of a line. The manifest has it
+_USUAL = ("forest route", "still loaded")  # these would double the length of a line. The manifest has the route
 
 
 @dataclass
@@ -180,9 +180,9 @@ class Screen:
             return
         self._ran.append(running.name)
         # Its closing line names its output. The report's other lines are the scores, which the summary has.
-        closing = [text.rpartition("→")[0].strip() for text in running.messages if "→" in text]
+        closing = [text.rpartition("→")[0].strip() for text in running.messages if "→" in text][-1:]
         others = [text for text in running.messages if "→" not in text and running.name != "report"]
-        others = [text for text in others if _USUAL_ROUTE not in text]
+        others = [text for text in others if not any(words in text for words in _USUAL)]
         self._line("done", "green", running.name, took, "; ".join(filter(None, [*closing, *others])))
 
     def close(self, succeeded: bool, report: Report | None) -> None:

@@ -151,6 +151,12 @@ class ModelPlan:
             served.append([self.base.commit, self._deciding(self.base).files])
         return [*served, self.edition] if self.edition else served
 
+    @property
+    def identity(self) -> list[object]:
+        """What is equal for all entries that name the same model, whatever they are called. It is never stored."""
+        model = self.deciding()
+        return [model.origin.repo, model.origin.commit, model.files, model.loading, model.distinctions]
+
     def deciding(self) -> "ModelPlan":
         """With only the files that decide its distribution for given ids."""
         return replace(self, origin=self._deciding(self.origin), base=self.base and self._deciding(self.base))
@@ -234,6 +240,19 @@ class EvaluatePlan:
 
 
 @dataclass(frozen=True)
+class TaskSteps:
+    pretokenize: PretokenizePlan
+    predict: PredictPlan
+    evaluate: EvaluatePlan
+
+
+@dataclass(frozen=True)
+class ScorePlan:
+    model: str
+    tasks: dict[str, TaskSteps]
+
+
+@dataclass(frozen=True)
 class AssignPlan:
     student: str
     teacher: str | None
@@ -274,5 +293,6 @@ Plan = (
     | PretokenizePlan
     | PredictPlan
     | EvaluatePlan
+    | ScorePlan
     | ReportPlan
 )

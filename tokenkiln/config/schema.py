@@ -304,6 +304,8 @@ class Runtime(Settings):
     engine: Choice[Literal["local", "ray"]] = "local"
     ray_address: str | None = None
     servers: Many[str] = field(default_factory=list)
+    vllm: str = "vllm"
+    vllm_args: str = ""
     reuse: Choice[Literal["remote", "local"]] = "remote"
     fast_tokenizer: bool = True
     prompt_cache: Choice[Literal["use", "rebuild", "off"]] = "use"

@@ -50,7 +50,7 @@ class ChatServers:
     def __init__(
         self, plan: ModelPlan, site: Site, sampling: Sampling, limit: int, stops: Sequence[str], variables: Options
     ) -> None:
-        self._key, self._stops, self._variables = plan.origin.key, stops, variables
+        self._key, self._limit, self._stops, self._variables = plan.origin.key, limit, stops, variables
         self._body: dict[str, object] = {"temperature": sampling.temperature or 0, "max_tokens": limit}
         if sampling.temperature:
             self._body["top_p"] = sampling.top_p
@@ -66,6 +66,7 @@ class ChatServers:
             raise
         at_once = site.runtime.workers or _REQUESTS_AT_ONCE
         self._pool, self._ahead = pool.Pool(self._key, servers, at_once, self._check), 2 * at_once * len(servers)
+        self.max_length = min(server.max_model_len for server in servers)  # 0 if a server does not say
         self.setup = Setup("openai", "server", "unknown", f"{servers[0].model} at {', '.join(s.url for s in servers)}")
 
     def __enter__(self) -> Self:
@@ -120,6 +121,12 @@ class ChatServers:
         if isinstance(text, list):
             text = read_parts(text, set()).text
         ended = _ENDINGS.get(choice.get("finish_reason"), "end_token")
+        usage = completion.get("usage") or {}
+        tokens = usage.get("completion_tokens") or 0
+        # Some servers count hidden reasoning only in the total.
+        written = max(tokens, (usage.get("total_tokens") or 0) - (usage.get("prompt_tokens") or 0))
+        if ended == "max_new_tokens" and 0 < written < self._limit:
+            ended = "context"
         if found := [text.find(stop) for stop in self._stops if stop in text]:
             text, ended = text[: min(found)], "stop"
         # A server that does not know the model's notation leaves reasoning and calls in the text.
@@ -132,7 +139,7 @@ class ChatServers:
                 message["tool_calls"] = [{"type": "function", "function": c["function"]} for c in parsed["tool_calls"]]
             except DroppedRow:
                 ended = "malformed" if ended == "end_token" else ended
-        return Reply(message, ended, (completion.get("usage") or {}).get("completion_tokens") or 0)
+        return Reply(message, ended, tokens)
 
 
 def _as_sent(messages: list[Message]) -> list[Message]:

@@ -4,13 +4,16 @@ import dataclasses
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import GENERATE_VERSION, LOGITS_VERSION, ModelPlan, Pinned
 from tokenkiln.config.schema import Runtime
+from tokenkiln.engines import resident
 from tokenkiln.engines.base import Engine, Setup
 from tokenkiln.engines.local import LocalEngine
 from tokenkiln.util import hub
@@ -22,7 +25,7 @@ Result = TypeVar("Result")
 Job = Callable[[Engine, Piece], Callable[[], Result]]
 
 _PIECE_BYTES = 2**26
-_VERSION = (LOGITS_VERSION, GENERATE_VERSION, 4)  # the last number changes with what a worker is sent or answers
+_VERSION = (LOGITS_VERSION, GENERATE_VERSION, 5)  # the last number changes with what a worker is sent or answers
 _Sent = dict[str, list[Any]]  # a file's name → Ray's references to its pieces
 
 
@@ -50,10 +53,8 @@ def _receive(origin: Pinned, files: dict[str, _Sent], folder: Path) -> Path:
 class Worker:
     """Takes two pieces at once, in two threads: one is computed while the other's result is finished."""
 
-    def __init__(
-        self, plan: ModelPlan, runtime: Runtime, job: Job[Any, Any], files: dict[str, _Sent], version: object
-    ) -> None:
-        self._settings, self._job, self._version = (plan, runtime, files), job, version
+    def __init__(self, plan: ModelPlan, runtime: Runtime, files: dict[str, _Sent], version: object) -> None:
+        self._settings, self._version = (plan, runtime, files), version
         self._engine: Engine | None = None
         # One thread drives the model, since torch keeps its thread count and current card for each thread.
         self._model_thread = ThreadPoolExecutor(1)
@@ -67,13 +68,13 @@ class Worker:
             engine.start()
         return engine
 
-    def _submit(self, piece: object) -> tuple[Callable[[], object], Setup]:
+    def _submit(self, piece: object, job: Job[Any, Any]) -> tuple[Callable[[], object], Setup]:
         self._engine = self._engine or self._load()
-        return self._job(self._engine, piece), self._engine.setup
+        return job(self._engine, piece), self._engine.setup
 
-    def compute(self, piece: object) -> tuple[object, Setup]:
+    def compute(self, piece: object, job: Job[Any, Any]) -> tuple[object, Setup]:
         require_same_release(_VERSION, self._version)
-        finish, setup = self._model_thread.submit(self._submit, piece).result()
+        finish, setup = self._model_thread.submit(self._submit, piece, job).result()
         return finish(), setup
 
 
@@ -86,15 +87,22 @@ def run_on_ray(
     describe: Callable[[Piece], str],
 ) -> Iterator[tuple[Piece, Result, Setup]]:
     reported: list[Setup] = []
-    with connected(site.runtime.ray_address) as ray:
-        for piece, (result, setup) in drive(ray, _start_workers(ray, plan, site, job), pieces, describe):
+    with resident.loaded(["ray", plan.identity, site.runtime], partial(_cluster, plan, site)) as (ray, workers):
+        for piece, (result, setup) in drive(ray, workers, pieces, describe, ray.put(job)):
             if setup not in reported:  # nodes may differ
                 reported.append(setup)
                 setup.report(f"{label} on Ray")
             yield piece, result, setup
 
 
-def _start_workers(ray: Any, plan: ModelPlan, site: Site, job: Job[Any, Any]) -> list[Any]:
+@contextmanager
+def _cluster(plan: ModelPlan, site: Site) -> Iterator[tuple[Any, list[Any]]]:
+    """Give the `ray` module and the model's workers."""
+    with connected(site.runtime.ray_address) as ray:
+        yield ray, _start_workers(ray, plan, site)
+
+
+def _start_workers(ray: Any, plan: ModelPlan, site: Site) -> list[Any]:
     runtime = site.runtime
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     gpus = 0 if runtime.device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
@@ -112,4 +120,4 @@ def _start_workers(ray: Any, plan: ModelPlan, site: Site, job: Job[Any, Any]) ->
     files = {origin.key: _send(ray, origin, site) for origin in (plan.origin, plan.base) if origin}
     runtime = dataclasses.replace(runtime, device="cuda" if gpus else "cpu")
     worker = ray.remote(Worker).options(max_restarts=-1, max_concurrency=QUEUED, scheduling_strategy="SPREAD", **needs)
-    return [worker.remote(plan, runtime, job, files, _VERSION) for _ in range(min(count, runtime.workers or count))]
+    return [worker.remote(plan, runtime, files, _VERSION) for _ in range(min(count, runtime.workers or count))]

@@ -20,6 +20,7 @@ class _Served(msgspec.Struct):
     id: str
     root: str | None = None  # what the server was started with: a Hub name or a folder
     max_model_len: int | None = None
+    parent: str | None = None  # an adapter's base model, whose max_model_len it shares
 
 
 class _Listing(msgspec.Struct):
@@ -39,6 +40,8 @@ async def find_servers(client: Client, plan: ModelPlan, site: Site) -> list[pool
         if isinstance(listing, str):
             silent.append(f"{url} cannot be used: {listing}")
         elif served := next((served for served in listing if _is_meant(served, plan, site)), None):
+            lengths = {each.id: each.max_model_len for each in listing}
+            served.max_model_len = served.max_model_len or lengths.get(served.parent or "")
             found.append(_accept(url, served, plan))
         else:
             others.append(f"{url} serves {', '.join(map(_described, listing)) or 'nothing'}")

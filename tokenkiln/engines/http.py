@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TypeVar
 
 import aiohttp
@@ -17,7 +18,8 @@ T = TypeVar("T")
 
 KEY_NAMES = ("TOKENKILN_API_KEY", "VLLM_API_KEY")
 # A busy server may queue a request for long. Only one that is silent for longer than this counts as lost.
-_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=1800)
+_SILENCE_S = 1800
+_OPEN_FILES = 2**14
 _LONGEST_RETRY_AFTER_S = 120
 
 
@@ -37,9 +39,21 @@ class Refused(KilnError):
         self.status, self.reason = status, reason
 
 
+def _allow_many_connections() -> None:
+    """Each request in flight is an open file, and a process may have only 1,024 or 256 unless it asks for more."""
+    with suppress(ImportError, ValueError):  # Windows has no such limit, and macOS may refuse
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < _OPEN_FILES:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _OPEN_FILES) if hard > 0 else _OPEN_FILES, hard))
+
+
 class Client:
-    def __init__(self) -> None:
-        self._key = next((os.environ[name].strip() for name in KEY_NAMES if os.environ.get(name)), "")
+    def __init__(self, key: str | None = None) -> None:
+        """Without a key, it sends the one in the environment."""
+        _allow_many_connections()
+        self._key = key or next((os.environ[name].strip() for name in KEY_NAMES if os.environ.get(name)), "")
         if not (self._key.isascii() and self._key.isprintable()):
             raise KilnError(f"the key in {' or '.join(KEY_NAMES)} holds characters that cannot be sent.")
         self._loop = asyncio.new_event_loop()
@@ -51,14 +65,18 @@ class Client:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         # The callers bound the requests. vLLM closes a connection that has been idle for five seconds.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
-        return aiohttp.ClientSession(connector=connector, headers=headers, timeout=_TIMEOUT, read_bufsize=2**20)
+        return aiohttp.ClientSession(connector=connector, headers=headers, read_bufsize=2**20)
 
     def submit(self, work: Coroutine[object, object, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    async def request(self, url: str, body: dict[str, object] | None = None) -> bytes:
-        """One attempt. A redirect is not followed, since it would take the key and the data somewhere else."""
-        method, timeout = ("POST", _TIMEOUT) if body else ("GET", aiohttp.ClientTimeout(total=30))
+    async def request(self, url: str, body: dict[str, object] | None = None, extra_s: float = 0) -> bytes:
+        """One attempt. A redirect is not followed, since it would take the key and the data somewhere else.
+
+        `extra_s` is added to the time for which the server may be silent.
+        """
+        patient = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=_SILENCE_S + extra_s)
+        method, timeout = ("POST", patient) if body else ("GET", aiohttp.ClientTimeout(total=30))
         try:
             async with self._session.request(method, url, json=body, allow_redirects=False, timeout=timeout) as reply:
                 content, status, after = await reply.read(), reply.status, reply.headers.get("Retry-After", "")

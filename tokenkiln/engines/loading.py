@@ -1,10 +1,9 @@
 """The one place that loads a model: from a folder as it was published, and with no code from the network."""
 
 import importlib.util
-import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,6 +16,7 @@ from transformers.utils import logging
 
 from tokenkiln.config.plans import ModelPlan
 from tokenkiln.util.errors import KilnError
+from tokenkiln.util.hub import refuse_hub_kernels
 
 # What transformers loads each kind of quantised checkpoint with. Its own errors name one package at a time.
 _PACKAGES = {
@@ -67,15 +67,14 @@ def load_weights(plan: ModelPlan, folder: Path, dtype: torch.dtype, device_map: 
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
     options = {"dtype": dtype, "device_map": device_map, "trust_remote_code": plan.loading.trust_remote_code}
-    # Left alone, transformers fetches the latest kernels from the Hub for a GPU. Some layers fetch their own.
-    os.environ["USE_HUB_KERNELS"] = "NO"
+    refuse_hub_kernels()
     options["use_kernels"] = False
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # some releases' default drops the cap without a word
     elif config._attn_implementation not in (None, "eager", "sdpa"):
         config._attn_implementation = None  # a config.json can name a kernel too
     method = _prepare_quantisation(key, config)
-    with _explained(key), _without_hub_kernels() if method else nullcontext():
+    with _explained(key), _without_hub_kernels():
         try:
             model, loaded = _model_class(config).from_pretrained(
                 folder, config=config, use_safetensors=True, output_loading_info=True, **options

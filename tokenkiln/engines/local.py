@@ -1,6 +1,7 @@
 """transformers in this process, on the fastest route that gives the model's own numbers."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from tokenkiln.artifacts.probe import Probe
 from tokenkiln.config.plans import ModelPlan
 from tokenkiln.config.schema import Runtime
+from tokenkiln.engines import resident
 from tokenkiln.engines.adapters import for_inference, with_adapter
 from tokenkiln.engines.base import Engine, Setup, Stopping
 from tokenkiln.engines.devices import dtype_name, pick_device, pick_dtype
@@ -34,45 +36,65 @@ _ROUTES = {
 
 
 class LocalEngine(Engine):
-    def __init__(self, plan: ModelPlan, locate: Locate, runtime: Runtime, adapter: Path | None = None) -> None:
-        """With an `adapter`, `locate` gives its base model."""
-        self._adapter = adapter
+    def __init__(
+        self, plan: ModelPlan, locate: Locate, runtime: Runtime, adapter: Path | None = None, identity: object = None
+    ) -> None:
+        """With an `adapter`, `locate` gives its base model. Engines of equal `identity` may share loaded weights."""
+        self._adapter, self._identity = adapter, (type(self), identity or object(), runtime)
         self.key, self._plan, self._locate, self._runtime = plan.origin.key, plan, locate, runtime
         self._config = load_config(plan, locate(False))
         self.context = context_length(self._config)
+        self._closing = ExitStack()
 
     def start(self, k: int = 1, earlier: Sequence[Probe] = ()) -> Setup:
-        runtime = self._runtime
+        was_loaded = resident.is_loaded(self._identity)
+        loading = resident.loaded(self._identity, lambda: nullcontext(self._load()))
+        self.model, self.budget = self._closing.enter_context(loading)
+        self._closing.callback(self._let_go)
+        self.vocab_size = self.model.vocab_size
+        self.setup = self._describe(was_loaded)
+        return self.setup
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def _let_go(self) -> None:
+        """A closed engine must not keep the weights in memory."""
+        del self.model, self.budget
+
+    def _load(self) -> tuple[LanguageModel, Budget]:
+        """The budget is kept with the model, since it remembers how much fits in memory."""
+        runtime, key = self._runtime, self.key
         device = pick_device(runtime.device)
-        if device.type == "cuda" and device.index is not None:
-            torch.cuda.set_device(device)  # pinned memory and custom kernels would otherwise use the first card
+        if device.type == "cuda":
+            # On an H100 torch prefers cuDNN's attention, which plans anew for each shape. Every batch has a new one.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+            if device.index is not None:
+                torch.cuda.set_device(device)  # pinned memory and custom kernels would otherwise use the first card
         if runtime.threads:
             torch.set_num_threads(runtime.threads)
         dtype = pick_dtype(self._plan.loading.dtype, device)
         try:
             weights = load_weights(self._plan, self._locate(True), dtype, runtime.device_map or device)
             if self._adapter:
-                weights = for_inference(with_adapter(self.key, weights, self._adapter))
-            self.model = self._prepare(weights)
+                weights = for_inference(with_adapter(key, weights, self._adapter))
+            model = self._prepare(weights)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             advice = "Free some" if runtime.device_map else "Set runtime.device_map: auto to use several cards"
             raise KilnError(
-                f"{self.key}: {device} runs out of memory while loading it. {advice}, or serve it with engine: vllm."
+                f"{key}: {device} runs out of memory while loading it. {advice}, or serve it with engine: vllm."
             ) from None
-        self.vocab_size = self.model.vocab_size
-        self.budget = Budget(
-            self.model, runtime.batch_tokens, runtime.cache_tokens, lambda text: warn(f"{self.key}: {text}")
-        )
-        self.setup = self._describe()
-        return self.setup
+        return model, Budget(model, runtime.batch_tokens, runtime.cache_tokens, lambda text: warn(f"{key}: {text}"))
 
     def _prepare(self, weights: Any) -> LanguageModel:
         return fastest(weights)
 
-    def _describe(self) -> Setup:
+    def _describe(self, was_loaded: bool) -> Setup:
         model, dtype = self.model, dtype_name(self.model.model.dtype)
+        if was_loaded:  # the rest has been said
+            return Setup("transformers", model.route, dtype, f"the model is still loaded, {model.route} route")
         places = getattr(model.model, "hf_device_map", None) or {"": model.device}
         description = (
             f"transformers in {dtype} on {', '.join(sorted({str(place) for place in places.values()}))}, "

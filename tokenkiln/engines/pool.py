@@ -5,8 +5,10 @@ server has passed that check after giving it, since a proxy can swap the model b
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import TypeVar
 
 from tokenkiln.engines.http import Passing
@@ -16,6 +18,7 @@ from tokenkiln.util.terminal import warn
 T = TypeVar("T")
 
 WAITS_S = (0.25, 0.5, 1, 2, 4, 8, 16, 30)  # between the attempts to reach a server that has failed
+_CONFIRM_EVERY_S = 5  # each check costs the server a forward pass, and a kill loses the answers that await one
 _MOST_FAILURES = 10  # of one request on servers that are otherwise well
 _MOST_REFUSALS = 50  # for HTTP 429, which says nothing about the request
 
@@ -56,23 +59,70 @@ async def all_of(works: Sequence[Awaitable[T]]) -> list[T]:
 class Pool:
     def __init__(self, key: str, servers: list[Server], limit: int, check: Callable[[Server], Awaitable[None]]) -> None:
         """`check` raises a KilnError if a server holds another model than it should."""
-        self._key, self._servers, self._limit, self._check = key, servers, limit, check
+        self._key, self._servers, self._limit, self._check = key, servers, 0, check
         self._changed = asyncio.Condition()
         self._fatal: KilnError | None = None
-        for server in servers:
-            server.limit = limit
+        self.set_limit(limit)
+
+    def set_limit(self, limit: int) -> None:
+        """Set how many requests each server may have at once."""
+        if limit != self._limit:
+            self._limit = limit
+            for server in self._servers:
+                server.limit = limit
 
     async def run(self, jobs: Sequence[Callable[[Server], Awaitable[T]]]) -> list[T]:
         """Each job's result, from servers that held the right model both before and after."""
         results: dict[int, T] = {}
         while waiting := [number for number in range(len(jobs)) if number not in results]:
             answers = await all_of([self._answer(jobs[number]) for number in waiting])
-            used = list({server for server, _ in answers})
-            passed = dict(zip(used, await all_of([self._confirm(server) for server in used]), strict=True))
+            passed = await self._confirmed({server for server, _ in answers})
             for number, (server, result) in zip(waiting, answers, strict=True):
-                if passed[server]:
+                if server in passed:
                     results[number] = result
         return [results[number] for number in range(len(jobs))]
+
+    async def run_each(
+        self, jobs: Sequence[Callable[[Server], Awaitable[T]]], deliver: Callable[[tuple[int, T]], None]
+    ) -> None:
+        """Like `run`, but deliver each job's number and result soon after it ends, whatever the others take.
+
+        A finished job is replaced at once, so a slow one never leaves a server idle.
+        """
+        waiting = deque(range(len(jobs)))
+        unconfirmed: list[tuple[int, Server, T]] = []
+
+        async def take_jobs() -> None:
+            while waiting:
+                number = waiting.popleft()
+                server, result = await self._answer(jobs[number])
+                unconfirmed.append((number, server, result))
+
+        async def deliver_while(working: asyncio.Task[list[None]]) -> None:
+            try:
+                while unconfirmed or not working.done():
+                    await asyncio.wait([working], timeout=_CONFIRM_EVERY_S)
+                    answers = unconfirmed.copy()
+                    unconfirmed.clear()
+                    passed = await self._confirmed({server for _, server, _ in answers})
+                    for number, server, result in answers:
+                        if server in passed:
+                            deliver((number, result))
+                        else:
+                            waiting.append(number)
+                working.result()
+            finally:
+                working.cancel()
+                await asyncio.gather(working, return_exceptions=True)
+
+        while waiting:  # a second round is for the answers of a server that was given up
+            takers = [take_jobs() for _ in range(self._limit * len(self._servers))]
+            await deliver_while(asyncio.create_task(all_of(takers)))
+
+    async def _confirmed(self, servers: set[Server]) -> set[Server]:
+        """Return the servers that still hold the right model."""
+        used = list(servers)
+        return set(compress(used, await all_of([self._confirm(server) for server in used])))
 
     async def _answer(self, job: Callable[[Server], Awaitable[T]]) -> tuple[Server, T]:
         failures = refusals = 0

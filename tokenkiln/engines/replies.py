@@ -6,9 +6,11 @@ from operator import attrgetter
 import msgspec
 import numpy as np
 
+from tokenkiln.engines.http import Passing
 from tokenkiln.inference.requests import Request, Scores
 
 _MINUS_INFINITY = -9999  # as vLLM writes it
+_FINISHED = ("stop", "length")
 _MOST_ON_PADDING = 1e-4  # of a row's probability
 
 
@@ -26,6 +28,7 @@ class _SpeltEntry(msgspec.Struct):
 
 class _Choice(msgspec.Struct):
     index: int
+    finish_reason: str | None = "stop"
     token_ids: list[int] | None = None
     prompt_logprobs: list[msgspec.Raw] | None = None  # entry j describes token j, and the first is null
 
@@ -45,14 +48,20 @@ def _choices(content: bytes, count: int) -> list[_Choice]:
         raise BadReply(f"is not a completion ({error})") from None
     if [choice.index for choice in choices] != list(range(count)):
         raise BadReply(f"does not hold one result for each of its {count} prompts")
+    # A server that is shutting down answers HTTP 200 with whatever it has so far.
+    if any(choice.finish_reason == "abort" for choice in choices):
+        raise Passing("an answer that it aborted", 500)
     return choices
 
 
-def read_tokens(content: bytes, count: int) -> list[list[int]]:
-    generated = [choice.token_ids or [] for choice in _choices(content, count)]
-    if not all(generated):
+def read_tokens(content: bytes) -> list[int]:
+    """Return the tokens that were generated for one prompt."""
+    (choice,) = _choices(content, 1)
+    if choice.finish_reason not in _FINISHED:
+        raise Passing(f"an answer that was broken off (finish_reason: {choice.finish_reason})", 500)
+    if not choice.token_ids:
         raise BadReply("has no token_ids. Upgrade vLLM")
-    return generated
+    return choice.token_ids
 
 
 def read_spellings(content: bytes, tokens: Sequence[int]) -> list[str | None]:

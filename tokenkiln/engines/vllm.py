@@ -1,10 +1,11 @@
 """A model behind vLLM servers. They get token ids, so their own tokenizer and chat template play no part."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import replace
 from functools import partial
+from queue import SimpleQueue
 from typing import TypeVar
 
 import numpy as np
@@ -12,10 +13,12 @@ import numpy as np
 from tokenkiln.artifacts.probe import Probe
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import ModelPlan
+from tokenkiln.config.schema import Serving
 from tokenkiln.engines import pool, probe, replies
 from tokenkiln.engines.base import Engine, Setup, Stopping
 from tokenkiln.engines.discovery import find_servers
 from tokenkiln.engines.http import Client, Passing, Refused
+from tokenkiln.engines.vllm_process import OwnServer
 from tokenkiln.inference.forest import lexical_order
 from tokenkiln.inference.requests import Draws, Request, Scores
 from tokenkiln.tokenization.tokenizer import Tokenizer
@@ -24,9 +27,10 @@ from tokenkiln.util.terminal import warn
 
 T = TypeVar("T")
 
-_REQUESTS_AT_ONCE = 16  # on each server
+# Requests on each server. A few prompts to score fill a GPU, but a request to generate adds one token to each step.
+_SCORING_AT_ONCE, _GENERATING_AT_ONCE = 16, 512
 _REQUEST_TOKENS = 1024  # in a request to score, whose answer takes 7 kB for each at top 100
-_REQUEST_PROMPTS = 8  # in a request to generate
+_SLOWEST_TOKEN_S = 1  # a server says nothing until the whole answer is written
 _PROBE_TOKENS = 96
 _MOST_STOPS = 4  # that vLLM accepts
 # Said in full, since a server takes its defaults from the model's generation_config.json.
@@ -36,25 +40,36 @@ _GREEDY = {"temperature": 0, "repetition_penalty": 1, "presence_penalty": 0, "fr
 class VllmEngine(Engine):
     longer_context = ", or start vLLM with a larger --max-model-len (it needs room for one more token)"
 
-    def __init__(self, plan: ModelPlan, site: Site, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(
+        self,
+        plan: ModelPlan,
+        site: Site,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        own_server: AbstractContextManager[OwnServer] | None = None,
+    ) -> None:
+        """Without `own_server`, it uses those of `runtime.servers` that hold the model."""
         self.key, self.vocab_size, self._plan, self._tokenizer = plan.origin.key, vocab_size, plan, tokenizer
-        self._client = Client()
-        try:
+        with ExitStack() as stack:
+            own = stack.enter_context(own_server) if own_server else None
+            self._client = stack.enter_context(closing(Client(own.key if own else None)))
+            if own:
+                site = replace(site, runtime=replace(site.runtime, servers=[own.url]))
+                plan = replace(plan, serving=Serving(engine="vllm", served_as=own.model))
             self._servers = self._client.submit(find_servers(self._client, plan, site)).result()
-        except BaseException:
-            self.close()
-            raise
-        limit = site.runtime.workers or _REQUESTS_AT_ONCE
-        self._pool, self._at_once = pool.Pool(self.key, self._servers, limit, self._check), limit * len(self._servers)
+            self._closing = stack.pop_all()
+        self._scoring_limit = site.runtime.workers or _SCORING_AT_ONCE
+        self._generating_limit = site.runtime.workers or _GENERATING_AT_ONCE
+        self._pool = pool.Pool(self.key, self._servers, self._scoring_limit, self._check)
         self.context = min(server.max_model_len for server in self._servers) - 1  # it always generates a token
-        self.tokens_ahead = 2 * self._at_once * _REQUEST_TOKENS
+        self.tokens_ahead = 2 * self._scoring_limit * len(self._servers) * _REQUEST_TOKENS
         self._expected: list[tuple[Probe, str]] = []  # and where each comes from
 
     def positions_for(self, length: int) -> int:
         return length
 
     def close(self) -> None:
-        self._client.close()
+        self._closing.close()
 
     def start(self, k: int = 1, earlier: Sequence[Probe] = ()) -> Setup:
         name = probe.model_name(self._plan)
@@ -118,9 +133,12 @@ class VllmEngine(Engine):
                     f"everything anew with this one, set {self.key}.edition to {(self._plan.edition or 1) + 1}."
                 )
 
-    async def _complete(self, server: pool.Server, body: dict[str, object], read: Callable[[bytes], T]) -> T:
+    async def _complete(
+        self, server: pool.Server, body: dict[str, object], read: Callable[[bytes], T], extra_s: float = 0
+    ) -> T:
+        url = f"{server.url}/v1/completions"
         try:
-            return read(await self._client.request(f"{server.url}/v1/completions", {"model": server.model, **body}))
+            return read(await self._client.request(url, {"model": server.model, **body}, extra_s))
         except replies.BadReply as error:
             raise KilnError(f"{self.key}: the answer of {server.url} {error}.") from None
         except Refused as error:
@@ -142,6 +160,7 @@ class VllmEngine(Engine):
             raise KilnError(f"{self.key}: vLLM gives a prompt's log-probabilities at temperature 1 only.")
         width = min(vocab_size or self.vocab_size, self.vocab_size)
         jobs = [partial(self._score_on, group, min(k, width), width) for group in _groups(requests)]
+        self._pool.set_limit(self._scoring_limit)
         future = self._client.submit(self._pool.run(jobs))
 
         def wait() -> Scores:
@@ -158,41 +177,28 @@ class VllmEngine(Engine):
         vocab_size: int | None = None,
         draws: Draws | None = None,
     ) -> Iterator[tuple[int, list[int]]]:
-        # A request has one seed, so each sample is one. The server's prefix cache computes their prompt once.
-        groups = [[i] for i in lexical_order(prompts)] if draws else list(self._prompt_groups(prompts, stopping))
-        running: deque[tuple[list[list[int]], Future[list[list[list[int]]]]]] = deque()
-        while groups or running:
-            while groups and len(running) < 3:  # later rounds keep the servers busy while one waits for its slowest
-                batch, groups = groups[: self._at_once], groups[self._at_once :]
-                jobs = [
-                    partial(self._generate_on, [prompts[i] for i in group], stopping, draws and draws.of(group))
-                    for group in batch
-                ]
-                running.append((batch, self._client.submit(self._pool.run(jobs))))
-            batch, future = running.popleft()
-            for group, generated in zip(batch, future.result(), strict=True):
-                for index, tokens in zip(group, generated, strict=True):
-                    yield index, self._cut(tokens, stopping, vocab_size or self.vocab_size)
-
-    def _room(self, prompt: np.ndarray, stopping: Stopping) -> int:
-        return min(stopping.max_new_tokens, self.context - len(prompt) + 1)
-
-    def _prompt_groups(self, prompts: Sequence[np.ndarray], stopping: Stopping) -> Iterator[list[int]]:
-        """A request has one limit for all of its prompts. Neighbours in this order share the server's prefix cache."""
-        by_room: dict[int, list[int]] = {}
-        for index in lexical_order(prompts):
-            by_room.setdefault(self._room(prompts[index], stopping), []).append(index)
-        size = min(_REQUEST_PROMPTS, math.ceil(len(prompts) / self._at_once))
-        for indices in by_room.values():
-            yield from (indices[start : start + size] for start in range(0, len(indices), size))
+        # Neighbours in this order share the server's prefix cache, so a prompt is computed once for its samples.
+        order = lexical_order(prompts)
+        jobs = [partial(self._generate_on, prompts[i], stopping, draws and draws.of([i])) for i in order]
+        self._pool.set_limit(self._generating_limit)
+        finished: SimpleQueue[tuple[int, list[int]] | None] = SimpleQueue()
+        running = self._client.submit(self._pool.run_each(jobs, finished.put))
+        running.add_done_callback(lambda _: finished.put(None))
+        try:
+            for number, tokens in iter(finished.get, None):
+                yield order[number], self._cut(tokens, stopping, vocab_size or self.vocab_size)
+            running.result()
+        finally:
+            running.cancel()
 
     async def _generate_on(
-        self, prompts: list[np.ndarray], stopping: Stopping, draws: Draws | None, server: pool.Server
-    ) -> list[list[int]]:
+        self, prompt: np.ndarray, stopping: Stopping, draws: Draws | None, server: pool.Server
+    ) -> list[int]:
+        room = min(stopping.max_new_tokens, self.context - len(prompt) + 1)
         body: dict[str, object] = {
             **_GREEDY,
-            "prompt": [prompt.tolist() for prompt in prompts],
-            "max_tokens": self._room(prompts[0], stopping),
+            "prompt": [prompt.tolist()],
+            "max_tokens": room,
             "ignore_eos": True,  # the ids below end it, and no others
             "stop_token_ids": sorted(stopping.end_ids),
             "stop": list(stopping.strings[:_MOST_STOPS]),
@@ -202,7 +208,7 @@ class VllmEngine(Engine):
         if draws:
             body |= {"temperature": draws.temperature, "top_p": draws.top_p, "top_k": draws.top_k or 0, "min_p": 0}
             body["seed"] = draws.seeds[0]
-        return await self._complete(server, body, partial(replies.read_tokens, count=len(prompts)))
+        return await self._complete(server, body, replies.read_tokens, extra_s=room * _SLOWEST_TOKEN_S)
 
     def _cut(self, tokens: list[int], stopping: Stopping, vocab_size: int) -> list[int]:
         """Up to where the local engine would have stopped."""

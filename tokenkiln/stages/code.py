@@ -15,6 +15,8 @@ _INSTALLED = Path(__file__).parents[2]
 _SHAPE_NOTHING = (
     "tokenkiln/stages/configure/",
     "tokenkiln/stages/runner.py",
+    "tokenkiln/stages/script.py",
+    "tokenkiln/stages/worker/",
     "tokenkiln/stages/code.py",
     "tokenkiln/config/validation.py",
     "tokenkiln/rows/advice.py",
@@ -44,7 +46,8 @@ class CodeHashes:
 
     def of_stage(self, name: str) -> str:
         """An older workspace has no script for a newer stage."""
-        return self._hash([f"stages.{name}", STAGES[name].module])
+        parts = (name, *STAGES[name].steps)
+        return self._hash([module for part in parts for module in (f"stages.{part}", STAGES[part].module)])
 
     def of_targets(self, settings: object) -> str:
         """Of the functions and classes that Hydra would build from these settings."""

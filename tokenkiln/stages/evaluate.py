@@ -68,8 +68,7 @@ def _by_lm_eval(
 
 def _metrics(plan: EvaluatePlan, summary: Summary, breakdowns: dict[str, dict[str, Accuracy]]) -> dict[str, object]:
     headline = summary.headline
-    name = "accuracy" if headline.is_share else headline.metric
-    metrics: dict[str, object] = {name: headline.value, "stderr": headline.stderr, "n": headline.n}
+    metrics: dict[str, object] = {headline.column: headline.value, "stderr": headline.stderr, "n": headline.n}
     metrics |= summary.metrics | {"by_family": {}}
     for field, groups in breakdowns.items():
         # `dvc metrics show` prints these keys as they are.

@@ -1,39 +1,53 @@
-"""Runs a stage from its script: on its plan under DVC, or with Hydra overrides into a scratch folder."""
+"""Runs a stage in this process: on its stored plan, or with Hydra overrides into a scratch folder."""
 
-import atexit
 import dataclasses
 import gc
-import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar, cast
-
-import msgspec
 
 from tokenkiln.artifacts.site import Site, with_environment
-from tokenkiln.config.plans import Plan, plan_path
-from tokenkiln.stages.table import STAGES, running
-from tokenkiln.util.errors import KilnError, choose, reported
+from tokenkiln.config.plans import FormatPlan, Plan, PredictPlan, ReportPlan, ScorePlan
+from tokenkiln.engines.resident import keeping_models
+from tokenkiln.stages.table import STAGES, running, stage_of
+from tokenkiln.util.dvc_run import DvcRun
+from tokenkiln.util.errors import choose, reported
+from tokenkiln.util.hub import refuse_hub_kernels
 
-SomePlan = TypeVar("SomePlan")
+
+def run_here(stage: str, names: list[str], overrides: list[str], run: DvcRun | None) -> None:
+    """Run the stage once for each of the names."""
+    stage = choose("stage", stage, ["configure", *STAGES])
+    if stage == "configure":
+        _configure()
+    else:
+        run_plans(*(_trial(stage, names, overrides) if overrides else stored_plans(stage, names, run)))
 
 
-def run_stage(name: str) -> None:
-    """The whole of a script in a workspace's stages/ folder: `python -m stages.STAGE [NAME ...] [key=value ...]`."""
-    atexit.register(gc.freeze)  # otherwise Python searches all objects for garbage just before it exits
-    with reported():
-        name = choose("stage", name, ["configure", *STAGES])
-        if name == "configure":
-            _configure()
-            return
-        plans, site = _asked_for(name, STAGES[name].plan)
-        for plan in plans.values():
-            STAGES[name].run(plan, site)
+def run_plans(plans: list[Plan], site: Site) -> None:
+    """Run each plan's stage. A model that neighbouring plans share is loaded once."""
+    refuse_hub_kernels()
+    with keeping_models():
+        for plan in plans:
+            stage_of(plan).run(plan, site)
+
+
+def needs_own_process(plan: Plan, site: Site) -> bool:
+    """Say whether the worker must unload its model before this plan, and end after it.
+
+    A user's code may take the GPU, and keep it for as long as its process lives. On Ray, `format` needs the cores that
+    a model's workers hold. `report` is the last stage.
+    """
+    if isinstance(plan, FormatPlan):
+        return bool(plan.check_code) or site.runtime.engine == "ray"
+    if isinstance(plan, ScorePlan):
+        return any(needs_own_process(steps.predict, site) for steps in plan.tasks.values())
+    return isinstance(plan, ReportPlan) or (isinstance(plan, PredictPlan) and bool(plan.generator))
 
 
 def _configure() -> None:
     """It runs on every `dvc repro`, and mostly imports. Collecting garbage meanwhile would take a fifth of its time."""
+    refuse_hub_kernels()
     gc.disable()
     try:
         from tokenkiln.stages.configure.run import configure
@@ -43,40 +57,24 @@ def _configure() -> None:
         gc.enable()
 
 
-def run(stage: str, kind: type[SomePlan], work: Callable[[SomePlan, Site], None]) -> None:
+def run(stage: str, kind: type, work: Callable[[Plan, Site], None]) -> None:
     """What the first release's scripts call. A user may have put a function of their own in place of ours."""
+    overrides = [word for word in sys.argv[1:] if "=" in word or word.startswith("~")]
+    names = [word for word in sys.argv[1:] if word not in overrides]
     with reported():
-        plans, site = _asked_for(stage, kind)
-        for name, plan in plans.items():
-            with running(f"{stage}@{name}" if name else stage, plan, site):
+        plans, site = _trial(stage, names, overrides) if overrides else stored_plans(stage, names, None)
+        for plan in plans:
+            with running(STAGES[stage].address(plan), plan, site):
                 work(plan, site)
 
 
-def _asked_for(stage: str, kind: type[SomePlan]) -> tuple[dict[str, SomePlan], Site]:
-    """The plans that the command line names, by their runs' names."""
-    overrides = [word for word in sys.argv[1:] if "=" in word or word.startswith("~")]
-    names = [word for word in sys.argv[1:] if word not in overrides]
-    if overrides:
-        plans, site = _trial(stage, names, overrides)
-        return cast(dict[str, SomePlan], plans), site
-    site = Site.load(Path.cwd())
-    return {name: _read_plan(site, stage, name, kind) for name in names or [""]}, site
+def stored_plans(stage: str, names: list[str], run: DvcRun | None) -> tuple[list[Plan], Site]:
+    """Read what `configure` wrote for these runs of a stage."""
+    site = dataclasses.replace(Site.load(Path.cwd()), dvc_run=run)
+    return [STAGES[stage].read_plan(site, name) for name in names or [""]], site
 
 
-def _read_plan(site: Site, stage: str, name: str, kind: type[SomePlan]) -> SomePlan:
-    path = plan_path(stage, name)
-    if not (site.root / path).exists():
-        raise KilnError(
-            f"{path} does not exist. Run `dvc repro`, or try one stage with overrides: "
-            f"python -m stages.{stage} [NAME] key=value"
-        )
-    try:
-        return msgspec.convert(json.loads((site.root / path).read_bytes())["plan"], kind)
-    except (ValueError, msgspec.ValidationError) as error:
-        raise KilnError(f"{path} cannot be read ({error}). Run `dvc repro`, which writes it again.") from None
-
-
-def _trial(stage: str, names: list[str], overrides: list[str]) -> tuple[dict[str, Plan], Site]:
+def _trial(stage: str, names: list[str], overrides: list[str]) -> tuple[list[Plan], Site]:
     from tokenkiln.stages.configure.run import resolve
 
     resolved = resolve(Path.cwd(), overrides)
@@ -84,5 +82,4 @@ def _trial(stage: str, names: list[str], overrides: list[str]) -> tuple[dict[str
     site = resolved.site
     resolved.folders.refuse_inputs_in_outputs(site.data / "scratch")
     site = dataclasses.replace(site, scratch=site.data / "scratch", runtime=with_environment(site.runtime))
-    chosen = [choose(stage, name, plans) for name in names or plans]
-    return {name: plans[name] for name in chosen}, site
+    return [plans[choose(stage, name, plans)] for name in names or plans], site

@@ -1,14 +1,18 @@
 """The stages, in one table. The runner, `configure`, `status`, `verify` and `clean` all read it.
 
 dvc.yaml has the same stages with their inputs, and a test holds the two together. `configure` is not listed, since it
-has no plan: it writes the others' plans.
+has no plan: it writes the others' plans. `pretokenize`, `predict` and `evaluate` are the steps of `score`: each has a
+plan, a folder and a script, but DVC knows only `score`.
 """
 
+import json
 import pkgutil
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+
+import msgspec
 
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config import plans
@@ -47,6 +51,7 @@ class Stage:
     function: str  # below tokenkiln.stages. It is imported only when it runs, since some stages need torch
     folder: str  # below data/
     per: tuple[str, ...] = ()  # the fields of its plan that tell its runs apart
+    steps: tuple[str, ...] = ()  # the stages that it runs as its parts
 
     @property
     def module(self) -> str:
@@ -69,6 +74,19 @@ class Stage:
         """What DVC calls this run, such as `logits@smol-chats`."""
         return f"{self.name}@{self.run_name(plan)}" if self.per else self.name
 
+    def read_plan(self, site: Site, run_name: str) -> plans.Plan:
+        """Return the plan that `configure` wrote for this run of the stage."""
+        path = plans.plan_path(self.name, run_name)
+        if not (site.root / path).exists():
+            raise KilnError(
+                f"{path} does not exist. Run `dvc repro`, or try one stage with overrides: "
+                f"python -m stages.{self.name} [NAME] key=value"
+            )
+        try:
+            return msgspec.convert(json.loads((site.root / path).read_bytes())["plan"], self.plan)
+        except (ValueError, msgspec.ValidationError) as error:
+            raise KilnError(f"{path} cannot be read ({error}). Run `dvc repro`, which writes it again.") from None
+
     def run(self, plan: plans.Plan, site: Site) -> None:
         with running(self.address(plan), plan, site):
             pkgutil.resolve_name(f"tokenkiln.stages.{self.function}")(plan, site)
@@ -87,6 +105,7 @@ _TABLE = [
     Stage("pretokenize", plans.PretokenizePlan, "pretokenize.run:pretokenize", "prompts", ("model", "task")),
     Stage("predict", plans.PredictPlan, "predict.run:predict", "predictions", ("model", "task")),
     Stage("evaluate", plans.EvaluatePlan, "evaluate:evaluate", "eval", ("model", "task")),
+    Stage("score", plans.ScorePlan, "score.run:score", "scores", ("model",), ("pretokenize", "predict", "evaluate")),
     Stage("report", plans.ReportPlan, "report.run:report", "report"),
 ]
 STAGES = {stage.name: stage for stage in _TABLE}

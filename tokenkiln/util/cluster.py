@@ -44,11 +44,12 @@ def require_same_release(ours: object, theirs: object) -> None:
 
 
 def drive(
-    ray: Any, workers: list[Any], pieces: Iterable[Piece], describe: Callable[[Piece], str]
+    ray: Any, workers: list[Any], pieces: Iterable[Piece], describe: Callable[[Piece], str], *shared: Any
 ) -> Iterator[tuple[Piece, Any]]:
     """Each piece with the result of some worker's `compute`, as they finish. Pieces are taken only as they are needed.
 
-    A worker gets pieces only once it has answered, so one whose node never returns holds none back.
+    `compute` gets `shared` after each piece. A worker gets pieces only once it has answered, so one whose node never
+    returns holds none back.
     """
     fresh = ((piece, 1) for piece in pieces)
     waiting = deque(islice(fresh, 1))
@@ -58,7 +59,7 @@ def drive(
     while waiting or running:
         while waiting and free:
             worker, (piece, attempt) = free.popleft(), waiting.popleft()
-            running[worker.compute.remote(piece)] = worker, piece, attempt
+            running[worker.compute.remote(piece, *shared)] = worker, piece, attempt
             if not waiting:
                 waiting.extend(islice(fresh, 1))
         (done,), _ = ray.wait([*running, *starting])

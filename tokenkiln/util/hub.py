@@ -1,6 +1,7 @@
 """The Hugging Face Hub: commits, model files, and its failures in plain words."""
 
 import difflib
+import os
 import re
 import sys
 import time
@@ -24,6 +25,11 @@ SECOND_COPY = "consolidated*.safetensors"  # Mistral's own format of the same we
 _TIMEOUT_S = 30
 _WAITS_S = (1, 2, 4, 8, 16)
 _LONGEST_WAIT_S = 300  # the Hub counts requests in windows of five minutes
+
+
+def refuse_hub_kernels() -> None:
+    """Keep transformers from fetching unpinned code from the Hub. Call this early: 5.17 looks when it is imported."""
+    os.environ["USE_HUB_KERNELS"] = "NO"
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -1,7 +1,7 @@
 """The plans for each task, and for each model on each task."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -89,16 +89,14 @@ class TaskPlanner:
                 "Use engine vllm or transformers."
             )
 
-    def model_plans(
-        self, candidate: Contestant, training: schema.Template, lender: plans.TokenizerPlan
-    ) -> Iterator[plans.Plan]:
+    def steps(self, candidate: Contestant, training: schema.Template, lender: plans.TokenizerPlan) -> plans.TaskSteps:
         """`training` and `lender` are the workspace's template and tokenizer, for mode train."""
         self._require_served(candidate)
         task, model, job, mode = self._task, candidate.settings, self._job(), self._mode(candidate.settings)
         template = training if mode == "train" else schema.Template(date=training.date)
         generates = job is None or job.kind == "generate"
         borrows = mode == "train" and not (candidate.is_student or template.jinja)
-        yield plans.PretokenizePlan(
+        pretokenize = plans.PretokenizePlan(
             model=candidate.name,
             task=self._name,
             tokenizer=candidate.tokenizer,
@@ -111,7 +109,7 @@ class TaskPlanner:
             private=task.private,
             as_messages=model.engine == "openai",
         )
-        yield plans.PredictPlan(
+        predict = plans.PredictPlan(
             model=candidate.name,
             task=self._name,
             weights=candidate.weights,
@@ -127,4 +125,5 @@ class TaskPlanner:
         )
         scoring = dataclasses.replace(project(schema.Scoring, task), score=self._score)
         harness = self._harness.plan if self._harness else None
-        yield plans.EvaluatePlan(candidate.name, self._name, scoring, task.private, harness, task.metric)
+        evaluate = plans.EvaluatePlan(candidate.name, self._name, scoring, task.private, harness, task.metric)
+        return plans.TaskSteps(pretokenize, predict, evaluate)

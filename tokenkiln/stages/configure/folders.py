@@ -12,7 +12,18 @@ from tokenkiln.artifacts.dvc_records import locked_outputs
 from tokenkiln.artifacts.dvc_store import DvcStore, is_intact, open_store
 from tokenkiln.artifacts.earlier import COSTLY, retired_folder
 from tokenkiln.artifacts.folder import refuse_links
-from tokenkiln.artifacts.ownership import MANIFEST, edited_files, first_link, named_files, other_files, remove_artifact
+from tokenkiln.artifacts.ownership import (
+    KEEP,
+    MANIFEST,
+    edited_files,
+    entries,
+    first_link,
+    is_litter,
+    keep_folder,
+    named_files,
+    other_files,
+    remove_artifact,
+)
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import Plan, plan_path
 from tokenkiln.stages.table import STAGES, stage_of
@@ -24,11 +35,28 @@ _SHOWN = 5
 _PLAN_START = b'{\n "code": '
 
 
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
+    return ", ".join(names[:_SHOWN]) + more
+
+
+def _refuse(found: list[str]) -> None:
+    if found:
+        advice = "The pipeline clears such a folder, so move what you want to keep out of it, and delete the rest."
+        raise KilnError("\n".join([*found, advice]))
+
+
 class Folders:
     def __init__(self, site: Site, plans: Iterable[Plan], inputs: dict[Path, str]) -> None:
         """`inputs` has each local file that a stage reads, with its key in params.yaml."""
         self._site, self._inputs, self._plans = site, inputs, list(plans)
         self._wanted = [stage_of(plan).output(plan) for plan in self._plans]
+        # DVC clears all of data/eval/M, and the like, before it runs the stage whose steps write there.
+        self._shared = [
+            (STAGES[step].folder, *parts[1:])
+            for plan, parts in zip(self._plans, self._wanted, strict=True)
+            for step in stage_of(plan).steps
+        ]
 
     @cached_property
     def _store(self) -> DvcStore | None:
@@ -53,7 +81,7 @@ class Folders:
     def refuse_inputs_in_outputs(self, top: Path) -> None:
         """`top` is data/, or the scratch folder of a trial run."""
         site = self._site
-        outputs = [top.joinpath(*parts) for parts in self._wanted]
+        outputs = [top.joinpath(*parts) for parts in (*self._wanted, *self._shared)]
         for folder in (*outputs, site.data / "plans", site.work):
             if key := self._input_in(folder):
                 raise KilnError(
@@ -74,13 +102,25 @@ class Folders:
                 locked = self._store.locked_files(folder)
                 others = [name for name in others if name not in locked]
             if others:
-                more = f" and {len(others) - _SHOWN:,} more" if len(others) > _SHOWN else ""
-                found.append(f"{shown} holds {', '.join(others[:_SHOWN])}{more}, which no stage wrote.")
+                found.append(f"{shown} holds {_listed(others)}, which no stage wrote.")
             elif self._is_a_copy(plan, folder):
                 found.append(f"{shown} is a copy, which no stage wrote under that name.")
-        if found:
-            advice = "The pipeline clears such a folder, so move what you want to keep out of it, and delete the rest."
-            raise KilnError("\n".join([*found, advice]))
+        _refuse(found)
+
+    def refuse_files_beside_steps(self) -> None:
+        """Refuse what lies beside a model's results for its tasks. Call `shape` first, which removes our own."""
+        wanted, found = set(self._wanted), []
+        for parts in self._shared:
+            folder = self._site.data.joinpath(*parts)
+            refuse_links(self._site, folder)
+            beside = [name for name in entries(folder) if (*parts, name.partition("/")[0]) not in wanted]
+            others = sorted(name for name in beside if name != KEEP and not is_litter(name))
+            if others and self._store:
+                locked = self._store.locked_files(folder)
+                others = [name for name in others if not (name in locked and is_intact(folder / name, locked[name]))]
+            if others:
+                found.append(f"{folder.relative_to(self._site.root)} holds {_listed(others)}, which no stage wrote.")
+        _refuse(found)
 
     def _is_a_copy(self, plan: Plan, folder: Path) -> bool:
         """Whether a name that is new to params.yaml has a finished output already, such as a backup."""
@@ -88,7 +128,9 @@ class Folders:
         is_new = (root / "data/plans").exists() and not (root / plan_path(stage.name, stage.run_name(plan))).exists()
         if not (is_new and named_files(folder)) or self._site.receipt(folder).exists():
             return False
-        return not any((root / path).is_relative_to(folder) for path in locked_outputs(root))
+        return not (self._store and self._store.locked_files(folder)) and not any(
+            (root / path).is_relative_to(folder) for path in locked_outputs(root)
+        )
 
     def write_plans(self, files: dict[str, bytes]) -> None:
         root = self._site.root
@@ -109,8 +151,7 @@ class Folders:
             parent = data / stage.folder
             if not stage.per or parent.is_symlink():
                 continue
-            parent.mkdir(exist_ok=True)
-            (parent / ".keep").write_bytes(b"DVC warns about empty folders.\n")
+            keep_folder(parent)
             for folder in list(data.glob(stage.outputs)):
                 if folder not in wanted and not first_link(data, folder) and not self._input_in(folder):
                     self._prune(folder, stage.folder)

@@ -46,7 +46,7 @@ class Planner:
         if "tokenizer" not in mistakes.entries:
             with mistakes.noting("tokenizer"):
                 self.tokenizer = self._tokenizer("tokenizer", spec)
-        self._tasks: list[TaskPlanner] = []
+        self._tasks: dict[str, TaskPlanner] = {}
 
     def _each(self, group: str, plan: Callable[[str, Any], Iterator[plans.Plan]]) -> Iterator[plans.Plan]:
         for name, entry in getattr(self.params, group).items():
@@ -148,8 +148,8 @@ class Planner:
         return plans.WriterPlan(model, tokenizer, project(schema.Writing, entry), prompting, choosing)
 
     def _task(self, name: str, task: schema.Task) -> Iterator[plans.Plan]:
-        self._tasks.append(TaskPlanner(name, self.params, self.root, self.pins))
-        yield self._tasks[-1].task_plan(self._rows)
+        self._tasks[name] = TaskPlanner(name, self.params, self.root, self.pins)
+        yield self._tasks[name].task_plan(self._rows)
 
     def _teacher(self, name: str, teacher: schema.Teacher) -> Iterator[plans.Plan]:
         model = self._model(f"teachers.{name}", teacher)
@@ -186,9 +186,12 @@ class Planner:
         yield from self._evaluation(Contestant(name, schema.Model(mode=student.mode), trained, None, is_student=True))
 
     def _evaluation(self, candidate: Contestant) -> Iterator[plans.Plan]:
-        for task in self._tasks:
+        tasks = {}
+        for name, task in self._tasks.items():
             with self._mistakes.noting(f"models.{candidate.name}"):
-                yield from task.model_plans(candidate, self.template, self.tokenizer)
+                tasks[name] = steps = task.steps(candidate, self.template, self.tokenizer)
+                yield from (steps.pretokenize, steps.predict, steps.evaluate)
+        yield plans.ScorePlan(candidate.name, tasks)
 
     def _code_of(self, settings: schema.Options) -> str:
         with CodeHashes(self.root) as hashes:

@@ -81,6 +81,7 @@ def configure(root: Path) -> Resolved:
         remember_outputs(resolved.site, tuple(f"data/{kind}/" for kind in COSTLY))
     folders.write_plans(resolved.plan_files())
     folders.shape()
+    folders.refuse_files_beside_steps()
     counts = ", ".join(f"{group}: {len(getattr(resolved.params, group))}" for group in GROUPS)
     say(f"configure: {len(resolved.plans)} plans ({counts}) → data/plans")
     return resolved

@@ -14,35 +14,92 @@ from tokenkiln.rows.answered import to_line
 from tokenkiln.stages.generate.questions import Questions
 from tokenkiln.stages.generate.store import AnswerJournal, Finder
 from tokenkiln.stages.generate.writing import Wanted, Writer
-from tokenkiln.util.errors import DroppedRow
+from tokenkiln.util.errors import DroppedRow, KilnError
 from tokenkiln.util.terminal import progress, say, tally, warn
 from tokenkiln.util.text import counted
 
 
+class _Sampler:
+    """Has the model write one source's samples into its journal."""
+
+    def __init__(self, source: str, plan: WriterPlan, site: Site) -> None:
+        self.label, self.limit = f"generate {source}", plan.writing.max_new_tokens
+        self._plan, self._site = plan, site
+        self.questions = Questions(source, plan, site)
+        self.finder = Finder(site, source, self.questions.writer)
+        self.written = 0
+
+    def all_keys(self) -> set[str]:
+        return {key for asking in self.questions for key in asking.keys}
+
+    def _writer(self, journal: AnswerJournal) -> Writer:
+        return Writer(self.label, self._plan, self._site, self.questions, journal.note_setup)
+
+    def write(self, keys: set[str], journal: AnswerJournal) -> None:
+        if not keys:
+            return
+        probes = [each.probe for each in (journal.setup, *self.finder.earlier) if each and each.probe]
+        with progress(self.label, len(keys), "samples") as advance:
+            for answer in self._writer(journal).write(_wanted(self.questions, set(keys)), probes, len(keys)):
+                journal.add(answer)
+                advance(1)
+        self.written += len(keys)
+
+    def write_with_more_room(self, cut_off: dict[str, int], journal: AnswerJournal) -> None:
+        """Write again the samples that a server's context cut off, if the server has more room now."""
+        try:
+            max_length = self._writer(journal).max_length()
+        except KilnError as error:
+            warn(f"{self.label}: samples that a server cut off are kept, since none can be asked again ({error})")
+            return
+        if max_length:
+            self.write({key for key, earlier in cut_off.items() if earlier < max_length}, journal)
+            return
+        first, *others = sorted(cut_off)  # the server does not say how much room it has, so one sample finds out
+        before = journal[first].tokens
+        self.write({first}, journal)
+        if first not in journal.out_of_room or journal[first].tokens > before:
+            self.write(set(others), journal)
+
+
+def write_ahead(source: str, plan: WriterPlan, site: Site) -> None:
+    """Write the samples that a source lacks into its journal, where the source's own stage will find them."""
+    sampler = _Sampler(source, plan, site)
+    missing = sampler.all_keys()
+    for _ in sampler.finder.answers(missing, sampler.limit, remote=True):
+        pass  # each one that is found leaves `missing`
+    if missing:
+        with AnswerJournal(site, source, sampler.limit) as journal:
+            sampler.write(missing, journal)
+        say(f"{sampler.label}: {counted(sampler.written, 'sample')} written ahead, while the model is loaded")
+
+
 def answer_source(source: str, plan: WriterPlan, site: Site) -> None:
-    label, limit = f"generate {source}", plan.writing.max_new_tokens
-    questions = Questions(source, plan, site)
-    finder = Finder(site, source, questions.writer)
+    sampler = _Sampler(source, plan, site)
+    label, limit, questions, finder = sampler.label, sampler.limit, sampler.questions, sampler.finder
     with AnswerJournal(site, source, limit) as journal:
-        missing = {key for asking in questions for key in asking.keys} - journal.places.keys()
+        wanted = sampler.all_keys()
+        missing = wanted - journal.places.keys()
         for answer in finder.answers(missing, limit, remote=True):
             journal.add(answer)
-        if new := len(missing):
-            probes = [each.probe for each in (journal.setup, *finder.earlier) if each and each.probe]
-            writer = Writer(label, plan, site, questions, journal.note_setup)
-            with progress(label, new, "samples") as advance:
-                for answer in writer.write(_wanted(questions, missing), probes, new):
-                    journal.add(answer)
-                    advance(1)
+        cut_off = {key: max_length for key, max_length in journal.out_of_room.items() if key in wanted}
+        sampler.write(missing, journal)
+        if cut_off and plan.model.serving:
+            sampler.write_with_more_room(cut_off, journal)
         with writing(site, "generated", source) as draft:
             draft.manifest = made = _write(draft.path / ANSWERS, questions, journal, limit)
             if origin := journal.setup or next(iter(finder.earlier), None):
                 made.engine, made.route, made.probe = origin.engine, origin.route, origin.probe
     journal.remove()
     say(
-        f"{label}: {counted(made.samples, 'sample')} of {counted(made.prompts, 'prompt')} ({new:,} generated), "
-        f"{counted(made.tokens, 'token')} → {site.shown('generated', source)}"
+        f"{label}: {counted(made.samples, 'sample')} of {counted(made.prompts, 'prompt')} "
+        f"({sampler.written:,} generated), {counted(made.tokens, 'token')} → {site.shown('generated', source)}"
     )
+    if plan.model.serving and (count := made.ended.get("context", 0) + made.ended.get("too_long", 0)):
+        warn(
+            f"{label}: the server's context was too short for {counted(count, 'sample')}. Once it is longer, "
+            f"`dvc repro --force --downstream generate@{source}` writes only those again."
+        )
     if made.notes:
         warn(f"{label}: the model did not see all of some prompts ({tally(made.notes)}).")
 

@@ -73,7 +73,12 @@ class AnswerJournal:
         self._setup_file = self._path.with_suffix(".setup.json")
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._file = self._path.open("a+b")
-        self.places = {answer.key: place for place, answer in _answers_in(self._path) if is_usable(answer, limit)}
+        self._limit = limit
+        self.places: dict[str, int] = {}
+        self.out_of_room: dict[str, int] = {}  # each sample that a context cut off → its `max_length`
+        for place, answer in _answers_in(self._path):
+            if is_usable(answer, limit):
+                self._index(answer, place)
         self.setup = read_remembered(self._setup_file, Setup)
 
     def __enter__(self) -> Self:
@@ -85,9 +90,15 @@ class AnswerJournal:
     def add(self, answer: Answer) -> None:
         content = to_line(answer)
         # The newline comes first, so that a line which a kill cut short cannot spoil the next one.
-        self.places[answer.key] = self._file.seek(0, os.SEEK_END) + 1
+        self._index(answer, self._file.seek(0, os.SEEK_END) + 1)
         self._file.write(b"\n%b %b" % (xxh3_64_hexdigest(content).encode(), content))
         self._file.flush()
+
+    def _index(self, answer: Answer, place: int) -> None:
+        self.places[answer.key] = place
+        self.out_of_room.pop(answer.key, None)
+        if answer.ended == "context" and answer.tokens < self._limit:
+            self.out_of_room[answer.key] = answer.max_length
 
     def __getitem__(self, key: str) -> Answer:
         self._file.seek(self.places[key])

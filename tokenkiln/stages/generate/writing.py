@@ -18,8 +18,9 @@ from tokenkiln.rows.formats.samples import Chat
 from tokenkiln.stages.generate.questions import Asking, Questions
 from tokenkiln.tokenization.chat.answers import read_answer
 
-# Samples that an engine gets at once. A Ray worker gives its results back only at the end, so it gets fewer.
-_BLOCK, _RAY_BLOCK = 4096, 256
+# Samples that an engine gets at once. They are many, since its batch runs empty at the end of each block.
+# A Ray worker gives its results back only at the end, so it gets fewer.
+_BLOCK, _RAY_BLOCK = 16384, 256
 
 
 @dataclass(frozen=True)
@@ -56,23 +57,37 @@ class Writer:
             return self._from_ids(wanted, probes, total)
         return self._from_messages(wanted)
 
+    def max_length(self) -> int:
+        """Ask the model's servers how many tokens a prompt and its answer may have. Return 0 if they do not say."""
+        if not self._questions.tokenizer:
+            with self._chat_servers() as servers:
+                return servers.max_length
+        from tokenkiln.engines.opening import open_engine
+
+        with open_engine(self._plan.model.deciding(), self._site, self._questions.tokenizer) as engine:
+            return engine.context + 1
+
+    def _chat_servers(self) -> ChatServers:
+        plan, settings, sampling = self._plan.model, self._plan.writing, self._questions.sampling
+        return ChatServers(plan, self._site, sampling, settings.max_new_tokens, settings.stop, settings.template_args)
+
     def _from_messages(self, wanted: Iterator[Wanted]) -> Iterator[Answer]:
-        settings, keys = self._plan.writing, {}
+        limit, keys = self._plan.writing.max_new_tokens, {}
 
         def questions() -> Iterator[tuple[Chat, int]]:
             for index, sample in enumerate(wanted):
                 keys[index] = sample.key
                 yield sample.asking.chat, sample.seed
 
-        limit, sampling = settings.max_new_tokens, self._questions.sampling
-        with ChatServers(
-            self._plan.model, self._site, sampling, limit, settings.stop, settings.template_args
-        ) as servers:
+        with self._chat_servers() as servers:
             servers.setup.report(self._label)
             self._started(servers.setup)
             for index, reply in servers.answer(questions()):
                 tokens = limit if reply.ended == "max_new_tokens" else min(reply.tokens, limit)
-                yield Answer(key=keys.pop(index), message=reply.message, ended=reply.ended, tokens=tokens)
+                answer = Answer(key=keys.pop(index), message=reply.message, ended=reply.ended, tokens=tokens)
+                if reply.ended == "context":
+                    answer.max_length = servers.max_length
+                yield answer
 
     def _from_ids(self, wanted: Iterator[Wanted], probes: list[Probe], total: int) -> Iterator[Answer]:
         from tokenkiln.engines.cluster import run_on_ray
@@ -122,7 +137,10 @@ class Writer:
             and questions.tokenizer.holds_control(message["content"])
         ):
             ended = "malformed"
-        return Answer(key=sample.key, message=message, ended=ended, tokens=len(tokens))
+        answer = Answer(key=sample.key, message=message, ended=ended, tokens=len(tokens))
+        if ended == "context" and self._plan.model.serving:
+            answer.max_length = len(np.asarray(sample.asking.ids)) + len(tokens)
+        return answer
 
 
 def _fitting(wanted: Iterable[Wanted], context: int, too_long: list[Answer]) -> Iterator[Wanted]:

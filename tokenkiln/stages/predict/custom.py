@@ -3,9 +3,11 @@
 import math
 import numbers
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from tokenkiln.artifacts.site import Site
 from tokenkiln.config.interpolation import literal
 from tokenkiln.config.plans import Job
 from tokenkiln.config.schema import Options
+from tokenkiln.engines import resident
 from tokenkiln.engines.endings import Endings
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import KilnError
@@ -39,9 +42,30 @@ class GenerationRequest:
     seeds: Sequence[int] = ()  # one for each prompt
 
 
+UserGenerator = Callable[[GenerationRequest], Iterable[Any]]
+
+
+def open_generator(key: str, settings: Options, site: Site) -> AbstractContextManager[UserGenerator]:
+    """Build the user's generator. Like a model, it is built once for all tasks."""
+    return resident.loaded([key, settings], lambda: nullcontext(_build(key, settings, site)))
+
+
+def _build(key: str, settings: Options, site: Site) -> UserGenerator:
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate
+
+    sys.path.insert(0, str(site.root))
+    try:
+        return instantiate(literal(settings), _convert_="all")
+    except InstantiationException as error:
+        raise KilnError(f"{key}.generator: {error.__cause__ or error}") from None
+    finally:
+        sys.path.remove(str(site.root))
+
+
 def generate_with(
     key: str,
-    settings: Options,
+    generator: UserGenerator,
     site: Site,
     prompts: Sequence[np.ndarray],
     tokenizer: Tokenizer,
@@ -51,16 +75,7 @@ def generate_with(
     seeds: Sequence[int],
     model_path: Path | None,
 ) -> Iterator[tuple[int, Prediction]]:
-    from hydra.errors import InstantiationException
-    from hydra.utils import instantiate
-
-    sys.path.insert(0, str(site.root))
-    try:
-        generator = instantiate(literal(settings), _convert_="all")
-    except InstantiationException as error:
-        raise KilnError(f"{key}.generator: {error.__cause__ or error}") from None
-    finally:
-        sys.path.remove(str(site.root))
+    """Yield each prompt's index with the prediction that the generator makes for it."""
 
     def encode(text: str) -> list[int]:
         return tokenizer.backend.encode_text(text, False)

@@ -10,7 +10,7 @@ from tokenkiln.config.plans import Job, PredictPlan
 from tokenkiln.engines.base import Engine
 from tokenkiln.engines.endings import Endings, model_ends, own_ends
 from tokenkiln.evaluation import predicting
-from tokenkiln.stages.predict.custom import generate_with
+from tokenkiln.stages.predict.custom import generate_with, open_generator
 from tokenkiln.stages.predict.journal import Journal
 from tokenkiln.stages.predict.wanted import Query, by_job
 from tokenkiln.tokenization.resolve import resolve_tokenizer
@@ -24,11 +24,10 @@ class FromIds:
         if self._tokenizer.fingerprint != prompts.manifest.tokenizer:
             raise KilnError(f"{prompts.path} was made with another tokenizer. Run `dvc repro --force` on its stage.")
         self._ends = own_ends(plan.weights, plan.tokenizer, site) if plan.weights else []
-        self._student = student.path / "model" if student else None
-        if student:
-            student.check("model/")
-        if self._student and self._for_lm_eval:  # as lm-eval would, given that folder
-            self._ends = model_ends(self._student)
+        self._student = student
+        if student and self._for_lm_eval:  # as lm-eval would, given that folder
+            student.check("model/generation_config.json")
+            self._ends = model_ends(student.path / "model")
 
     def predict(self, waiting: list[Query], journal: Journal) -> Iterator[tuple[int, Prediction]]:
         for_engine = []
@@ -49,18 +48,19 @@ class FromIds:
         return [predicting.sample_seed(self._plan.seed, own, each.sample) for own, each in zip(ids, group, strict=True)]
 
     def _with_generator(self, job: Job, group: list[Query]) -> predicting.Numbered:
-        plan, site = self._plan, self._site
-        return generate_with(
-            f"models.{plan.model}",
-            plan.generator or {},
-            site,
-            [self._prompts[each.prompt].input_ids for each in group],
-            self._tokenizer,
-            self._endings(job),
-            job=job,
-            seeds=self._seeds(group),
-            model_path=site.locate_model(plan.weights.origin) if plan.weights else None,
-        )
+        plan, site, key = self._plan, self._site, f"models.{self._plan.model}"
+        with open_generator(key, plan.generator or {}, site) as generator:
+            yield from generate_with(
+                key,
+                generator,
+                site,
+                [self._prompts[each.prompt].input_ids for each in group],
+                self._tokenizer,
+                self._endings(job),
+                job=job,
+                seeds=self._seeds(group),
+                model_path=site.locate_model(plan.weights.origin) if plan.weights else None,
+            )
 
     def _with_engine(self, waiting: list[Query], journal: Journal) -> Iterator[tuple[int, Prediction]]:
         from tokenkiln.engines.opening import open_engine

@@ -48,9 +48,7 @@ class Samples:
         worst = []
         for source, logits in self._facts.logits[teacher].items():
             if len(logits):
-                losses = np.concatenate(
-                    [logits.shard(n).arrays["losses"].copy() for n in range(len(logits.manifest.shards))]
-                )
+                losses = logits.losses()
                 ranked = islice(self._public(source, np.argsort(-losses, kind="stable")), _LEAST_LIKELY)
                 worst += [(-losses[index], source, index) for index in ranked]
         return [self._sample(source, index, teacher) for _, source, index in sorted(worst)[:_LEAST_LIKELY]]
