@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from tokenkiln.engines.devices import pick_dtype
-from tokenkiln.inference import flash, kernels, ranking, routes
+from tokenkiln.inference import flash, kernels, paged_attention, ranking, routes
 from tokenkiln.inference.attention import Call
 from tokenkiln.inference.forest import Forest
 from tokenkiln.inference.generation import Generator
@@ -27,25 +27,28 @@ from tokenkiln.stages.train.arguments import arguments_on
 CUDA = torch.device("cuda")
 
 
-def flash_stand_in(query, key, value, queries, keys, most_queries, most_keys, dropout, causal, _, **options):
+def flash_stand_in(query, key, value, queries, keys, most_queries, most_keys, *, scale, window_size, **_):
     """FlashAttention's documented behaviour, with the limits that its kernel has."""
     assert (queries.diff().max(), keys.diff().max(), queries.dtype) == (most_queries, most_keys, torch.int32)
+    assert (queries[0], queries[-1], keys[0]) == (0, len(query), 0)
+    assert keys.diff().min() >= 0
     assert query.shape[2] == key.shape[2] == value.shape[2] <= 256
-    assert (query.shape[2] % 8, dropout, causal) == (0, 0, True)
+    assert (query.shape[2] % 8, query.stride(2), key.stride(2), value.stride(2)) == (0, 1, 1, 1)
+    left, right = (side if side >= 0 else torch.inf for side in window_size)
     outputs, sums = [], []
     for (a, b), (c, d) in zip(pairwise(queries.tolist()), pairwise(keys.tolist()), strict=True):
         behind = torch.arange(d - c - (b - a), d - c)[:, None] - torch.arange(d - c)
-        visible = (behind >= 0) & (behind <= options.get("window_size_left", d))
+        visible = (behind >= -right) & (behind <= left)
         k, v = (tensor[c:d].float().repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
-        scores = (torch.einsum("qhd,khd->hqk", query[a:b].float(), k) * options["scale"]).where(visible, -torch.inf)
+        scores = (torch.einsum("qhd,khd->hqk", query[a:b].float(), k) * scale).where(visible, -torch.inf)
         outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(2), v))
-        sums.append(scores.logsumexp(2))
-    return torch.cat(outputs).to(query.dtype), torch.cat(sums, 1)
+        sums.append(scores.logsumexp(2) if d > c else torch.full(scores.shape[:2], torch.inf))
+    return torch.cat(outputs).to(query.dtype).contiguous(), torch.cat(sums, 1)
 
 
 @pytest.fixture
 def stand_in(monkeypatch):
-    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_stand_in)
+    monkeypatch.setattr(flash, "varlen_attn", flash_stand_in)
 
 
 @pytest.mark.parametrize("name", ["llama", "sliding", "gemma2", "gemma4", "gpt_oss", "deepseek_v3", "llama4"])
@@ -53,10 +56,29 @@ def test_the_layout_given_to_the_flash_kernel(stand_in, name):
     model, reference = routes.fastest(build(name)), build(name)
     model.attention = flash.FlashAttention
     assert_scores_match(ScoringPass(model), reference, [*sequences(), sequences()[1][:6]])
-    prompts = sequences()[1:3]
-    assert dict(Generator(model, 3, lambda _: False)(prompts)) == {
-        i: plain_greedy(reference, prompts[i], 3) for i in range(2)
-    }
+    prompts = [sequences()[i] for i in (1, 1, 2, 4, 4, 4, 5)]
+    expected = [plain_greedy(reference, prompt, 12) for prompt in prompts]
+    results = dict(Generator(model, 12, lambda tokens: tokens == expected[2][:3])(prompts))
+    assert results == dict(enumerate(expected)) | {2: expected[2][:3]}
+
+
+def test_generation_calls_the_flash_kernel_once_a_layer(monkeypatch):
+    model, calls = routes.fastest(build()), []
+    monkeypatch.setattr(flash, "varlen_attn", lambda *a, **k: calls.append(len(a[0])) or flash_stand_in(*a, **k))
+    model.attention = flash.FlashAttention
+    dict(Generator(model, 4, lambda _: False)([np.arange(2, 9), np.arange(20, 60), np.arange(70, 73)]))
+    assert calls == [50] * 2 + [3 * 2] * 2 * 3
+
+
+def test_a_kernel_that_fails_on_sequences_without_queries_is_caught(monkeypatch):
+    def no_gaps(query, key, value, queries, keys, *sizes, **options):
+        output, logsumexp = flash_stand_in(query, key, value, queries, keys, *sizes, **options)
+        return output if queries.diff().all() else output.roll(1, 0), logsumexp
+
+    monkeypatch.setattr(flash, "varlen_attn", no_gaps)
+    name, (why,) = try_flash("llama")
+    assert name == "attention in blocks"
+    assert why.startswith("FlashAttention is off: its output in generation is off by")
 
 
 def try_flash(name, dtype=torch.bfloat16, **changes):
@@ -80,9 +102,9 @@ def test_flash_is_taken_or_the_reason_is_given(stand_in):
 
 def test_a_kernel_that_ignores_the_window_is_caught_though_no_probe_spans_it(monkeypatch):
     def no_window(*arguments, scale, **_):
-        return flash_stand_in(*arguments, scale=scale)
+        return flash_stand_in(*arguments, scale=scale, window_size=(-1, 0))
 
-    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", no_window)
+    monkeypatch.setattr(flash, "varlen_attn", no_window)
     name, (why,) = try_flash("sliding", sliding_window=400)
     assert name == "attention in blocks"
     assert why.startswith("FlashAttention is off: its output is off by")
@@ -102,6 +124,20 @@ def test_torchs_own_kernel_accepts_the_call(monkeypatch, reach):
             query, key, value, Call(0, Layer(reach, None, True, 4, 2, 12, 4), 1, sinks)
         )
     assert (output.shape, output.dtype, output.device.type) == ((14, 4, 4), torch.bfloat16, "cuda")
+
+
+def test_torchs_own_kernel_accepts_a_step_of_generation(monkeypatch):
+    def upload(array, device):
+        return torch.empty(array.shape, dtype=torch.bool if array.dtype == bool else torch.int32, device=device)
+
+    with FakeTensorMode():
+        monkeypatch.setattr(paged_attention, "upload", upload)
+        read = paged_attention.InOneCall(np.array([[0, 9], [0, 0], [32, 40]]), 4, CUDA)
+        query, pages = (
+            torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in [(3, 2, 4, 8), (2, 2, 32, 8)]
+        )
+        output, logsumexp = read(query, pages, pages, Call(0, Layer(Reach(), None, False, 8, 2, 8, 8), 1))
+    assert (output.shape, logsumexp.shape, logsumexp.dtype) == ((3, 2, 4, 8), (3, 2, 4), torch.float32)
 
 
 def test_torch_accepts_the_float32_head():

@@ -11,6 +11,7 @@ from support.scoring import DEVICES, assert_scores_match, sequences
 from tokenkiln.inference import blocks, kernels
 from tokenkiln.inference.attention import Call
 from tokenkiln.inference.budget import Budget
+from tokenkiln.inference.cache import Cache
 from tokenkiln.inference.generation import Generator
 from tokenkiln.inference.layers import Layer, Reach
 from tokenkiln.inference.model import LanguageModel
@@ -18,7 +19,6 @@ from tokenkiln.inference.ranking import top_k
 from tokenkiln.inference.requests import Request
 from tokenkiln.inference.routes import fastest
 from tokenkiln.inference.scoring import ScoringPass
-from tokenkiln.inference.slots import Slots
 from tokenkiln.util.errors import KilnError
 
 WINDOWED = ["sliding", "gemma2", "gemma3", "gemma4", "gpt_oss", "llama4"]
@@ -62,7 +62,7 @@ def test_scores_and_generations_equal_a_plain_forward_pass(name, device):
     )
 
     prompts = sequences(1, count=7)
-    results = dict(Generator(model, 6, lambda tokens: tokens[-1] % 5 == 0, Budget(model, 64, 200))(prompts))
+    results = dict(Generator(model, 6, lambda tokens: tokens[-1] % 5 == 0, Budget(model, 128, 400))(prompts))
     assert results == {i: greedy_until_multiple(reference, prompt, 6, 5) for i, prompt in enumerate(prompts)}
 
 
@@ -125,7 +125,7 @@ def test_any_forest_scores_each_sequence_as_if_alone(any_reach, lists, budget):
 def test_shared_prefixes_are_computed_once_and_rows_retire(llama, monkeypatch):
     model, passes = llama[0], spy(monkeypatch, llama[0], "hidden")
     prompts = [np.append(np.full(100, 5 + i // 20), [10 + i, 7]) for i in range(40)]
-    results = dict(Generator(model, 5, lambda tokens: tokens[-1] % 3 == 0, Budget(model, cache_tokens=7 * 8))(prompts))
+    results = dict(Generator(model, 5, lambda tokens: tokens[-1] % 3 == 0, Budget(model, cache_tokens=400))(prompts))
     assert sum(passes) == 2 * 100 + 40 * 2 + sum(len(tokens) - 1 for tokens in results.values())
     assert results == {i: greedy_until_multiple(llama[1], prompt, 5, 3) for i, prompt in enumerate(prompts)}
     assert len({len(tokens) for tokens in results.values()}) > 2
@@ -154,15 +154,16 @@ def test_the_budget_shrinks_when_memory_runs_out(llama, monkeypatch, error):
 
 
 def test_generation_goes_on_with_fewer_rows_when_memory_runs_out(llama, monkeypatch):
-    model, begin_step, steps = llama[0], Slots.begin_step, []
+    model, begin_step, steps = llama[0], Cache.begin_step, []
 
-    def limited(slots, lengths):
-        steps.append(len(lengths))
-        if len(steps) > 2 and len(lengths) > 3:  # by now some rows have finished
+    def limited(cache):
+        positions = begin_step(cache)
+        steps.append(len(positions))
+        if len(steps) > 2 and len(positions) > 3:  # by now some rows have finished
             raise torch.OutOfMemoryError
-        return begin_step(slots, lengths)
+        return positions
 
-    monkeypatch.setattr(Slots, "begin_step", limited)
+    monkeypatch.setattr(Cache, "begin_step", limited)
     prompts = sequences(count=20)
     results = list(Generator(model, 8, lambda tokens: tokens[-1] % 7 == 0)(prompts))
     assert steps[2] > 3
@@ -215,10 +216,11 @@ def test_decoding_scores_are_not_rounded_to_bfloat16():
     torch.manual_seed(0)
     query, key, value = torch.randn(4, 1, 64) + 6, torch.randn(2, 41, 64) * 0.3 + 6, torch.randn(2, 41, 64)
     query, key, value = (tensor.bfloat16() for tensor in (query, key, value))
-    slots = Slots([(key[:, :25], value[:, :25])], 1, 15, 1)
-    slots.admit([(key[:, 25:40], value[:, 25:40])], [np.arange(15)])
-    slots.begin_step(np.array([0]))
-    output = slots(query, key[:, 40:], value[:, 40:], Call(0, Layer(Reach(), None, False, 4, 2, 64, 64), 0.125))
+    layer = Layer(Reach(), None, False, 4, 2, 64, 64)
+    cache = Cache([layer], [(key[:, :25], value[:, :25])])
+    cache.admit([(key[:, 25:40], value[:, 25:40])], [np.arange(15)])
+    cache.begin_step()
+    output = cache(query, key[:, 40:], value[:, 40:], Call(0, layer, 0.125))
     exact = torch.nn.functional.scaled_dot_product_attention(
         *(t.double() for t in (query, key, value)), enable_gqa=True
     )

@@ -1,14 +1,16 @@
 """Attention over a forest on CUDA: one variable-length FlashAttention call a layer."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
 from tokenkiln.inference.attention import Call, KeysValues
 from tokenkiln.inference.blocks import BlockAttention
@@ -16,11 +18,13 @@ from tokenkiln.inference.devices import upload
 from tokenkiln.inference.forest import Forest
 from tokenkiln.inference.layers import Layer, Reach, Unsupported
 
+MOST_ERROR = 0.05  # of the kernel's output on random inputs, in half precision
 _LARGEST_HEAD = 256
+_TAKES_ENABLE_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.13 demands it; 2.11 lacks it
 
 
 class Layout(NamedTuple):
-    """Runs of queries, each with its own run of keys. A run's last query is its last key."""
+    """Runs of queries, each with its own run of keys. Under a causal mask, a run's last query is its last key."""
 
     query_offsets: Tensor
     key_offsets: Tensor
@@ -35,6 +39,11 @@ def lacks(layer: Layer) -> str | None:
     if max(layer.key_size, layer.value_size) > _LARGEST_HEAD:
         return f"heads wider than {_LARGEST_HEAD}"
     return None
+
+
+def reads_in_place(layer: Layer) -> bool:
+    """Say whether the kernel can read this layer's keys and values as they are stored, without a wider copy."""
+    return not lacks(layer) and layer.key_size == layer.value_size and layer.key_size % 8 == 0
 
 
 class FlashAttention(BlockAttention):
@@ -57,7 +66,8 @@ class FlashAttention(BlockAttention):
         # The kernel needs one head size, a multiple of 8. Zeros change neither the scores nor the real outputs.
         size = math.ceil(max(layer.key_size, layer.value_size) / 8) * 8
         padded = [_widen(tensor, size) for tensor in (query.transpose(0, 1), key, value)]
-        output, logsumexp = kernel(padded[0], padded[1], padded[2], layout, call.scale, layer.reach.window)
+        left = layer.reach.window - 1 if layer.reach.window else -1
+        output, logsumexp = kernel(padded[0], padded[1], padded[2], layout, call.scale, sides=(left, 0))
         output = output.narrow(2, 0, layer.value_size)
         if call.sinks is None:
             return output
@@ -89,12 +99,26 @@ def _widen(tensor: Tensor, size: int) -> Tensor:
 
 
 def kernel(
-    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, sides: tuple[int, int] = (-1, -1)
 ) -> tuple[Tensor, Tensor]:
-    """[tokens, heads, size], and the scores' log-sum-exp as [heads, tokens]. Its causal mask ends at the last key."""
-    sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-    result = torch.ops.aten._flash_attention_forward(query, key, value, *layout, 0.0, True, False, scale=scale, **sides)
-    return result[0], result[1]
+    """Return the output as [tokens, heads, size], and the scores' log-sum-exp as [heads, tokens].
+
+    `sides` says how many keys a query sees to its left and to its right, where -1 is all.
+    """
+    options: dict[str, Any] = {"enable_gqa": True} if _TAKES_ENABLE_GQA else {}
+    output, logsumexp = varlen_attn(
+        query, key, value, *layout, return_aux=AuxRequest(lse=True), scale=scale, window_size=sides, **options
+    )
+    return output, logsumexp
+
+
+def random_inputs(
+    layer: Layer, n_tokens: int, random: torch.Generator, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return queries, keys and values to try a kernel on."""
+    shapes = [(layer.heads, layer.key_size), (layer.key_heads, layer.key_size), (layer.key_heads, layer.value_size)]
+    query, key, value = (torch.randn(heads, n_tokens, size, generator=random) for heads, size in shapes)
+    return query.to(device, dtype), key.to(device, dtype), value.to(device, dtype)
 
 
 def require_agreement(layers: Sequence[Layer], device: torch.device, dtype: torch.dtype) -> None:
@@ -105,11 +129,8 @@ def require_agreement(layers: Sequence[Layer], device: torch.device, dtype: torc
         short = Reach(window=layer.reach.window and 5, chunk=layer.reach.chunk and 7)
         sinks = torch.randn(layer.heads, generator=random).add(2).to(device, dtype) if layer.has_sinks else None
         call = Call(0, dataclasses.replace(layer, reach=short), layer.key_size**-0.5, sinks)
-        shapes = [(layer.heads, layer.key_size), (layer.key_heads, layer.key_size), (layer.key_heads, layer.value_size)]
-        query, key, value = (
-            torch.randn(heads, len(forest.tokens), size, generator=random).to(device, dtype) for heads, size in shapes
-        )
+        query, key, value = random_inputs(layer, len(forest.tokens), random, device, dtype)
         expected = BlockAttention(forest)(query.float(), key.float(), value.float(), call)
         error = float((FlashAttention(forest)(query, key, value, call) - expected).abs().max())
-        if not error < 0.05:
+        if not error < MOST_ERROR:
             raise Unsupported(f"its output is off by {error:.2g}")

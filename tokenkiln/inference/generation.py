@@ -1,9 +1,13 @@
-"""Generation. Shared prefixes are computed once, finished rows retire, and waiting ones take their place."""
+"""Generation. Shared prefixes are computed once, finished rows retire, and waiting ones take their place.
+
+Nothing is reserved for `max_new_tokens`. If the rows outgrow the cache, the newest ones step aside and keep their
+tokens, and later go on with those tokens as part of their prompt.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice, pairwise
+from dataclasses import dataclass, field
+from itertools import compress, islice, pairwise
 
 import numpy as np
 import torch
@@ -11,23 +15,40 @@ from torch import Tensor
 
 from tokenkiln.inference.attention import KeysValues
 from tokenkiln.inference.budget import Budget
+from tokenkiln.inference.cache import UNUSED_TOKENS, Cache
 from tokenkiln.inference.devices import upload
+from tokenkiln.inference.flash import FlashAttention
 from tokenkiln.inference.forest import Forest, batches, lexical_order, shared_length
 from tokenkiln.inference.model import LanguageModel
+from tokenkiln.inference.padded import generate_padded
 from tokenkiln.inference.requests import NOT_FINITE, Draws
 from tokenkiln.inference.sampler import sample
-from tokenkiln.inference.slots import Slots
 from tokenkiln.util.errors import KilnError
-from tokenkiln.util.sampling import equal_lengths
 
 Finished = Callable[[list[int]], bool]  # given the tokens generated so far
 _OWN_GROUP_ROWS, _OWN_GROUP_TOKENS = 16, 64  # this many prompts that share this much more get their own prefix
+_EXPECTED_TOKENS = 256  # rows are admitted only while the cache could hold so many more of each row
 
 
-@dataclass
+@dataclass(eq=False)
 class _Row:
     index: int
-    tokens: list[int]  # its slot holds all but the last
+    prompt: np.ndarray
+    room: int  # the most tokens that it may generate
+    tokens: list[int] = field(default_factory=list)
+    is_done: bool = False
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.tokens)
+
+    @property
+    def sequence(self) -> np.ndarray:
+        return np.append(self.prompt, self.tokens) if self.tokens else self.prompt
+
+    @property
+    def expected_growth(self) -> int:
+        return min(self.room - len(self.tokens), _EXPECTED_TOKENS) + UNUSED_TOKENS
 
 
 class Generator:
@@ -44,42 +65,43 @@ class Generator:
         self._draws = draws
         self._model, self._max_new, self._finished, self._vocab_size = model, max_new_tokens, finished, vocab_size
         self._budget = budget or Budget(model)
+        self._forest_limit = min(model.forest_limit, model.rope_switch) if model.route == "forest" else 0
 
     def __call__(self, prompts: Sequence[np.ndarray]) -> Iterator[tuple[int, list[int]]]:
-        """Each prompt's index and new tokens, as it finishes. If memory runs out, unfinished rows start again."""
-        waiting = dict.fromkeys(lexical_order(prompts))
-        while waiting:
+        """Yield each prompt's index and new tokens as it finishes. Running out of memory loses no token."""
+        rooms = [min(self._max_new, self._model.context - len(prompt) + 1) for prompt in prompts]
+        unfinished = dict.fromkeys(_Row(i, prompts[i], rooms[i]) for i in lexical_order(prompts))
+        while unfinished:
             with self._budget.shrinking():
-                for index, tokens in self._generate(prompts, list(waiting)):
-                    del waiting[index]
-                    yield index, tokens
+                for row in self._generate(list(unfinished)):
+                    del unfinished[row]
+                    yield row.index, row.tokens
 
     @torch.inference_mode()
-    def _generate(self, prompts: Sequence[np.ndarray], order: list[int]) -> Iterator[tuple[int, list[int]]]:
-        model = self._model
-        limit = min(model.forest_limit, model.rope_switch) if model.route == "forest" else 0
-        fast = [len(prompt) + self._room(prompt) <= limit for prompt in prompts]
-        for prefix, group in _prefix_groups(prompts, [i for i in order if fast[i]]):
-            yield from self._continuous(prompts, prefix, group)
-        rest, lengths = [i for i in order if not fast[i]], [len(prompt) for prompt in prompts]
-        for batch in equal_lengths(lengths, rest, lambda n: max(1, self._budget.tokens // (n + self._max_new))):
-            yield from zip(batch, self._with_transformers(np.stack([prompts[i] for i in batch]), batch), strict=True)
+    def _generate(self, rows: list[_Row]) -> Iterator[_Row]:
+        yield from (row for row in rows if row.is_done)  # just before memory ran out
+        in_forest = [row for row in rows if not row.is_done and row.length <= self._forest_limit]
+        for prefix, group in _prefix_groups([row.prompt for row in in_forest]):
+            yield from self._continuously([in_forest[i] for i in group], prefix)
+        while rest := sorted((row for row in rows if not row.is_done), key=lambda row: row.length):
+            for batch in self._padded_batches(rest):
+                self._run_padded(batch)
+                yield from (row for row in batch if row.is_done)
 
-    def _room(self, prompt: np.ndarray) -> int:
-        return min(self._max_new, self._model.context - len(prompt) + 1)
-
-    def _pick(self, hidden: Tensor, rows: list[_Row]) -> None:
-        steps = [len(row.tokens) for row in rows]
-        tokens = self._choose(self._model.head(hidden), [row.index for row in rows], steps)
-        for row, token in zip(rows, tokens.tolist(), strict=True):
-            row.tokens.append(token)
-
-    def _choose(self, logits: Tensor, indices: list[int], steps: list[int]) -> Tensor:
+    def _extend(self, rows: list[_Row], logits: Tensor) -> None:
+        """Give each row its next token."""
         if self._vocab_size:
             logits[:, self._vocab_size :] = -torch.inf
         if not logits.amax(1).isfinite().all():
             raise KilnError(NOT_FINITE)
-        return sample(logits, self._draws.of(indices), np.array(steps)) if self._draws else logits.argmax(1)
+        if self._draws:
+            steps = np.array([len(row.tokens) for row in rows])
+            tokens = sample(logits, self._draws.of(row.index for row in rows), steps)
+        else:
+            tokens = logits.argmax(1)
+        for row, token in zip(rows, tokens.tolist(), strict=True):
+            row.tokens.append(token)
+            row.is_done = len(row.tokens) >= row.room or self._finished(row.tokens)
 
     def _prefill(
         self, sequences: list[np.ndarray], past: KeysValues | None
@@ -89,97 +111,106 @@ class Generator:
         hidden = self._model.hidden(forest.tokens, forest.positions, attention)
         return [path[forest.past :] - forest.past for path in forest.paths], hidden, attention.recorded
 
-    def _continuous(
-        self, prompts: Sequence[np.ndarray], prefix: int, group: list[int]
-    ) -> Iterator[tuple[int, list[int]]]:
-        past = None
-        if prefix:
-            past = [
-                (key.contiguous(), value.contiguous())
-                for key, value in self._prefill([prompts[group[0]][:prefix]], None)[2]
-            ]
-        suffixes = [prompt[prefix:] for prompt in prompts]
-        longest, room = max(len(suffixes[i]) for i in group), max(self._room(prompts[i]) for i in group)
-        capacity = self._budget.slots(len(group), longest + room)
-        slots, waiting = Slots(past, capacity, longest, room), deque(group)
+    def _continuously(self, rows: list[_Row], prefix: int) -> Iterator[_Row]:
+        """Yield the rows that finish on the forest route. All share their first `prefix` tokens."""
+        model = self._model
+        past = self._prefill([rows[0].prompt[:prefix]], None)[2] if prefix else None
+        cache = Cache(model.layers, past, use_flash=model.attention is FlashAttention)
+        limit, waiting = self._budget.cache_tokens(), deque(rows)
         live: list[_Row] = []
         while waiting or live:
-            free = capacity - len(live)
-            # Admitting rows costs a pass of its own, so wait until a few slots are free.
-            enough = waiting and free >= min(len(waiting), max(1, capacity // 8))
-            if admitted := _next_prompts(waiting, suffixes, free, may_split=not live) if enough else []:
-                for batch in batches(suffixes, admitted, self._budget.tokens):
-                    paths, hidden, recorded = self._prefill([suffixes[i] for i in batch], past)
-                    slots.admit(recorded, paths)
-                    rows = [_Row(i, []) for i in batch]
-                    self._pick(hidden[upload(np.array([path[-1] for path in paths]), hidden.device)], rows)
-                    live += rows
+            free = limit - cache.tokens() - sum(row.expected_growth for row in live) if waiting else 0
+            if admitted := self._next_rows(waiting, len(live), free, prefix):
+                self._admit(admitted, live, cache, past, prefix)
             else:
-                positions = slots.begin_step(np.array([len(row.tokens) - 1 for row in live]))
-                self._pick(self._model.hidden(np.array([row.tokens[-1] for row in live]), positions, slots), live)
-            for slot in reversed(range(len(live))):
-                row = live[slot]
-                if len(row.tokens) >= self._room(prompts[row.index]) or self._finished(row.tokens):
-                    yield row.index, row.tokens
-                    slots.retire(slot, len(live[-1].tokens) - 1)
-                    live[slot] = live[-1]
-                    live.pop()
+                hidden = model.hidden(np.array([row.tokens[-1] for row in live]), cache.begin_step(), cache)
+                self._extend(live, model.head(hidden))
+            yield from (row for row in live if row.is_done)
+            stays = [not row.is_done and row.length <= self._forest_limit for row in live]
+            cache.keep(stays)
+            live = list(compress(live, stays))
+            while len(live) > 1 and cache.tokens() + UNUSED_TOKENS * len(live) > limit:
+                waiting.appendleft(live.pop())
+                cache.keep([True] * len(live) + [False])
 
-    def _with_transformers(self, batch: np.ndarray, indices: list[int]) -> list[list[int]]:
-        """Off the forest route. Prompts of one length need no padding, which not every model ignores."""
-        from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+    def _next_rows(self, waiting: deque[_Row], n_live: int, free: float, prefix: int) -> list[_Row]:
+        """Take the waiting rows that fit into `free` tokens of the cache, or none if they are not worth a pass yet."""
+        count = whole_prompts = 0
+        previous = None
+        for row in islice(waiting, self._budget.rows - n_live + 1):
+            if not (previous and previous.tokens == row.tokens and np.array_equal(previous.prompt, row.prompt)):
+                whole_prompts = count  # the samples of one prompt go in together, so that it is computed once
+                free -= row.length - prefix
+            free -= row.expected_growth
+            if free < 0 or n_live + count == self._budget.rows:
+                count = whole_prompts if whole_prompts or n_live else max(1, count)
+                break
+            count, previous = count + 1, row
+        is_worth_a_pass = count >= min(len(waiting), n_live // 8)
+        return [waiting.popleft() for _ in range(count)] if is_worth_a_pass else []
 
-        model, start = self._model.model, batch.shape[1]
-        ended: dict[int, list[int]] = {}
+    def _admit(self, rows: list[_Row], live: list[_Row], cache: Cache, past: KeysValues | None, prefix: int) -> None:
+        """Add the rows to the cache and to `live`, each with one more token."""
+        sequences = [row.sequence[prefix:] for row in rows]
+        for batch in batches(sequences, range(len(rows)), self._budget.tokens):
+            live += [rows[i] for i in batch]
+            self._budget.rows_in_use = len(live)
+            paths, hidden, recorded = self._prefill([sequences[i] for i in batch], past)
+            cache.admit(recorded, paths)
+            last = hidden[upload(np.array([path[-1] for path in paths]), hidden.device)]
+            del hidden, recorded  # before the next pass needs their memory
+            self._extend(live[-len(batch) :], self._model.head(last))
 
-        def stop(ids: Tensor, scores: Tensor, **_: object) -> Tensor:
-            for row, tokens in enumerate(ids[:, start:].tolist()):
-                if row not in ended and self._finished(tokens):
-                    ended[row] = tokens
-            return torch.tensor([row in ended for row in range(len(ids))], device=ids.device)
+    def _padded_batches(self, rows: list[_Row]) -> Iterator[list[_Row]]:
+        """Cut rows that are sorted by length into batches. None has rows on both sides of the rope's switch."""
+        model, limit = self._model, self._budget.cache_tokens()
+        batch: list[_Row] = []
+        for row in rows:
+            size = len(batch) + 1
+            fits = size <= self._budget.rows and size * row.length <= self._budget.tokens
+            fits &= size * (row.length + row.expected_growth) <= limit
+            shortest = batch[0].length if batch else row.length
+            may_join = shortest == row.length or (model.pads_left and not shortest <= model.rope_switch < row.length)
+            if batch and not (fits and may_join):
+                yield batch
+                batch = []
+            batch.append(row)
+        yield batch
 
-        def force(ids: Tensor, logits: Tensor) -> Tensor:
-            tokens = self._choose(logits, indices, [ids.shape[1] - start] * len(indices))
-            return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
+    def _run_padded(self, batch: list[_Row]) -> None:
+        """Generate until the batch is finished, or until its unfinished rows are better off in new batches."""
+        model, longest = self._model, batch[-1].length
+        self._budget.rows_in_use = len(batch)
+        # Keys that were computed below the rope's switch do not hold past it.
+        end = min(model.context, model.rope_switch) if longest <= model.rope_switch else model.context
+        if len(batch) > 1:
+            end = max(longest, min(end, self._budget.cache_tokens() // len(batch)))
 
-        # Keys computed below the rope's switch do not hold past it, so generation starts again from there.
-        end, switch = start + self._room(batch[0]), self._model.rope_switch + 1
-        ids = upload(batch.astype(np.int64), self._model.device)
-        usual = model.generation_config  # it may ask for sampling or a repetition penalty
-        try:
-            for length in [switch, end] if start < switch < end else [end]:
-                model.generation_config = GenerationConfig(max_new_tokens=length - ids.shape[1], pad_token_id=0)
-                ids = model.generate(
-                    ids,
-                    attention_mask=torch.ones_like(ids),
-                    logits_processor=LogitsProcessorList([force]),
-                    stopping_criteria=StoppingCriteriaList([stop]),
-                )
-        finally:
-            model.generation_config = usual
-        return [ended.get(row, tokens) for row, tokens in enumerate(ids[:, start:].tolist())]
+        def step(logits: Tensor) -> list[int] | None:
+            places = [place for place, row in enumerate(batch) if not row.is_done]
+            self._extend([batch[place] for place in places], logits[places])
+            lengths = [row.length for row in batch if not row.is_done]
+            fit_one_pass = len(lengths) <= 1 or len(lengths) * max(lengths) <= self._budget.tokens
+            if len(lengths) <= len(batch) // 4 and fit_one_pass:  # transformers computes finished rows too
+                return None
+            return [row.tokens[-1] for row in batch]
 
-
-def _next_prompts(waiting: deque[int], prompts: Sequence[np.ndarray], free: int, may_split: bool) -> list[int]:
-    """Up to `free` rows. The samples of one prompt go in together if they can, so that it is computed once."""
-    first = list(islice(waiting, free + 1))
-    count = min(free, len(first))
-    while 0 < count < len(first) and np.array_equal(prompts[first[count - 1]], prompts[first[count]]):
-        count -= 1
-    return [waiting.popleft() for _ in range(count or (free if may_split else 0))]
+        most_steps = min(end - longest + 1, max(row.room - len(row.tokens) for row in batch))
+        generate_padded(model, [row.sequence for row in batch], most_steps, step)
 
 
-def _prefix_groups(prompts: Sequence[np.ndarray], order: list[int]) -> Iterator[tuple[int, list[int]]]:
-    """Groups of prompts, each with the length of the prefix that all of them share."""
+def _prefix_groups(prompts: Sequence[np.ndarray]) -> Iterator[tuple[int, list[int]]]:
+    """Group prompts that are in lexical order. Yield the length of the prefix that a group shares, and its indices."""
 
     def common(group: list[int]) -> int:
         shared = shared_length(prompts[group[0]], prompts[group[-1]])
         return min(shared, min(len(prompts[i]) for i in group) - 1) if len(group) > 1 else 0
 
-    if not order:
+    if not prompts:
         return
+    order = list(range(len(prompts)))
     enough = common(order) + _OWN_GROUP_TOKENS
-    cuts = [n for n, (a, b) in enumerate(pairwise(order), 1) if shared_length(prompts[a], prompts[b]) < enough]
+    cuts = [n for n, (a, b) in enumerate(pairwise(prompts), 1) if shared_length(a, b) < enough]
     runs = [order[start:end] for start, end in pairwise([0, *cuts, len(order)])]
     rest = []
     for run in runs:

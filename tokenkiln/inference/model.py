@@ -72,6 +72,7 @@ class LanguageModel:
         )
         self.forest_limit = _smallest(config, _SPARSE_PAST)  # longer sequences take padded batches
         self.route: Route = "plain"
+        self.pads_left = False  # whether prompts of unequal length may be generated together off the forest route
         self.attention: type[ForestAttention] = BlockAttention
         self.layers: list[Layer] = []
         self.kernels: list[str] = []

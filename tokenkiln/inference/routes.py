@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from torch import Tensor
 from tokenkiln.inference import flash
 from tokenkiln.inference.attention import ForestAttention
 from tokenkiln.inference.blocks import BlockAttention
+from tokenkiln.inference.cache import require_flash_agreement
 from tokenkiln.inference.devices import is_out_of_memory, upload
 from tokenkiln.inference.forest import Forest
 from tokenkiln.inference.layers import Unsupported, survey
 from tokenkiln.inference.model import LanguageModel
+from tokenkiln.inference.padded import generate_padded
 from tokenkiln.inference.tuning import Tuning
 
 # What a model raises when it is used in a way that it was not written for, and torch when it lacks a kernel.
@@ -41,12 +44,28 @@ def fastest(weights: Any) -> LanguageModel:
 
     if why := _failure(partial(probe.check_forest, BlockAttention)):
         model.fallbacks.append(f"prefixes are not shared: {why}")
-        return model
-    model.route = "forest"
-    if model.device.type == "cuda":
-        _try_flash(model, probe)
-    model.kernels.insert(0, model.attention.name)
+    else:
+        model.route = "forest"
+        if model.device.type == "cuda":
+            _try_flash(model, probe)
+        model.kernels.insert(0, model.attention.name)
+
+    if model.route == "padded" or min(model.forest_limit, model.rope_switch) < model.context:
+        why = _failure(probe.check_left_padding)
+        model.pads_left = not why
+        if why:
+            model.fallbacks.append(f"only prompts of one length are generated together, since with padding {why}")
+    if model.device.type == "cuda" and (missing := _missing_recurrent_kernels(model)):
+        model.fallbacks.append(f"its linear attention runs far slower without `pip install {' '.join(missing)}`")
     return model
+
+
+def _missing_recurrent_kernels(model: LanguageModel) -> list[str]:
+    """Return the packages that Qwen3.5's and Qwen3-Next's recurrent layers use on a GPU, and that are not installed."""
+    if not any("DeltaNet" in type(module).__name__ for module in model.body.modules()):
+        return []
+    packages = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}
+    return [package for module, package in packages.items() if not find_spec(module)]
 
 
 def _try_flash(model: LanguageModel, probe: "_Probe") -> None:
@@ -56,6 +75,7 @@ def _try_flash(model: LanguageModel, probe: "_Probe") -> None:
         if all(needs):
             raise Unsupported(f"it has no {needs[0]}")
         flash.require_agreement(model.layers, model.device, model.model.dtype)
+        require_flash_agreement(model.layers, model.device, model.model.dtype)
         probe.check_forest(flash.FlashAttention)
 
     needs = [flash.lacks(layer) for layer in model.layers]
@@ -88,6 +108,8 @@ class _Probe:
         a, b = (np.arange(2 * length).reshape(2, length) * 7919 + 11) % model.vocab_size
         self._model = model
         self._sequences = [a, np.concatenate([a[: length // 3], b[: length // 2]]), b[1:]]
+        ends = np.cumsum([len(tokens) for tokens in self._sequences])
+        self._rows = np.split(np.arange(ends[-1]), ends[:-1])  # of each sequence's logits
         expected = self._plain_logits()
         self._finite = expected.isfinite()  # logits that are not are reported later, with the row that has them
         self._expected = expected.where(self._finite, 0)
@@ -96,7 +118,7 @@ class _Probe:
         usual = 2e-4 * spread + 1e-5 * size.max() if exact else 0.05 * spread + 0.005 * size.mean()
         # Some models, mixtures of experts above all, magnify rounding. Changing their inputs' last bit shows how much.
         with model.model.get_input_embeddings().register_forward_hook(_change_last_bit):
-            self._allowed = max(float(usual), 2 * self._distance(self._plain_logits()))
+            self._allowed = max(float(usual), 2 * self._distance(self._plain_logits(), self._rows))
 
     def _plain_logits(self) -> Tensor:
         return torch.cat([self._model.hidden_padded([tokens])[0] for tokens in self._sequences]).float()
@@ -111,17 +133,37 @@ class _Probe:
         hidden = model.hidden(forest.tokens, forest.positions, attention(forest))
         self._compare(hidden[np.concatenate(forest.paths)])
 
+    def check_left_padding(self) -> None:
+        """Generate a few known tokens. The first prompt has one token, on which padding has the most effect."""
+        steps = max(1, len(self._sequences[0]) // 5)
+        cuts = [1, *(len(tokens) - steps for tokens in self._sequences[1:])]
+        seen: list[Tensor] = []
+
+        def step(logits: Tensor) -> list[int]:
+            seen.append(logits.float())
+            return [int(tokens[cut + len(seen) - 1]) for tokens, cut in zip(self._sequences, cuts, strict=True)]
+
+        prompts = [tokens[:cut] for tokens, cut in zip(self._sequences, cuts, strict=True)]
+        generate_padded(self._model, prompts, steps, step)
+        rows = [own[cut - 1 : cut - 1 + steps] for own, cut in zip(self._rows, cuts, strict=True)]
+        self._require_close(torch.stack(seen, 1).flatten(0, 1), rows)
+
     def _compare(self, hidden: Tensor) -> None:
-        distance = self._distance(self._model.head(hidden))
+        self._require_close(self._model.head(hidden), self._rows)
+
+    def _require_close(self, logits: Tensor, rows: list[np.ndarray]) -> None:
+        distance = self._distance(logits, rows)
         if not distance <= self._allowed:
             raise Unsupported(f"logits differ from a plain forward pass by {distance:.2g}")
 
-    def _distance(self, logits: Tensor) -> float:
-        error = (logits.to(self._expected.device).where(self._finite, 0) - self._expected).abs()
+    def _distance(self, logits: Tensor, rows: list[np.ndarray]) -> float:
+        """`rows` says, for each sequence, which of the expected logits these are."""
+        chosen = np.concatenate(rows)
+        error = (logits.to(self._expected.device).where(self._finite[chosen], 0) - self._expected[chosen]).abs()
         if self._model.model.dtype == torch.float32:
             return float(error.max())
         # Rounding can send a token to another expert, so it is each sequence's typical position that counts.
-        by_sequence = error.mean(1).split([len(tokens) for tokens in self._sequences])
+        by_sequence = error.mean(1).split([len(own) for own in rows])
         return float(torch.stack([errors.median() for errors in by_sequence]).max())
 
 
