@@ -61,20 +61,33 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def process(root: Path, *arguments: str, mapped: bool = False) -> tuple[float, int]:
+def process(
+    root: Path, *arguments: str, mapped: bool = False, code: Path = REPO, variables: dict[str, str] | None = None
+) -> tuple[float, int]:
     """Seconds for a whole `python -m` process, and the peak of its tree's memory (Linux), `mapped` files included."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = os.environ | {"PATH": path, "PYTHONPATH": str(REPO)}
+    environment = os.environ | {"PATH": path, "PYTHONPATH": str(code)} | (variables or {})
     start, peak = time.perf_counter(), 0
     child = psutil.Popen([sys.executable, "-m", *arguments], cwd=root, env=environment, stdout=sys.stderr)
+    members: set[psutil.Process] = {child}  # a run's worker outlives the stage that started it, and so leaves the tree
     while True:
         with suppress(psutil.Error):
-            usage = [member.memory_info() for member in (child, *child.children(recursive=True))]
+            members = {member for member in members if member.is_running()} | {*child.children(recursive=True)}
+            usage = [member.memory_info() for member in members]
             peak = max(peak, sum(each.rss if mapped else each.rss - each.shared for each in usage))
         with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
             if child.wait(0.1):
                 sys.exit(f"{' '.join(arguments)} failed")
             return time.perf_counter() - start, peak
+
+
+@contextmanager
+def release(commit: str) -> Iterator[Path]:
+    """Give a folder with an earlier release's files, from this clone's history."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.run(["git", "archive", commit], cwd=REPO, capture_output=True, check=True).stdout
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        yield Path(folder)
 
 
 @cache

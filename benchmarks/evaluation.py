@@ -8,13 +8,13 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from transformers import AutoTokenizer
 
 from benchmarks.common import SMALL, data, run_stages, timed, workspace, write_rows
 from tokenkiln import Workspace
-from tokenkiln.engines import opening
+from tokenkiln.engines.opening import open_engine
+from tokenkiln.engines.resident import keeping_models
 from tokenkiln.tokenization.resolve import resolve_tokenizer
 
 GPT2 = "openai-community/gpt2"
@@ -25,11 +25,9 @@ def ours(root: Path, repo: str, task: dict[str, Any], also_timed: str = "") -> t
     params = {"tasks": {"k": task}, "models": {"m": {"repo": repo}}, "runtime": {"prompt_cache": "off"}}
     resolved = run_stages(root, params, "task", "pretokenize")
     plan = resolved.plans["predict", "m-k"]
-    engine = opening.open_engine(plan.weights, resolved.site, resolve_tokenizer(plan.tokenizer, resolved.site))
-    with (
-        mock.patch.object(engine, "start", return_value=engine.start()),
-        mock.patch.object(opening, "open_engine", return_value=engine),
-    ):
+    with keeping_models():
+        with open_engine(plan.weights, resolved.site, resolve_tokenizer(plan.tokenizer, resolved.site)) as engine:
+            engine.start()
         seconds, _ = timed(lambda: run_stages(root, params, also_timed, "pretokenize", "predict", "evaluate"))
     return seconds, [json.loads(line) for line in (root / "data/eval/m/k/records.jsonl").open(encoding="utf-8")]
 

@@ -8,14 +8,14 @@ import shutil
 import sys
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import vllm_peer
 from benchmarks.common import SMALL, data, run_stages, timed, workspace, write_rows
-from tokenkiln.engines import opening
+from tokenkiln.engines.opening import open_engine
+from tokenkiln.engines.resident import keeping_models
 from tokenkiln.stages.generate.questions import Questions
 
 LIMIT = 128
@@ -35,17 +35,13 @@ class Stage:
         self.questions = Questions("s", plan, resolved.site)
         self.prompts = [asking.ids.tolist() for asking in self.questions]
         self.folder = resolved.site.locate_model(plan.model.origin)
-        self.engine = opening.open_engine(plan.model, resolved.site, self.questions.tokenizer)
-        self.engine.start()
+        with open_engine(plan.model, resolved.site, self.questions.tokenizer) as engine:
+            engine.start()  # the model stays loaded
 
     def rate(self) -> float:
         """Generated tokens a second."""
         shutil.rmtree(self.root / "data/generated/s", ignore_errors=True)
-        with (
-            mock.patch.object(self.engine, "start", return_value=self.engine.setup),
-            mock.patch.object(opening, "open_engine", return_value=self.engine),
-        ):
-            seconds, _ = timed(lambda: run_stages(self.root, self.params, "generate"))
+        seconds, _ = timed(lambda: run_stages(self.root, self.params, "generate"))
         return json.loads((self.root / "data/generated/s/manifest.json").read_bytes())["tokens"] / seconds
 
     def texts(self) -> list[str]:
@@ -105,5 +101,5 @@ def vllm_greedy(root: Path) -> None:
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (transformers, vllm, vllm_greedy)}
     for name in sys.argv[1:] or parts:
-        with workspace() as folder:
+        with workspace() as folder, keeping_models():
             parts[name](folder)

@@ -70,7 +70,7 @@ def check_architecture(name: str, scratch: Path, runtime: Runtime, dtype: str) -
     errors = {
         engine.setup.route: error(engine.score(requests, 5)()),
         "plain": error(ScoringPass(plain.model).submit(requests, 5)()),
-        "generation": _regret(engine, exact, sequences[:3]),
+        "generation": _regret(engine, exact, [*sequences[:3], sequences[1]]),
     }
     return {
         "ok": engine.setup.route == ROUTES[name] and all(found <= allowed for found in errors.values()),

@@ -35,12 +35,45 @@ print("\\nresult", json.dumps([time.perf_counter() - start, results["results"]["
 """
 
 
-def _write_task(root: Path, test: list[Any], train: list[Any], **settings: Any) -> None:
-    files = {name: write_rows(root / f"{name}.jsonl", rows) for name, rows in (("test", test), ("train", train))}
+def _write_task(root: Path, name: str, test: list[Any], train: list[Any], **settings: Any) -> None:
+    splits = (("test", test), ("train", train))
+    files = {split: write_rows(root / f"{name}_{split}.jsonl", rows) for split, rows in splits}
     local = {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": files}}
-    splits = {"test_split": "test", "fewshot_split": "train", "training_split": "train", "validation_split": None}
-    (root / "evals").mkdir()
-    (root / "evals/timed.yaml").write_text(json.dumps({"task": "timed"} | local | splits | settings))
+    local |= {"test_split": "test", "fewshot_split": "train", "training_split": "train", "validation_split": None}
+    (root / "evals").mkdir(exist_ok=True)
+    (root / f"evals/{name}.yaml").write_text(json.dumps({"task": name} | local | settings))
+
+
+def _write_choice(root: Path, name: str) -> None:
+    """Every twentieth question of TruthfulQA MC1, each with five of the others that lm-eval draws for it."""
+    rows = [
+        {"question": row["question"], "choices": list(row["mc1_targets"])}
+        for row in json.loads(data("eval/truthfulqa_mc_task.json").read_bytes())
+    ]
+    prompt = {"doc_to_text": "Q: {{question}}\nA:", "doc_to_choice": "choices", "doc_to_target": 0}
+    others = [row for number, row in enumerate(rows) if number % 20]
+    _write_task(root, name, rows[::20], others, output_type="multiple_choice", num_fewshot=5, **prompt)
+
+
+def _write_gsm8k(root: Path, name: str) -> None:
+    """lm-eval's own task file on the first 32 rows, with examples drawn from the last 500."""
+    rows = read_rows("eval/gsm8k_test.jsonl")
+    _write_task(root, name, rows[:32], rows[-500:], include=str(_OWN_TASKS / "gsm8k/gsm8k.yaml"))
+
+
+def _write_perplexity(root: Path, name: str, articles: int) -> None:
+    rows = read_rows("web/wikitext2_test.jsonl")[:articles]
+    _write_task(root, name, rows, rows, output_type="loglikelihood_rolling", doc_to_text="", doc_to_target="text")
+
+
+def write_four_tasks(root: Path) -> list[str]:
+    """Write a task of each output type to evals/, and return their names."""
+    _write_choice(root, "own_choice")
+    _write_gsm8k(root, "own_gsm8k")
+    _write_perplexity(root, "own_perplexity", articles=1)
+    rows = read_rows("eval/lambada_openai_test.jsonl")[::100]
+    _write_task(root, "own_lambada", rows, rows, include=str(_OWN_TASKS / "lambada/lambada_openai.yaml"))
+    return ["own_choice", "own_gsm8k", "own_perplexity", "own_lambada"]
 
 
 def _evaluate(model: HFLM) -> dict[str, Any]:
@@ -78,28 +111,18 @@ def _compare(name: str, root: Path, repo: str, context: int, batch_sizes: tuple[
 
 
 def choice(root: Path) -> None:
-    """Every twentieth question of TruthfulQA MC1, each with five of the others that lm-eval draws for it."""
-    rows = [
-        {"question": row["question"], "choices": list(row["mc1_targets"])}
-        for row in json.loads(data("eval/truthfulqa_mc_task.json").read_bytes())
-    ]
-    prompt = {"doc_to_text": "Q: {{question}}\nA:", "doc_to_choice": "choices", "doc_to_target": 0}
-    others = [row for number, row in enumerate(rows) if number % 20]
-    _write_task(root, rows[::20], others, output_type="multiple_choice", num_fewshot=5, **prompt)
+    _write_choice(root, "timed")
     _compare("five-shot choice", root, SMALL, 2048, (1, 8))
 
 
 def gsm8k(root: Path) -> None:
-    """lm-eval's own task file on the first 32 rows, with examples drawn from the last 500."""
-    rows = read_rows("eval/gsm8k_test.jsonl")
-    _write_task(root, rows[:32], rows[-500:], include=str(_OWN_TASKS / "gsm8k/gsm8k.yaml"))
+    _write_gsm8k(root, "timed")
     _compare("GSM8K", root, SMALL, 2048, (8, 32))
 
 
 def perplexity(root: Path) -> None:
     """The first four articles of WikiText-2, each longer than gpt2's context."""
-    rows = read_rows("web/wikitext2_test.jsonl")[:4]
-    _write_task(root, rows, rows, output_type="loglikelihood_rolling", doc_to_text="", doc_to_target="text")
+    _write_perplexity(root, "timed", articles=4)
     _compare("perplexity", root, GPT2, 1024, (1, 4))
 
 

@@ -7,18 +7,27 @@ import json
 import random
 import resource
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from ruamel.yaml import YAML
 
-from benchmarks.common import REPO, SMALL, instructions, process, prose, run_stages, timed, workspace, write_rows
+from benchmarks.common import (
+    REPO,
+    SMALL,
+    instructions,
+    process,
+    prose,
+    release,
+    run_stages,
+    timed,
+    workspace,
+    write_rows,
+)
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.files import file_sha256
 
@@ -125,14 +134,6 @@ def trl(folder: Path) -> None:
     _repro(params, _describe)
 
 
-@contextmanager
-def _first_release() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(["git", "archive", _FIRST_RELEASE], cwd=REPO, capture_output=True, check=True).stdout
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        yield Path(folder)
-
-
 def _cpu_seconds() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
@@ -158,7 +159,7 @@ def short(folder: Path) -> None:
     with workspace() as root:
         _, smaller = _stages(root, _of_chats(folder, _short_chats(1_000_000)))
     params = _of_chats(folder, _short_chats(2_000_000))
-    with workspace() as root, _first_release() as old:
+    with workspace() as root, release(_FIRST_RELEASE) as old:
         (ours, peak), (theirs, _) = _stages(root, params), _stages(old, params)
         print(f"  {ours:.1f} CPU seconds against {theirs:.1f}: {ours / theirs:.0%}")
         print(f"  same bytes: {_hashes(root / 'data/packed') == _hashes(old / 'data/packed')}")

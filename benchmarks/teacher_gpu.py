@@ -1,4 +1,4 @@
-"""The GPU check: each route and a training step against plain ones, then a random 1B and 8B teacher beside a loop.
+"""The GPU check: each route and a training step against plain ones, then a random 1B and 8B model's speed.
 
 python -m benchmarks.teacher_gpu [--out gpu_check.json] [--rows 2000] [--batch-tokens N] [--smoke]
 
@@ -14,6 +14,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -26,14 +27,17 @@ import transformers
 from benchmarks.architectures import ROUTES
 from benchmarks.gpu_checks import Result, check_architecture, check_out_of_memory, started
 from benchmarks.gpu_training import check_training, measure_training
-from benchmarks.teacher_loop import matmul_rate, one_at_a_time, seconds, useful_flops
+from benchmarks.teacher_loop import matmul_rate, memory_bandwidth, one_at_a_time, seconds, useful_flops
 from tokenkiln.config.schema import Runtime, Storing
+from tokenkiln.engines.base import Stopping
 from tokenkiln.engines.local import LocalEngine
 from tokenkiln.engines.reference import ReferenceEngine
+from tokenkiln.inference.cache import numbers_per_token
 from tokenkiln.stages.logits.compute import ShardMaker
 from tokenkiln.stages.logits.work import Work
 
 SHARD_ROWS, TOP_K, LIMIT_S = 100, 100, 450
+DECODED_ROWS, DECODED_TOKENS = 256, 256
 SHAPES = {  # Llama 3's
     "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
     "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
@@ -95,6 +99,36 @@ def measure(size: str, rows: int, scratch: Path, runtime: Runtime) -> Result:
         "tokens_per_second": tokens / ours,
         "matrix_tflops": rate / 1e12,
         "share_of_matrix_rate": useful_flops(engine.model.model, tokens, targets) / ours / rate,
+        "generation": measure_generation(engine, *((8, 8) if size == "smoke" else (DECODED_ROWS, DECODED_TOKENS))),
+    }
+
+
+def measure_generation(engine: LocalEngine, rows: int, length: int) -> Result:
+    """Time the steps in which `rows` prompts of `length` tokens each get as many more, beside memory's limit.
+
+    A step must read the weights and every row's keys and values once. The prompts' own pass is left out.
+    """
+    model = engine.model
+    prompts = list(np.random.default_rng(0).integers(0, model.vocab_size, (rows, length)))
+    times: dict[int, float] = {}  # when the last row got its n-th token
+
+    def note_time(tokens: list[int]) -> bool:
+        times[len(tokens)] = time.perf_counter()
+        return False
+
+    for new_tokens in (4, length + 2):  # the first run warms up
+        list(engine.generate(prompts, Stopping(new_tokens, note_time)))
+    step = (times[length + 1] - times[1]) / length
+    head, embeddings = model.model.get_output_embeddings().weight, model.model.get_input_embeddings().weight
+    weights = model.model.num_parameters() - (0 if head is embeddings else embeddings.numel())
+    n_bytes = (weights + rows * 1.5 * length * numbers_per_token(model.layers)) * model.model.dtype.itemsize
+    bandwidth = memory_bandwidth(model.device)
+    return {
+        "rows": rows,
+        "step_milliseconds": 1000 * step,
+        "tokens_per_second": rows / step,
+        "memory_gigabytes_per_second": bandwidth / 1e9,
+        "share_of_memory_bandwidth": n_bytes / step / bandwidth,
     }
 
 

@@ -1,4 +1,4 @@
-"""The baseline for teachers, and the matrix-product rate that bounds them."""
+"""The baseline for teachers, and the machine's rates that bound scoring and generation."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -40,6 +40,13 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
         packed = torch.ops.mkldnn._reorder_linear_weight(a, n)
         kernels.append(lambda: torch.ops.mkldnn._linear_pointwise(a, packed, None, "none", [], ""))
     return 2 * n**3 / min(seconds(kernel, device) for kernel in kernels for _ in range(10))
+
+
+def memory_bandwidth(device: torch.device) -> float:
+    """The best bytes a second that a large copy reads and writes."""
+    source = torch.ones(2**30 if device.type == "cuda" else 2**26, dtype=torch.uint8, device=device)
+    target = torch.empty_like(source)
+    return 2 * len(source) / min(seconds(lambda: target.copy_(source), device) for _ in range(10))
 
 
 def useful_flops(model: Any, tokens: int, targets: int) -> int:

@@ -211,3 +211,4 @@ def test_the_gpu_check_runs_on_a_cpu_without_the_pipelines_packages(tmp_path):
     assert {route for part in parts.values() for route in part.get("errors", ())} >= {"forest", "padded", "plain"}
     assert parts["out of memory"]["generation"]["budget"][1] < 2048
     assert parts["speed, smoke"]["times_the_loop"] > 0
+    assert 0 < parts["speed, smoke"]["generation"]["share_of_memory_bandwidth"] < 1
