@@ -67,22 +67,3 @@ def pytest_collection_finish():
     """torch and transformers are imported by now, and every search for garbage would go through their objects."""
     gc.freeze()
     gc.set_threshold(20_000)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _parse_each_tokenizer_once():
-    """Hundreds of tests load the same few files, at half a second each. What they give is never changed afterwards."""
-    from tokenkiln.tokenization.backends import HuggingFace
-
-    fast, load, parsed = HuggingFace.fast, HuggingFace._load, {}
-
-    def once(key, make):
-        parsed[key] = parsed.pop(key) if key in parsed else make()
-        if len(parsed) > 12:
-            del parsed[next(iter(parsed))]
-        return parsed[key]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(HuggingFace, "fast", lambda self: once(self._path.read_bytes(), lambda: fast(self)))
-        patch.setattr(HuggingFace, "_load", lambda self, *given: once(given, lambda: load(self, *given)))
-        yield

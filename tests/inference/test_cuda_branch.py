@@ -84,9 +84,7 @@ def test_a_kernel_that_fails_on_sequences_without_queries_is_caught(monkeypatch)
 def try_flash(name, dtype=torch.bfloat16, **changes):
     model = routes.fastest(build(name, initializer_range=0.1, **changes).to(dtype))
     with torch.inference_mode():
-        route, model.route = model.route, "plain"
-        probe, model.route = routes._Probe(model), route
-        routes._try_flash(model, probe)
+        routes._try_flash(model, routes._Probe(model))
     return model.attention.name, model.fallbacks
 
 

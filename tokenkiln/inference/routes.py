@@ -30,15 +30,14 @@ def fastest(weights: Any) -> LanguageModel:
     model = LanguageModel(weights)
     probe, tuning = _Probe(model), Tuning()
     model.route = "padded"
-    if why := _failure(probe.check_padded):
-        model.route = "plain"
-        model.fallbacks.append(f"its head cannot run apart from its layers: {why}")
-        return model
-
     tuning.apply(weights, model.body, model.device)
-    if why := _failure(probe.check_padded):
+    if why_tuned := _failure(probe.check_padded):
         tuning.undo()
-        model.fallbacks.append(f"the tuned kernels are off: {why}")
+        if why := _failure(probe.check_padded):
+            model.route = "plain"
+            model.fallbacks.append(f"its head cannot run apart from its layers: {why}")
+            return model
+        model.fallbacks.append(f"the tuned kernels are off: {why_tuned}")
     model.kernels = list(tuning.used)
     model.fallbacks += tuning.left_out
 
@@ -115,13 +114,19 @@ class _Probe:
         self._expected = expected.where(self._finite, 0)
         spread, size = self._expected.std(-1).mean(), self._expected.abs()
         exact = model.model.dtype == torch.float32
-        usual = 2e-4 * spread + 1e-5 * size.max() if exact else 0.05 * spread + 0.005 * size.mean()
-        # Some models, mixtures of experts above all, magnify rounding. Changing their inputs' last bit shows how much.
-        with model.model.get_input_embeddings().register_forward_hook(_change_last_bit):
-            self._allowed = max(float(usual), 2 * self._distance(self._plain_logits(), self._rows))
+        self._usual = float(2e-4 * spread + 1e-5 * size.max() if exact else 0.05 * spread + 0.005 * size.mean())
 
     def _plain_logits(self) -> Tensor:
-        return torch.cat([self._model.hidden_padded([tokens])[0] for tokens in self._sequences]).float()
+        model = self._model
+        inputs = [upload(tokens[None], model.device) for tokens in self._sequences]
+        outputs = [model.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False) for ids in inputs]
+        return torch.cat([output.logits[0] for output in outputs]).float()
+
+    def _effect_of_rounding(self) -> float:
+        """Measure how far the inputs' last bit moves the logits. Mixtures of experts above all magnify rounding."""
+        unchanged = self._plain_logits().where(self._finite, 0)
+        with self._model.model.get_input_embeddings().register_forward_hook(_change_last_bit):
+            return self._distance(self._plain_logits(), unchanged, self._rows)
 
     def check_padded(self) -> None:
         rows = self._model.hidden_padded(self._sequences)
@@ -152,14 +157,14 @@ class _Probe:
         self._require_close(self._model.head(hidden), self._rows)
 
     def _require_close(self, logits: Tensor, rows: list[np.ndarray]) -> None:
-        distance = self._distance(logits, rows)
-        if not distance <= self._allowed:
+        distance = self._distance(logits, self._expected, rows)
+        if not (distance <= self._usual or distance <= 2 * self._effect_of_rounding()):
             raise Unsupported(f"logits differ from a plain forward pass by {distance:.2g}")
 
-    def _distance(self, logits: Tensor, rows: list[np.ndarray]) -> float:
+    def _distance(self, logits: Tensor, expected: Tensor, rows: list[np.ndarray]) -> float:
         """`rows` says, for each sequence, which of the expected logits these are."""
         chosen = np.concatenate(rows)
-        error = (logits.to(self._expected.device).where(self._finite[chosen], 0) - self._expected[chosen]).abs()
+        error = (logits.to(expected.device).where(self._finite[chosen], 0) - expected[chosen]).abs()
         if self._model.model.dtype == torch.float32:
             return float(error.max())
         # Rounding can send a token to another expert, so it is each sequence's typical position that counts.

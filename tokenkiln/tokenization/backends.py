@@ -2,7 +2,7 @@
 
 import base64
 import json
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,24 +13,32 @@ if TYPE_CHECKING:  # `format` forks its workers only while these have not been i
     import tokenizers
 
 
+# Parsing takes up to seconds, and the stages of a run read the same few files in one process.
+@lru_cache(maxsize=6)
+def _parse(text: str, controls_as_text: bool) -> "tokenizers.Tokenizer":
+    import tokenizers
+
+    loaded = tokenizers.Tokenizer.from_str(text)
+    loaded.encode_special_tokens = controls_as_text
+    return loaded
+
+
+@lru_cache(maxsize=3)
+def _parse_fast(text: str) -> fastokens.Tokenizer:
+    return fastokens.Tokenizer.from_json_str(text)
+
+
 class HuggingFace:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def _load(self, text: str, controls_as_text: bool) -> "tokenizers.Tokenizer":
-        import tokenizers
-
-        loaded = tokenizers.Tokenizer.from_str(text)
-        loaded.encode_special_tokens = controls_as_text
-        return loaded
-
     @cached_property
     def _whole(self) -> "tokenizers.Tokenizer":
-        return self._load(self._path.read_text(encoding="utf-8"), False)
+        return _parse(self._path.read_text(encoding="utf-8"), False)
 
     @cached_property
     def _opening(self) -> "tokenizers.Tokenizer":
-        return self._load(self._path.read_text(encoding="utf-8"), True)
+        return _parse(self._path.read_text(encoding="utf-8"), True)
 
     @cached_property
     def _inner(self) -> "tokenizers.Tokenizer":
@@ -38,7 +46,7 @@ class HuggingFace:
         graph = json.loads(self._path.read_bytes())
         steps = {name: _without_prefix(graph[name]) for name in ("normalizer", "pre_tokenizer")}
         same = all(graph[name] == step for name, step in steps.items())
-        return self._opening if same else self._load(json.dumps(graph | steps), True)
+        return self._opening if same else _parse(json.dumps(graph | steps), True)
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._whole.encode_batch_fast(texts, add_special_tokens=False)]
@@ -53,7 +61,7 @@ class HuggingFace:
         return self._whole.decode(ids, skip_special_tokens=False)
 
     def fast(self) -> fastokens.Tokenizer:
-        return fastokens.Tokenizer.from_file(str(self._path))
+        return _parse_fast(self._path.read_text(encoding="utf-8"))
 
 
 def _without_prefix(step: Any) -> Any:
@@ -99,5 +107,5 @@ class Tiktoken:
     def fast(self) -> fastokens.Tokenizer:
         # fastokens recognises gpt2's pattern, and scans it without a regex, in its tokenizer.json form.
         if (twin := self._path.with_name("tokenizer.json")).exists():
-            return fastokens.Tokenizer.from_file(str(twin))
+            return _parse_fast(twin.read_text(encoding="utf-8"))
         return fastokens.Tokenizer.from_tiktoken(str(self._path), self._pattern, self._controls)
