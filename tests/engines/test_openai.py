@@ -118,3 +118,27 @@ def test_only_whole_answers_are_checked_and_extract_reads_the_rows_answer_too(ki
     finally:
         server.stop()
     assert kiln.targets() == [["So. Answer: Rome<|im_end|>"], ["Answer: Rome<|im_end|>"]]
+
+
+class Narrow(Vllm):
+    """Like Ollama, it does not say how long its context is."""
+
+    def complete(self, body):
+        self.bodies.append(body)
+        text = body["messages"][-1]["content"]
+        message, reason = {"content": text[: self.room]}, "length" if len(text) > self.room else "stop"
+        usage = {"completion_tokens": len(message["content"])}
+        return 200, {"choices": [{"message": message, "finish_reason": reason}], "usage": usage}
+
+
+def test_answers_that_the_servers_context_cut_off_are_written_again_once_it_is_longer(kiln):
+    server, asked = Narrow(max_model_len=None), []
+    rows = [{"messages": chat(text)} for text in ("Hi", "Longer one", "Longer two", "Longer three")]
+    try:
+        for server.room in (4, 4, 50, 50):
+            kiln.run(params(kiln, rows, server.url, "tiny"))
+            asked.append(len(server.bodies))
+            server.bodies.clear()
+    finally:
+        server.stop()
+    assert (asked, len(kiln.targets())) == ([4, 1, 3, 0], 4)

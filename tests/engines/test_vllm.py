@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -99,7 +100,7 @@ def test_requests_are_concurrent_bounded_and_spread(kiln, folder, serve):
     assert (sum(len(server.work()) for server in servers), servers[2].bodies) == (120, [])
 
 
-@pytest.mark.parametrize("kinds", [[429], [500, 503], ["drop", "cut"]])
+@pytest.mark.parametrize("kinds", [[429], [500, 503], ["drop", "cut", "abort"]])
 def test_passing_faults_change_nothing(kiln, folder, serve, kinds):
     server = serve()
     whole = tree(teach(kiln, folder, server).path)
@@ -225,7 +226,7 @@ def test_under_dvc_an_edit_reuses_shards_and_holds_the_server_to_them(kiln, fold
         ({"key": "k"}, {}, "HTTP 401. It needs a key: set TOKENKILN_API_KEY"),
         ({}, {"temperature": 2}, "teachers.t.temperature: vLLM gives"),
         ({}, {"engine": "transformers"}, "served_as: applies only with engine: vllm"),
-        ({}, {"runtime": {"servers": []}}, "needs a server. Set runtime.servers"),
+        ({}, {"runtime": {"servers": [], "vllm": "no/such/vllm"}}, "there is no program .*runtime.vllm"),
         ({}, {"runtime": {"servers": "localhost:8000"}}, "is not an address such as"),
         (
             {},
@@ -306,7 +307,7 @@ def test_a_heads_padding_is_left_out_or_refused(kiln, tmp_path, serve):
 )
 def test_a_served_model_predicts_as_the_local_one(kiln, tiny, folder, serve, task):
     server = serve()
-    server.before = faults(503, every=7)
+    server.before = faults(503, "abort", every=7)
     models = {"local": {"path": tiny}, "served": {"path": folder} | SERVED}
     tasks = {"k": {"path": kiln.write("k.jsonl", pairs(20))} | task}
     kiln.run(CHARS | {"tasks": tasks, "models": models, "runtime": {"servers": [server.url], "workers": 2}})
@@ -316,6 +317,31 @@ def test_a_served_model_predicts_as_the_local_one(kiln, tiny, folder, serve, tas
         np.testing.assert_allclose(ours.pop("logprobs", []), theirs.pop("logprobs", []), atol=1e-3)
         assert ours == theirs
     assert kiln.json("predictions/served/k/manifest.json")["engine"] == "vllm"
+
+
+def test_generation_keeps_hundreds_of_requests_on_the_server(kiln, folder, serve):
+    server, all_arrived = serve(), threading.Event()
+
+    def hold(body):
+        if server.running >= 300:
+            all_arrived.set()
+        if not is_probe(body):
+            server.lock.release()
+            all_arrived.wait(30)
+            server.lock.acquire()
+
+    server.before = hold
+    tasks = {"k": {"path": kiln.write("k.jsonl", pairs(300)), "max_new_tokens": 1}}
+    kiln.run({"tasks": tasks, "models": {"m": {"path": folder} | SERVED}, "runtime": {"servers": [server.url]}})
+    assert server.most_running >= 300
+
+
+def test_a_served_adapter_has_its_parents_context(kiln, folder, serve):
+    server = serve(name="base", max_model_len=24)
+    server.adapters = [{"id": "tiny", "root": "/adapters/tiny", "parent": "base", "max_model_len": None}]
+    assert len(teach(kiln, folder, server, rows=pairs(2))) == 2
+    with pytest.raises(KilnError, match="context is 23"):
+        teach(kiln, folder, server)
 
 
 def test_a_prediction_stops_at_the_servers_context_and_resumes_only_on_the_same_model(kiln, folder, serve):

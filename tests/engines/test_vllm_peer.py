@@ -1,6 +1,9 @@
 """A real vLLM server beside the local engine, under the real DVC."""
 
+from pathlib import Path
+
 import numpy as np
+import psutil
 import pytest
 from support.kiln import SMOL
 
@@ -66,3 +69,38 @@ def test_too_many_entries_are_refused_with_the_flag(kiln, url):
         {"tokenizer": SMOL, "sources": {"s": source}, "teachers": {"t": teacher}, "runtime": {"servers": [url]}}
     )
     assert "--max-logprobs 200" in kiln.shell("dvc", "repro", "logits", ok=False)
+
+
+def vllm_processes(kiln):
+    """Those that run in the workspace, which is where the pipeline starts its server."""
+    return [process for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == str(kiln.root)]
+
+
+def test_the_run_starts_one_server_for_all_of_a_models_work_and_stops_it(kiln):
+    local = SMOL | {"dtype": "float32"}
+    served = local | {"engine": "vllm"}
+    sources = {
+        "instructions": {"path": "data/sample/instructions.jsonl", "format": "alpaca"},
+        "chats": {"path": "data/sample/chats.jsonl", "format": "messages"},
+    }
+    quiz = {"path": "data/sample/quiz.jsonl", "max_new_tokens": 12}
+    program = Path(vllm_peer.PYTHON).with_name("vllm")
+    kiln.params(
+        {
+            "tokenizer": SMOL,
+            "sources": sources,
+            "teachers": {"local": local, "served": served},
+            "models": {"served": served, "local": local},
+            "tasks": {"say": quiz, "again": quiz | {"limit": 4}},
+            "runtime": {"vllm": program, "vllm_args": "--enforce-eager --max-model-len 2048"},
+        }
+    )
+    kiln.env = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    kiln.real_repro()
+    assert (kiln.output.count("starting vLLM"), vllm_processes(kiln)) == (1, [])
+    for source in sources:
+        for ours, theirs in zip(*(kiln.ws.teacher(name, source) for name in ("local", "served")), strict=True):
+            np.testing.assert_allclose(ours.actual, theirs.actual, atol=1e-3)
+    assert kiln.lines("predictions/served/say/predictions.jsonl") == kiln.lines(
+        "predictions/local/say/predictions.jsonl"
+    )

@@ -193,3 +193,21 @@ def test_an_older_dvc_yaml_is_told_to_upgrade(kiln, writer):
     kiln.write("dvc.yaml", "stages: {}")
     with pytest.raises(KilnError, match=r"init \. --upgrade"):
         kiln.run(solved(kiln, writer))
+
+
+def test_samples_that_a_server_cut_off_are_written_again_once_it_has_more_room(kiln, writer, written):
+    def run(max_model_len):
+        server.max_model_len = max_model_len
+        served = writer | {"engine": "vllm", "served_as": "tiny", "max_new_tokens": 99}
+        kiln.run(solved(kiln, served, questions(9)) | {"runtime": {"servers": [server.url]}})
+        return kiln.json("generated/s/manifest.json")["ended"].get("context", 0)
+
+    server = Vllm(digit_writer())
+    try:
+        cut_off = run(len("Number 1?") + 2)
+        assert 0 < cut_off < 36
+        assert (run(len("Number 1?") + 2), written) == (cut_off, [36])
+        assert (run(512), written) == (0, [36, cut_off])
+    finally:
+        server.stop()
+    assert len(kiln.targets()) == 36

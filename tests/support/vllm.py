@@ -13,14 +13,15 @@ from support.architectures import build, plain_logits
 
 class Vllm(ThreadingHTTPServer):
     daemon_threads = True
-    request_queue_size = 64
+    request_queue_size = 1024
 
     def __init__(self, model=None, name="tiny", root="/models/tiny", max_logprobs=20, max_model_len=512, key=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.model, self.name, self.root, self.key = model or build(), name, root, key
         self.max_logprobs, self.max_model_len = max_logprobs, max_model_len
-        self.before = lambda body: None  # may return an HTTP status, "drop" or "cut" in place of the answer
+        self.before = lambda body: None  # may return an HTTP status, "drop", "cut" or "abort" in place of the answer
         self.normalise = lambda logits: logits.log_softmax(1)
+        self.adapters = []
         self.bodies, self.keys, self.delay = [], set(), 0
         self.running = self.most_running = 0
         self.lock = threading.Lock()
@@ -43,7 +44,7 @@ class Vllm(ThreadingHTTPServer):
 
     def complete(self, body):
         k = body.get("prompt_logprobs")
-        if body["model"] != self.name:
+        if body["model"] not in [self.name, *(adapter["id"] for adapter in self.adapters)]:
             return 404, f"The model `{body['model']}` does not exist."
         if k and k > self.max_logprobs:
             return 400, f"Requested prompt logprobs of {k}, which is greater than max allowed: {self.max_logprobs}"
@@ -73,7 +74,7 @@ class Vllm(ThreadingHTTPServer):
                 tokens.append(int(torch.multinomial((logits / body["temperature"]).softmax(0), 1, generator=seeded)))
             else:
                 tokens.append(int(logits.argmax()))
-        return {"token_ids": tokens}
+        return {"token_ids": tokens, "finish_reason": "stop" if tokens[-1] in body["stop_token_ids"] else "length"}
 
 
 def is_probe(body):
@@ -100,10 +101,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         server = self.server
-        if self._allowed():
+        if self.path == "/health":
+            self._send(200, {})
+        elif self._allowed():
             model = {"id": server.name, "root": server.root, "max_model_len": server.max_model_len}
             if self.path == "/v1/models":
-                self._send(200, {"data": [model]})
+                self._send(200, {"data": [model, *server.adapters]})
             else:
                 self._send(404, "Not Found")
 
@@ -119,6 +122,9 @@ class _Handler(BaseHTTPRequestHandler):
         with server.lock:
             answer = (fault, "not now") if isinstance(fault, int) else server.complete(body)
             server.running -= 1
+        if fault == "abort":  # as on SIGTERM
+            for choice in answer[1]["choices"]:
+                choice.update(finish_reason="abort", token_ids=choice.get("token_ids", [])[:1])
         if fault == "drop":
             self.connection.shutdown(socket.SHUT_RDWR)
         else:

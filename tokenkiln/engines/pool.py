@@ -7,6 +7,7 @@ server has passed that check after giving it, since a proxy can swap the model b
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import TypeVar
@@ -18,7 +19,9 @@ from tokenkiln.util.terminal import warn
 T = TypeVar("T")
 
 WAITS_S = (0.25, 0.5, 1, 2, 4, 8, 16, 30)  # between the attempts to reach a server that has failed
-_CONFIRM_EVERY_S = 5  # each check costs the server a forward pass, and a kill loses the answers that await one
+_CONFIRM_EVERY_S = (
+    5  # at least. Each check costs the server a forward pass, and a kill loses the answers that await one
+)
 _MOST_FAILURES = 10  # of one request on servers that are otherwise well
 _MOST_REFUSALS = 50  # for HTTP 429, which says nothing about the request
 
@@ -91,17 +94,23 @@ class Pool:
         """
         waiting = deque(range(len(jobs)))
         unconfirmed: list[tuple[int, Server, T]] = []
+        at_once, time_to_confirm = self._limit * len(self._servers), asyncio.Event()
 
         async def take_jobs() -> None:
             while waiting:
                 number = waiting.popleft()
                 server, result = await self._answer(jobs[number])
                 unconfirmed.append((number, server, result))
+                if len(unconfirmed) >= at_once:
+                    time_to_confirm.set()
 
         async def deliver_while(working: asyncio.Task[list[None]]) -> None:
+            working.add_done_callback(lambda _: time_to_confirm.set())
             try:
                 while unconfirmed or not working.done():
-                    await asyncio.wait([working], timeout=_CONFIRM_EVERY_S)
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(time_to_confirm.wait(), _CONFIRM_EVERY_S)
+                    time_to_confirm.clear()
                     answers = unconfirmed.copy()
                     unconfirmed.clear()
                     passed = await self._confirmed({server for _, server, _ in answers})
@@ -116,7 +125,7 @@ class Pool:
                 await asyncio.gather(working, return_exceptions=True)
 
         while waiting:  # a second round is for the answers of a server that was given up
-            takers = [take_jobs() for _ in range(self._limit * len(self._servers))]
+            takers = [take_jobs() for _ in range(at_once)]
             await deliver_while(asyncio.create_task(all_of(takers)))
 
     async def _confirmed(self, servers: set[Server]) -> set[Server]:
