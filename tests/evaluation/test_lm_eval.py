@@ -1,6 +1,7 @@
 """`lm_eval:` tasks and `LmEvalModel`, against lm-eval's own `hf` back end."""
 
 import json
+import re
 import shutil
 from importlib.metadata import version
 
@@ -128,9 +129,11 @@ def test_a_group_is_averaged_as_lm_eval_does_and_models_are_paired(kiln, tiny, t
         "evals/short.yaml",
         json.dumps({"task": "short", **tasks["short"], **metrics("acc", "acc_norm", "acc_mutual_info", "f1")}),
     )
-    assert not any(stage.startswith("predict") for stage in kiln.repro())
+    kiln.repro()
+    assert not re.search("predictions made for [1-9]", kiln.output)
     kiln.write("inputs/few.jsonl", ROWS[1:2])
-    assert {"task@k", "predict@m-k"} <= kiln.repro()
+    assert {"task@k", "score@m"} <= kiln.repro()
+    assert "score m: 1 task, predictions made for 1" in kiln.output
 
 
 def test_a_subset_a_limit_and_another_seed(kiln, tiny):

@@ -31,7 +31,7 @@ def test_only_what_a_change_touches_runs_again(kiln, tiny, tmp_path):
     )
     cost = r"teacher pass: (\d+) of \1 shards?, \d+ rows, ([\d,]+) tokens, about ([\d.]+) kB"
     estimate = re.search(cost, kiln.cli("status"))
-    assert len(kiln.repro()) == 15
+    assert len(kiln.repro()) == 13
     assert "m on k: accuracy" in kiln.output
     assert estimate[2] == f"{kiln.ws.examples('a').manifest['tokens']:,}"
     assert float(estimate[3]) * 1000 == pytest.approx(sum(map(len, tree(kiln.data / "logits/t/a").values())), rel=0.25)
@@ -48,7 +48,8 @@ def test_only_what_a_change_touches_runs_again(kiln, tiny, tmp_path):
     assert tree(kiln.data / "packed") == packed
     edit(kiln, lambda params: params["tasks"]["k"].update(extract="(.)"))
     kiln.write("b.jsonl", pairs(6, 500))
-    assert kiln.repro() - {"report"} == {"download@b", "generate@b", "format@b", "logits@t-b", "pack", "evaluate@m-k"}
+    assert kiln.repro() - {"report"} == {"download@b", "generate@b", "format@b", "logits@t-b", "pack", "score@m"}
+    assert "predictions made for 0" in kiln.output
 
     other = teammate(kiln, tmp_path)
     other.dvc("pull", "data/packed", "data/logits/t/a", "data/logits/t/b")
@@ -192,9 +193,9 @@ def test_a_student_goes_through_its_own_stages(kiln, tiny):
         CHARS
         | {"sources": {"s": {"synthetic": {"n": 20}, "format": "prompt_answer"}}, "tasks": tasks, "students": students}
     )
-    assert kiln.repro() >= {"train@u", "pretokenize_student@u-k", "predict_student@u-k", "evaluate_student@u-k"}
+    assert kiln.repro() >= {"train@u", "score_student@u"}
     assert "data/students/u/loss.csv" in kiln.shell("dvc", "plots", "show", "--json")
-    assert "data/eval/u/k/metrics.json" in kiln.shell("dvc", "metrics", "show")
+    assert "u.k.accuracy" in kiln.shell("dvc", "metrics", "show")
     assert "out of date" not in kiln.cli("export", "fresh", "--student", "u")
     file = kiln.root / "params.yaml"
     file.write_text(file.read_text().replace('"max_steps": 2', '"max_steps": 3'))

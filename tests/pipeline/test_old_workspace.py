@@ -40,7 +40,8 @@ def test_it_runs_unchanged_and_after_an_upgrade_with_no_teacher_pass(old):
 
     assert "had your edits" not in old.cli("init", ".", "--upgrade")
     assert (old.root / "stages/pack.py").read_bytes() == (REPO / "stages/pack.py").read_bytes()
-    assert "pack" in old.repro()
+    assert "predict@" not in (old.root / "dvc.lock").read_text()
+    assert {"pack", "score@m", "score_student@u"} <= old.repro()
     assert (stored(old), old.ws.metrics("m", "k")) == (before, scores)
     assert verify_workspace(old.root, 0)
 

@@ -29,11 +29,11 @@ def test_repro_gives_a_line_for_each_stage_and_a_summary(kiln):
     kiln.write("dvc.yaml", (kiln.root / "dvc.yaml").read_text() + OWN_STAGE)
     run, summary = kiln.cli("repro").split("\n\n", 1)
     lines = [line for line in run.splitlines() if line != "my own [bold]quiet line"]
-    assert len(lines) == len(run.splitlines()) - 1 == 12
+    assert len(lines) == len(run.splitlines()) - 1 == 10
     assert all(re.match(r"done +\S+ +[\d.]+ s", line) for line in lines)
     assert re.search(r"task@k .* 1 item of 1 row$", run, re.MULTILINE)
     for expected in (
-        "Finished: 12 stages ran",
+        "Finished: 10 stages ran",
         "m on k: accuracy 1.0000",
         "empty answer: 1",
         "Report: data/report/index.html",
@@ -41,7 +41,7 @@ def test_repro_gives_a_line_for_each_stage_and_a_summary(kiln):
         assert expected in summary
 
     again = kiln.cli("repro")
-    assert "10 up to date" in again
+    assert "8 up to date" in again
     assert "m on k: accuracy 1.0000" in again
     kiln.write("rows.jsonl", "{")
     failed = kiln.cli("repro", ok=False)

@@ -2,7 +2,6 @@
 
 import ast
 import pkgutil
-import re
 from collections import Counter
 
 from ruamel.yaml import YAML
@@ -21,7 +20,11 @@ def paths(entry, *sections):
 
 def test_the_table_and_the_pipeline_have_the_same_stages():
     names = {name.removesuffix("_student") for name in PIPELINE}
-    assert names == {"configure", *STAGES} == {script.stem for script in (REPO / "stages").glob("[a-z]*.py")}
+    assert (
+        names | set(STAGES["score"].steps)
+        == {"configure", *STAGES}
+        == {script.stem for script in (REPO / "stages").glob("[a-z]*.py")}
+    )
 
 
 def test_each_stage_of_the_pipeline_reads_its_plan_and_writes_its_folder():
@@ -36,10 +39,9 @@ def test_each_stage_of_the_pipeline_reads_its_plan_and_writes_its_folder():
         parts = [f"${{item.{axis}}}" for axis in axes]
         assert entry["cmd"] == f"python -m stages.{stage.name} {'-'.join(parts)}".strip()
         assert paths(entry, "deps")[0] == plan_path(stage.name, "-".join(parts))
-        folder = "/".join(["data", stage.folder, *parts])
+        folders = ["/".join(["data", STAGES[part].folder, *parts]) for part in (*stage.steps, stage.name)]
         written = paths(entry, "outs", "metrics", "plots")
-        assert written
-        assert all(re.fullmatch(rf"{re.escape(folder)}(/[\w.]+)?", path) for path in written), name
+        assert {"/".join(path.split("/")[: 2 + len(parts)]) for path in written} == set(folders), name
 
 
 def test_each_function_takes_its_plan():

@@ -71,11 +71,11 @@ class Kiln:
         )
 
     def run(self, params, only=None):
-        """Every stage but the report, or those named in `only`."""
+        """Every stage but the report, or those named in `only`. `score` is run as its steps, which reuse nothing."""
         self.params(params)
         resolved = configure(self.root)
         for (stage, _), plan in resolved.plans.items():
-            wanted = stage != "report" if only is None else stage in only.split()
+            wanted = stage not in ("score", "report") if only is None else stage in only.split()
             if wanted:
                 STAGES[stage].run(plan, resolved.site)
         return resolved

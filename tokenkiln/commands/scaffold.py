@@ -1,10 +1,14 @@
 """`tokenkiln init`: copies the pipeline into a folder, or brings an earlier copy up to date."""
 
 import hashlib
+import io
 import subprocess
 from itertools import count
 from pathlib import Path
 
+from ruamel.yaml import YAML, YAMLError
+
+from tokenkiln.stages.table import STAGES
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.files import file_sha256, read_remembered, to_json, write_atomic
 from tokenkiln.util.terminal import say
@@ -66,6 +70,25 @@ def _remove_retired(directory: Path, before: dict[str, str]) -> None:
             say(f"kept {name}, which this release does not use, since it has your edits")
 
 
+def _forget_steps(lock: Path) -> None:
+    """Remove the entries of stages that are now steps of `score`. DVC would read and write them after every stage."""
+    if not lock.exists():
+        return
+    steps = {f"{step}{kind}" for step in STAGES["score"].steps for kind in ("", "_student")}
+    yaml = YAML()
+    try:
+        content = yaml.load(lock)
+    except YAMLError:
+        return  # DVC will say what is wrong with it
+    stages = (content or {}).get("stages") or {}
+    if gone := [name for name in stages if "@" in name and name.partition("@")[0] in steps]:
+        for name in gone:
+            del stages[name]
+        yaml.dump(content, text := io.BytesIO())
+        write_atomic(lock, text.getvalue())
+        say(f"removed {len(gone):,} entries from dvc.lock, of stages that are now steps of `score`")
+
+
 def upgrade(directory: Path) -> None:
     """params.yaml, pins.json and data/ are never touched, and an edited file is kept beside its replacement."""
     if not (directory / "dvc.yaml").exists():
@@ -83,5 +106,6 @@ def upgrade(directory: Path) -> None:
         write_atomic(path, content)
         say(f"updated {name}")
     _remove_retired(directory, before)
+    _forget_steps(directory / "dvc.lock")
     _record(directory)
     say(f"{directory} is up to date. `tokenkiln status` says what would re-run.")

@@ -117,7 +117,11 @@ def _differences(key: str, old: object, new: object) -> Iterator[str]:
         return
     if isinstance(old, dict) and isinstance(new, dict):
         for name in old | new:
-            if key != "files":
+            if key == "tasks" and name in old and name in new:
+                yield from (f"task {name}: {change}" for change in _differences("", old[name], new[name]))
+            elif key == "tasks":
+                yield f"task {name} is {'new' if name in new else 'gone'}"
+            elif key != "files":
                 yield from _differences(name, old.get(name), new.get(name))
             elif name not in old:
                 yield f"the file {name} is new"

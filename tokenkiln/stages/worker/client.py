@@ -32,7 +32,12 @@ def run_in_worker(run: DvcRun, stage: str, names: list[str]) -> int | None:
                     continue
             except OSError:
                 continue
-            return _wait_for_status(connection)
+            if status := _wait_for_status(connection):
+                return status[0]
+            stop_worker(run)  # which removes its socket
+            raise KilnError(
+                "the worker process was killed, as happens when memory runs out. Finished work is kept, so run again."
+            )
     return None
 
 
@@ -45,6 +50,8 @@ def stop_worker(run: DvcRun) -> None:
             connection.shutdown(socket.SHUT_WR)  # an empty request
             connection.recv(1)
         path.unlink(missing_ok=True)
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def _short_hash(*values: object) -> str:
@@ -88,10 +95,11 @@ def _connect(connection: socket.socket, run: DvcRun) -> None:
         subprocess.Popen(command, pass_fds=[listener.fileno()], stdout=subprocess.PIPE)
 
 
-def _wait_for_status(connection: socket.socket) -> int:
+def _wait_for_status(connection: socket.socket) -> bytes:
+    """Return the one byte of the status, or nothing if the worker died."""
     try:
         with connection.makefile("rb") as answers:
-            status = answers.read()  # to the end: a worker that is leaving holds the connection until it has gone
+            return answers.read()  # to the end: a worker that is leaving holds the connection until it has gone
     except KeyboardInterrupt:  # which has reached the worker too
         connection.settimeout(_CLEAN_UP_S)
         with suppress(OSError):
@@ -99,9 +107,4 @@ def _wait_for_status(connection: socket.socket) -> int:
                 pass
         raise
     except ConnectionError:
-        status = b""
-    if not status:
-        raise KilnError(
-            "the worker process was killed, as happens when memory runs out. Finished work is kept, so run again."
-        )
-    return status[0]
+        return b""

@@ -27,7 +27,7 @@ _POLL_S = 0.1
 _LONGEST_REQUEST = 2**16
 
 
-class Worker:
+class StageWorker:
     def __init__(self, listener: socket.socket, run: DvcRun) -> None:
         self._listener, self._run = listener, run
         self._path = Path(listener.getsockname())
@@ -121,7 +121,7 @@ def main() -> None:
     listener.set_inheritable(False)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
-    Worker(listener, DvcRun(*json.loads(sys.argv[2]))).serve()
+    StageWorker(listener, DvcRun(*json.loads(sys.argv[2]))).serve()
     gc.freeze()  # otherwise Python searches all objects for garbage just before it exits
 
 
