@@ -1,7 +1,5 @@
 """A real vLLM server beside the local engine, under the real DVC."""
 
-from pathlib import Path
-
 import numpy as np
 import psutil
 import pytest
@@ -14,6 +12,19 @@ pytestmark = [
     pytest.mark.peers,
     pytest.mark.skipif(not vllm_peer.PYTHON, reason="TOKENKILN_TEST_VLLM does not name a Python that has vLLM"),
 ]
+
+# vLLM's own command line. It looks up the version of a package named vllm, and a build for CPUs may have another name.
+PROGRAM = """
+from importlib import metadata
+from unittest import mock
+from vllm.entrypoints.cli.main import main
+
+if __name__ == "__main__":
+    version, own = metadata.version, metadata.packages_distributions()["vllm"][0]
+    alias = {} if own == "vllm" else {"vllm": version(own) + "+cpu"}
+    with mock.patch.object(metadata, "version", lambda name: alias.get(name) or version(name)):
+        main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +95,8 @@ def test_the_run_starts_one_server_for_all_of_a_models_work_and_stops_it(kiln):
         "chats": {"path": "data/sample/chats.jsonl", "format": "messages"},
     }
     quiz = {"path": "data/sample/quiz.jsonl", "max_new_tokens": 12}
-    program = Path(vllm_peer.PYTHON).with_name("vllm")
+    program = kiln.root / kiln.write("bin/vllm", f"#!{vllm_peer.PYTHON}{PROGRAM}")
+    program.chmod(0o755)
     kiln.params(
         {
             "tokenizer": SMOL,

@@ -21,6 +21,8 @@ child = subprocess.Popen(["sleep", "600"])
 flags = dict(zip(sys.argv[3::2], sys.argv[4::2]))
 start = dict(flags, folder=sys.argv[2], pids=[os.getpid(), child.pid], key=os.environ["VLLM_API_KEY"])
 print(json.dumps(start), file=open({starts!r}, "a"), flush=True)
+if flags.get("--fail") == "silently":
+    os.kill(os.getpid(), 9)
 if "--fail" in flags:
     sys.exit("ValueError: No available memory for the cache blocks")
 
@@ -71,9 +73,10 @@ def test_one_private_server_does_all_of_a_models_work_and_is_stopped(kiln, tiny,
     assert len(starts(tmp_path)) == 1  # the shards are there, so no server is started
 
 
-def test_a_server_that_does_not_start_is_quoted_and_leaves_nothing_behind(kiln, tiny, tmp_path, server):
-    with pytest.raises(KilnError, match=r"(?s)vLLM did not start.*runtime.vllm_args.*No available memory"):
-        kiln.run(params(kiln, tiny, vllm=str(tmp_path / "vllm"), vllm_args="--fail now"))
+@pytest.mark.parametrize(("how", "cause"), [("loudly", "No available memory"), ("silently", "signal: Killed")])
+def test_a_server_that_does_not_start_is_quoted_and_leaves_nothing_behind(kiln, tiny, tmp_path, server, how, cause):
+    with pytest.raises(KilnError, match=f"(?s)vLLM did not start.*runtime.vllm_args.*{cause}"):
+        kiln.run(params(kiln, tiny, vllm=str(tmp_path / "vllm"), vllm_args=f"--fail {how}"))
     assert all(has_ended(pid, seconds=0) for pid in starts(tmp_path)[0]["pids"])
 
 

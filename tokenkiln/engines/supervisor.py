@@ -49,6 +49,8 @@ def main() -> None:
     try:
         while child.poll() is None and not select.select([sys.stdin], [], [], _POLL_S)[0]:
             pass
+        if child.returncode and child.returncode < 0:  # it has left no last words
+            print(f"It was ended by a signal: {signal.strsignal(-child.returncode)}", flush=True)
     finally:
         _stop(child.pid)
     sys.exit(child.wait())
