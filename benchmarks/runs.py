@@ -106,8 +106,8 @@ def lm_eval_command(folder: Path) -> None:
     ours, _ = _repro(folder / "new", params, files=folder / "evals")
     command = ["lm_eval", "--model_args", f"pretrained={SMALL},dtype=float32", "--device", "cpu"]
     command += ["--include_path", "evals", "--tasks", ",".join(tasks), "--output_path", "results"]
-    theirs = {size: process(folder, *command, "--batch_size", str(size))[0] for size in (1, 8)}
-    print(f"  tokenkiln {ours:.1f} s, lm_eval by batch size {theirs}: {min(theirs.values()) / ours:.2f}x")
+    theirs, _ = process(folder, *command, "--batch_size", "8")  # its best size in benchmarks.lm_eval_tasks
+    print(f"  tokenkiln {ours:.1f} s, lm_eval {theirs:.1f} s: {theirs / ours:.2f}x")
     results = json.loads(max(folder.glob("results/*/*.json")).read_bytes())["results"]
     for name in tasks:
         print(f"  {name}: {Workspace(folder / 'new').metrics('m', name)}\n    lm_eval: {results[name]}")

@@ -226,7 +226,7 @@ def test_under_dvc_an_edit_reuses_shards_and_holds_the_server_to_them(kiln, fold
         ({"key": "k"}, {}, "HTTP 401. It needs a key: set TOKENKILN_API_KEY"),
         ({}, {"temperature": 2}, "teachers.t.temperature: vLLM gives"),
         ({}, {"engine": "transformers"}, "served_as: applies only with engine: vllm"),
-        ({}, {"runtime": {"servers": [], "vllm": "no/such/vllm"}}, "there is no program .*runtime.vllm"),
+        ({}, {"runtime": {"servers": [], "vllm": "no/such/vllm"}}, "there is no executable .*runtime.vllm"),
         ({}, {"runtime": {"servers": "localhost:8000"}}, "is not an address such as"),
         (
             {},

@@ -101,7 +101,7 @@ def test_the_worker_is_its_owners_alone_and_ends_with_the_run(kiln, how):
         output = run.communicate(timeout=60)[0]
     assert (run.returncode != 0, has_ended(worker.pid), folder.exists()) == (True, True, False)
     assert "Traceback" not in output
-    assert how != "kill the worker" or "the worker process was killed" in output
+    assert ("the worker process was killed" in output) == (how == "kill the worker")
 
 
 def test_a_users_code_is_read_anew_for_each_stage(kiln):
@@ -111,7 +111,9 @@ def test_a_users_code_is_read_anew_for_each_stage(kiln):
     kiln.write(
         "own.py", code.replace("TEXT", "old").replace("EDIT", f"open('own.py', 'w').write({json.dumps(edited)})")
     )
+    kiln.write("stages/evaluate.py", (kiln.root / "stages/evaluate.py").read_text() + "    print('my own line')\n")
     kiln.real_repro("score")
+    assert kiln.output.count("my own line") == 2
     texts = Counter(
         row["prediction"] for name in ("first", "second") for row in kiln.lines(f"eval/{name}/k/records.jsonl")
     )

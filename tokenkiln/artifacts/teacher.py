@@ -170,18 +170,20 @@ class TeacherLogits(Artifact[TeacherManifest]):
             except KilnError:
                 self.checked[number] = False
                 raise
-        return _open_shard(self._identity, self.path, name)
+        try:
+            return _open_shard(self._identity, self.path, name)
+        except (ValueError, KeyError):  # only without `verify`
+            raise self.damaged(name, "its header cannot be read") from None
 
     def losses(self) -> np.ndarray:
-        """Return the teacher's mean loss on each example. It reads a few bytes of each shard, and hashes none."""
+        """Return the teacher's mean loss on each example. Without `verify`, it reads only a few bytes of each shard."""
         parts = []
         for entry in self.manifest.shards:
             try:
-                with safe_open(self.path / entry.file, "numpy") as shard:
+                with safe_open(self.file(entry.file), "numpy") as shard:
                     parts.append(shard.get_tensor("losses"))
-            except (OSError, SafetensorError):
-                self.file(entry.file)  # which says what is wrong with it
-                raise
+            except SafetensorError:
+                raise self.damaged(entry.file, "its header cannot be read") from None
         return np.concatenate(parts)
 
     def row_positions(self, mask: np.ndarray) -> np.ndarray:

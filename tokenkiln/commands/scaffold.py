@@ -102,7 +102,7 @@ def upgrade(directory: Path) -> None:
             backups = (path.with_name(f"{path.name}.old{number}") for number in count(1))
             backup = next(other for other in backups if not other.exists())
             path.rename(backup)
-            say(f"{name} had your edits, which are now in {backup.name}")
+            say(f"{name} had your edits, which are now in {backup.name}. Copy those that you still need back.")
         write_atomic(path, content)
         say(f"updated {name}")
     _remove_retired(directory, before)

@@ -45,7 +45,10 @@ def _stop(group: int) -> None:
 def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit(1))
-    child = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL, process_group=0)
+    try:
+        child = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL, process_group=0)
+    except OSError as error:
+        sys.exit(f"{sys.argv[1]} cannot be run ({error.strerror}). Does the interpreter on its first line exist?")
     try:
         while child.poll() is None and not select.select([sys.stdin], [], [], _POLL_S)[0]:
             pass

@@ -47,8 +47,8 @@ def find_program(key: str, site: Site) -> Path:
     if found := shutil.which(site.root / named if os.sep in named else named):
         return Path(found).absolute()
     raise KilnError(
-        f'{key}: engine vllm needs vLLM, and there is no program "{site.runtime.vllm}". Install it in an environment '
-        "of its own and set runtime.vllm to its bin/vllm, or list a running server in runtime.servers."
+        f'{key}: engine vllm needs vLLM, and there is no executable "{site.runtime.vllm}". Install it in an '
+        "environment of its own and set runtime.vllm to its bin/vllm, or list a running server in runtime.servers."
     )
 
 

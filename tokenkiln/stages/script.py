@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 
+from tokenkiln.stages.shipped import has_edits
 from tokenkiln.stages.worker.client import run_in_worker, stop_worker
 from tokenkiln.util.dvc_run import current_run
 from tokenkiln.util.errors import reported
@@ -36,14 +37,4 @@ def run_stage(name: str) -> None:
 
 def _is_as_shipped(name: str) -> bool:
     """Say whether this process runs only our own script. Code that a user has added must run beside the stage."""
-    if sys.orig_argv[1:3] != ["-m", f"stages.{name}"]:
-        return False
-    script = Path(sys.argv[0])
-    shipped = f'from tokenkiln import run_stage if __name__ == "__main__": run_stage("{name}")'
-    return _code_of(script) == shipped and not _code_of(script.with_name("__init__.py"))
-
-
-def _code_of(file: Path) -> str:
-    """Return a file's words, less its docstring."""
-    text = file.read_text(encoding="utf-8") if file.exists() else ""
-    return " ".join((text.split('"""', 2)[-1] if text.startswith('"""') else text).split())
+    return sys.orig_argv[1:3] == ["-m", f"stages.{name}"] and not has_edits(Path(sys.argv[0]))

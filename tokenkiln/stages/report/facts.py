@@ -65,7 +65,13 @@ class Facts:
     def __init__(self, plan: ReportPlan, site: Site) -> None:
         self.packed = Packed(site.input("packed"))
         self.sources = {name: Examples(site.input("formatted", name)) for name in plan.sources}
-        self.logits = {t: {s: TeacherLogits(site.input("logits", t, s)) for s in plan.sources} for t in plan.teachers}
+        # Shards are not hashed here: the report shows a few of their rows, and runs after every change.
+        self.logits = {
+            teacher: {
+                source: TeacherLogits(site.input("logits", teacher, source), verify=False) for source in plan.sources
+            }
+            for teacher in plan.teachers
+        }
         self.students = {name: TrainedStudent(site.input("students", name)).manifest for name in plan.students}
         self.generated = {name: Generated(site.input("generated", name)) for name in plan.generated}
         self.tasks = {name: TaskItems(site.input("tasks", name)) for name in plan.tasks}

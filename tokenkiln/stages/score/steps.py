@@ -5,7 +5,10 @@ earlier manifest of the stage says which files belong to which step.
 """
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -21,8 +24,11 @@ from tokenkiln.artifacts.ownership import MANIFEST, named_files
 from tokenkiln.artifacts.scores import ScoresManifest, StepFiles
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import EvaluatePlan, PredictPlan, PretokenizePlan, plan_values
+from tokenkiln.engines import resident
 from tokenkiln.stages.code import CodeHashes
+from tokenkiln.stages.shipped import has_edits
 from tokenkiln.stages.table import STAGES, stage_of
+from tokenkiln.util.dvc_run import STAGE_VARIABLE
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.files import copy_atomic, digest, read_remembered, to_json, write_atomic
 
@@ -48,7 +54,7 @@ class Steps:
         key = digest([plan_values(plan), self._code[stage.name], inputs])[:32]
         files = self._find(key)
         if not (files and self._restore(plan, files)):
-            stage.run(plan, site)
+            self._run(plan)
             self.computed[stage.name] += 1
             folder = site.output(*stage.output(plan))
             files = {name: file_md5(folder / name) for name in sorted(named_files(folder))}
@@ -57,6 +63,19 @@ class Steps:
                     copy_atomic(folder / name, self._unfinished / md5)
                 write_atomic(self._unfinished / f"{key}.json", to_json(files))
         self.made[key] = files
+
+    def _run(self, plan: StepPlan) -> None:
+        """Run the step here or, if the user has edited its script, by that script."""
+        stage, site = stage_of(plan), self._site
+        if site.scratch or not has_edits(site.root / "stages" / f"{stage.name}.py"):
+            stage.run(plan, site)
+            return
+        resident.unload()
+        command = [sys.executable, "-m", f"stages.{stage.name}", stage.run_name(plan)]
+        # Without DVC's variable, the script leaves the run's worker alone. This may be that worker.
+        environment = {name: value for name, value in os.environ.items() if name != STAGE_VARIABLE}
+        if subprocess.run(command, cwd=site.root, env=environment, check=False).returncode:
+            raise KilnError(f"`python {' '.join(command[1:])}` failed. It runs by itself, since it has your edits.")
 
     def finish(self) -> None:
         """Delete the copies that a failed stage would have resumed from."""

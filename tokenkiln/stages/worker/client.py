@@ -35,6 +35,8 @@ def run_in_worker(run: DvcRun, stage: str, names: list[str]) -> int | None:
             if status := _wait_for_status(connection):
                 return status[0]
             stop_worker(run)  # which removes its socket
+            if run.has_ended():
+                raise KilnError("the stage was stopped, since the DVC process that started it has ended.")
             raise KilnError(
                 "the worker process was killed, as happens when memory runs out. Finished work is kept, so run again."
             )
