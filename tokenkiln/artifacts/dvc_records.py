@@ -5,6 +5,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -26,19 +27,28 @@ def _load(content: bytes) -> dict[str, object]:
     return loaded if isinstance(loaded, dict) else {}
 
 
-def _in_lock(content: bytes) -> dict[str, str]:
+def _stages_in(content: bytes) -> dict[str, Any]:
     stages = _load(content).get("stages")
-    return dict(out for stage in (stages.values() if isinstance(stages, dict) else ()) for out in _outputs(stage))
+    return stages if isinstance(stages, dict) else {}
 
 
-def locked_outputs(root: Path) -> dict[str, str]:
-    """From dvc.lock, which keeps the entries of stages that are gone too."""
+def _in_lock(stages: dict[str, Any]) -> dict[str, str]:
+    return dict(out for stage in stages.values() for out in _outputs(stage))
+
+
+def read_stages(file: Path) -> dict[str, Any]:
+    """Return the entries of a dvc.yaml or a dvc.lock by name, with every value as text."""
     try:
-        return _in_lock((root / "dvc.lock").read_bytes())
+        return _stages_in(file.read_bytes())
     except FileNotFoundError:
         return {}
     except yaml.YAMLError as error:
-        raise KilnError(f"dvc.lock is not valid YAML ({error}). Restore it from git.") from None
+        raise KilnError(f"{file.name} is not valid YAML ({error}). Restore it from git.") from None
+
+
+def locked_outputs(root: Path) -> dict[str, str]:
+    """Return the hash of each output in dvc.lock, which keeps the entries of stages that are gone too."""
+    return _in_lock(read_stages(root / "dvc.lock"))
 
 
 def committed_outputs(root: Path, prefix: str) -> Iterator[Recorded]:
@@ -51,9 +61,8 @@ def committed_outputs(root: Path, prefix: str) -> Iterator[Recorded]:
         return
     for commit in git("rev-list", f"--max-count={_COMMITS}", "HEAD", "--", "dvc.lock").decode().split():
         with suppress(yaml.YAMLError):  # a merge conflict that was committed
-            yield from (
-                out for out in _in_lock(git("show", f"{commit}:./dvc.lock")).items() if out[0].startswith(prefix)
-            )
+            outputs = _in_lock(_stages_in(git("show", f"{commit}:./dvc.lock")))
+            yield from (out for out in outputs.items() if out[0].startswith(prefix))
 
 
 def run_cache_outputs(folder: Path, prefix: str) -> Iterator[Recorded]:

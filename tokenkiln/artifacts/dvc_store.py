@@ -1,4 +1,8 @@
-"""DVC's cache and default remote, where each file lies under its MD5, and a folder as a list of its files."""
+"""DVC's cache and default remote, where each file lies under its MD5, and a folder as a list of its files.
+
+DVC has no public way to read an object by its hash. So this module, and no other, uses DVC's internals, and
+pyproject.toml allows only the minor release that is tested.
+"""
 
 import hashlib
 import json

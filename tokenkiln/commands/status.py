@@ -6,23 +6,20 @@ stage only when `configure` rewrites its plan. So those plans are made here in m
 
 import contextlib
 import dataclasses
-import io
+import hashlib
 import json
-import logging
+import re
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from dvc.exceptions import DvcException
-from dvc.repo import Repo
-from dvc.repo.reproduce import get_active_graph, plan_repro
-from dvc.stage import Stage as DvcStage
-from dvc_data.hashfile.hash import fobj_md5
-
+from tokenkiln.artifacts.dvc_records import read_stages
 from tokenkiln.commands.cost import generation_cost, teacher_cost
 from tokenkiln.config.plans import GeneratePlan, LogitsPlan
 from tokenkiln.stages.configure.run import resolve
-from tokenkiln.stages.table import stage_of
+from tokenkiln.stages.table import STAGES, stage_of
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import say
 
@@ -34,10 +31,7 @@ DvcChange = str | dict[str, dict[str, object]]
 
 def show_status(root: Path) -> None:
     resolved = resolve(root)
-    try:
-        stale = _stale_stages(root, resolved.plan_files())
-    except DvcException as error:
-        raise KilnError(f"DVC cannot read the pipeline: {error}") from None
+    stale = _stale_stages(root, resolved.plan_files())
     if not stale:
         say("Everything is up to date.")
         return
@@ -56,29 +50,59 @@ def show_status(root: Path) -> None:
 
 def why_stale(root: Path, address: str) -> list[str]:
     """Nothing if the stage is up to date, or if that cannot be told."""
-    with contextlib.suppress(KilnError, DvcException):
+    with contextlib.suppress(KilnError):
         reasons = _stale_stages(root, resolve(root).plan_files()).get(address, [])
         return [reason for reason in reasons if reason != _NEVER_RAN]
     return []
 
 
+def _ask_dvc(root: Path, *arguments: str) -> str:
+    done = subprocess.run([sys.executable, "-m", "dvc", *arguments], cwd=root, capture_output=True, encoding="utf-8")
+    if done.returncode:
+        raise KilnError(f"DVC cannot read the pipeline: {done.stderr.strip()}")
+    return done.stdout
+
+
+def _upstream_stages(dot: str, listed: list[str]) -> dict[str, list[str]]:
+    """Read `dvc dag --dot` into each stage's upstream stages. They are ordered as `listed`, but upstream ones first."""
+    upstream: dict[str, list[str]] = {name: [] for name in re.findall(r'^"(.*?)"', dot, re.MULTILINE)}
+    for source, target in re.findall(r'^"(.*)" -> "(.*)"', dot, re.MULTILINE):
+        upstream.setdefault(target, []).append(source)
+    ordered: dict[str, list[str]] = {}
+
+    def place(address: str) -> tuple[int, str]:
+        name = address.partition("@")[0]
+        return listed.index(name) if name in listed else len(listed), address
+
+    def visit(addresses: list[str]) -> None:
+        for address in sorted(addresses, key=place):
+            if address not in ordered:
+                visit(upstream[address])
+                ordered[address] = sorted(upstream[address])
+
+    visit(list(upstream))
+    return ordered
+
+
 def _stale_stages(root: Path, plans: dict[str, bytes]) -> dict[str, list[str]]:
-    """The reasons for each stage that may run, in DVC's order. The user's own stages are among them."""
-    logging.getLogger("dvc").setLevel(logging.ERROR)
+    """Return the reasons for each stage that may run, in the pipeline's order. The user's own stages are among them."""
+    graph, changes = _ask_dvc(root, "dag", "--dot"), json.loads(_ask_dvc(root, "status", "--json"))
+    defined, locked = read_stages(root / "dvc.yaml"), read_stages(root / "dvc.lock")
     stale: dict[str, list[str]] = {}
-    with Repo(str(root)) as repo, contextlib.chdir(root):
-        graph, changes = get_active_graph(repo.index.graph), repo.status()
-        for stage in plan_repro(graph, list(graph)):
-            if stage.addressing == "configure" or stage.frozen:  # the one always runs, and the other never
-                continue
-            reasons = list(_plan_changes(root, stage, plans))
-            if reasons != [_NEVER_RAN]:
-                reasons += _dvc_changes(changes.get(stage.addressing, []), plans)
-            earlier = sorted(other.addressing for other in graph.successors(stage) if other.addressing in stale)
-            if earlier and not reasons:
-                reasons = [f"may re-run after {', '.join(earlier)}"]
-            if reasons:
-                stale[stage.addressing] = reasons
+    for address, upstream in _upstream_stages(graph, list(defined)).items():
+        name = address.partition("@")[0]
+        entry = defined.get(name, {})
+        if name == "configure" or entry.get("do", entry).get("frozen", "").lower() == "true":
+            continue  # the one always runs, and the other never
+        if address not in locked and name.removesuffix("_student") in STAGES:
+            stale[address] = [_NEVER_RAN]
+            continue
+        inputs = {dep["path"]: dep.get("md5") for dep in locked.get(address, {}).get("deps", ())}
+        reasons = [*_plan_changes(root, inputs, plans), *_dvc_changes(changes.get(address, []), plans)]
+        if not reasons and (earlier := [other for other in upstream if other in stale]):
+            reasons = [f"may re-run after {', '.join(earlier)}"]
+        if reasons:
+            stale[address] = reasons
     return stale
 
 
@@ -96,17 +120,17 @@ def _dvc_changes(changes: list[DvcChange], plans: dict[str, bytes]) -> Iterator[
                 yield f"its {'input' if kind == 'changed deps' else 'output'} {path} is {state}"
 
 
-def _plan_changes(root: Path, stage: DvcStage, plans: dict[str, bytes]) -> Iterator[str]:
-    for dependency in stage.deps:
-        if dependency.def_path not in plans:
+def _md5(content: bytes) -> str:
+    return hashlib.md5(content, usedforsecurity=False).hexdigest()
+
+
+def _plan_changes(root: Path, inputs: dict[str, str], plans: dict[str, bytes]) -> Iterator[str]:
+    """Say how the plans among a stage's inputs differ from those that it last ran on. `inputs` has their hashes."""
+    for name, locked in inputs.items():
+        if name not in plans or _md5(plans[name]) == locked:
             continue
-        locked, new, path = dependency.hash_info.value, plans[dependency.def_path], root / dependency.def_path
-        if not locked:
-            yield _NEVER_RAN
-        elif fobj_md5(io.BytesIO(new)) == locked:
-            continue
-        elif path.exists() and fobj_md5(io.BytesIO(path.read_bytes())) == locked:
-            differences = dict.fromkeys(_differences("", json.loads(path.read_bytes()), json.loads(new)))
+        if (root / name).exists() and _md5(old := (root / name).read_bytes()) == locked:
+            differences = dict.fromkeys(_differences("", json.loads(old), json.loads(plans[name])))
             yield from differences or ["the order of its inputs changed"]
         else:  # the plan that it last ran on is not here to compare with
             yield "its settings, input files or code changed"
