@@ -304,10 +304,6 @@ def test_lm_evals_own_tasks_are_found_and_their_data_is_pinned(kiln, tiny, tmp_p
             "Rowan/hellaswag", {f"{split}.jsonl": json.dumps(row).encode() for split in ("train", "validation")}
         )
 
-    def configure(name):
-        kiln.params(CHARS | {"tasks": {"k": {"lm_eval": name}}})
-        return kiln.shell("python", "-m", "stages.configure")
-
     for name, message in (("helaswag", 'Did you mean "hellaswag"'), ("humaneval", "allow_code")):
         with pytest.raises(KilnError, match=message):
             run(kiln, tiny, name, only="", lm_eval_path=None)
@@ -322,12 +318,19 @@ def test_lm_evals_own_tasks_are_found_and_their_data_is_pinned(kiln, tiny, tmp_p
     kiln.env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf"), "HF_DATASETS_CACHE": str(tmp_path / "sets")}
     try:
         first = publish("Roofing")
-        configure("hellaswag")
+        tasks = {"k": {"lm_eval": "hellaswag"}, "g": {"lm_eval": "mixed", "lm_eval_path": "own"}}
+        own = {"test_split": "validation", "doc_to_text": "activity_label", "doc_to_target": "ctx_b"}
+        nested = {"group": "inner", "dataset_path": "Rowan/hellaswag", "task": [{"task": "in_place", **own}, "tagged"]}
+        kiln.write("own/group.yaml", json.dumps({"group": "mixed", "task": ["hellaswag", nested]}))
+        kiln.write("own/task.yaml", json.dumps({"task": "in_file", "tag": "tagged", **own}))
+        kiln.params(CHARS | {"tasks": tasks})
+        kiln.shell("python", "-m", "stages.configure")
         publish("Sailing")
-        kiln.shell("python", "-m", "stages.task", "k")
+        assert "cannot be pinned" not in kiln.shell("python", "-m", "stages.task", "k", "g")
     finally:
         hub.shutdown()
     assert first in (kiln.root / "pins.json").read_text()
+    assert [item["prompt"][:7] for item in kiln.lines("tasks/g/items.jsonl")] == ["Roofing"] * 3
     (item,) = kiln.lines("tasks/k/items.jsonl")
     assert item["asks"] == [
         {"job": 0, "context": "Roofing: A man. waits He", "continuations": [" a", " b", " c", " d"]}

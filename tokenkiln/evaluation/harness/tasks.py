@@ -6,17 +6,17 @@ import os
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, chdir, contextmanager, redirect_stdout
+from contextlib import chdir, contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import HarnessPlan
+from tokenkiln.config.schema import Options
 from tokenkiln.evaluation.harness.catalogue import own_tasks, runs_code
 from tokenkiln.evaluation.prepared import choose_subset
 from tokenkiln.util.errors import KilnError
@@ -25,6 +25,8 @@ from tokenkiln.util.text import one_line
 
 _PYTHON_SEED, _NUMPY_SEED = 0, 1234  # lm-eval's. Some tasks shuffle their choices with these
 _MOST_SAID = 300  # characters of one of its messages
+
+Commits = dict[Any, str | None]  # a Hub data set → its pinned commit
 
 
 @dataclass
@@ -56,7 +58,8 @@ def loaded_tasks(plan: HarnessPlan, site: Site) -> Iterator[Loaded]:
     with _surroundings(plan, site, loaded.logged):
         try:
             _load(plan, folders, loaded)
-            yield loaded
+            with redirect_stderr(io.StringIO()):  # lm-eval's progress bars
+                yield loaded
         except KilnError:
             raise
         except Exception as error:  # the task's own code and templates
@@ -78,11 +81,16 @@ def _load(plan: HarnessPlan, folders: list[Path], loaded: Loaded) -> None:
     manager = TaskManager(include_path=[str(folder) for folder in folders], include_defaults=False)
     for tag, members in plan.tags.items():  # of folders given one by one, a tag would keep only the last one's tasks
         manager.task_index[tag].tags = set(members)
-    found = manager.load([plan.name])
+    commits = {pinned.repo: pinned.commit for pinned in plan.data if pinned.repo}
+    _pin_data(manager.task_index, {"task": plan.name}, {}, commits)
+    with hub_errors(plan.key, ", ".join(commits)) if commits else nullcontext():
+        found = manager.load([plan.name])
     loaded.tasks, loaded.groups = found["tasks"], found["groups"]
     for name, task in loaded.tasks.items():
         if getattr(task, "UNSAFE_CODE", False) and not plan.allow_code:
             raise runs_code(plan.key, name)
+        if unpinned := _unpinned_data(task, commits):
+            loaded.logged.append(f"its data from {unpinned} cannot be pinned, and may change")
         if task.get_config("output_type") == "generate_until" and plan.generation:
             task.set_config(key="generation_kwargs", value=plan.generation, update=True)
         own = task.get_config("num_fewshot")
@@ -98,32 +106,64 @@ def _load(plan: HarnessPlan, folders: list[Path], loaded: Loaded) -> None:
             loaded.subset[name].append(index)
 
 
+def _pin_data(index: dict[str, Any], member: Options, above: Options, commits: Commits) -> None:
+    """Add the pinned revision to the `dataset_kwargs` of every task that a member of a group stands for.
+
+    As in lm-eval, a member's own settings count before those of the groups `above` it, and those before its file's.
+    """
+    from lm_eval.tasks._yaml_loader import load_yaml
+
+    entry = index.get(member.get("group") or member["task"])
+    if entry and entry.yaml_path:
+        entry.cfg, entry.yaml_path = load_yaml(entry.yaml_path, resolve_func=True), None
+    own = entry.cfg if entry and entry.cfg else member
+    settings = own | above | member
+    data = {name: settings[name] for name in ("dataset_path", "dataset_kwargs") if name in settings}
+    if entry and not entry.cfg:  # a tag
+        for name in entry.tags:
+            _pin_data(index, {"task": name}, data, commits)
+    elif isinstance(own.get("task"), list):
+        own["task"] = [each if isinstance(each, dict) else {"task": each} for each in own["task"]]
+        for each in own["task"]:
+            _pin_data(index, each, data, commits)
+    elif (commit := commits.get(settings.get("dataset_path"))) and "custom_dataset" not in settings:
+        own["dataset_kwargs"] = member["dataset_kwargs"] = (settings.get("dataset_kwargs") or {}) | {"revision": commit}
+
+
+def _unpinned_data(task: Any, commits: Commits) -> object:
+    """Return where a loaded task's data comes from, if that is a URL or the Hub without the pinned revision."""
+    path, options = task.get_config("dataset_path"), task.get_config("dataset_kwargs") or {}
+    if "://" in str(options.get("data_files")):
+        return options["data_files"]
+    if path in commits:
+        return None if options.get("revision") == commits[path] else path
+    return path if path and "/" in path and not os.path.exists(path) else None
+
+
 @contextmanager
 def _surroundings(plan: HarnessPlan, site: Site, logged: list[str]) -> Iterator[None]:
+    """Set the folder and the environment that lm-eval's tasks expect, and catch what they print and log."""
     import datasets
     from lm_eval import utils
-    from lm_eval.api import task
 
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()
-    commits = {pinned.repo: pinned.commit for pinned in plan.data if pinned.repo}
-    environment = {"DISABLE_MULTIPROC": "1", "HF_ALLOW_CODE_EVAL": str(int(plan.allow_code))}
-    logger = logging.getLogger("lm_eval")
-    with ExitStack() as stack:
-        for manager in (
-            chdir(_base_of_paths(plan, site)),
-            redirect_stdout(io.StringIO()),
-            mock.patch.dict(os.environ, environment),
-            mock.patch.object(
-                datasets, "load_dataset", partial(_load_pinned, datasets.load_dataset, plan.key, commits, logged)
-            ),
-            # It compiles a template anew for every document, which would be nearly all of a stage's time.
-            mock.patch.object(utils.env, "from_string", lru_cache(utils.env.from_string)),
-            mock.patch.object(task, "tqdm", lambda items, **_: items),
-            mock.patch.multiple(logger, handlers=[_Listener(logged)], propagate=False),
-        ):
-            stack.enter_context(manager)
-        yield
+    # lm-eval compiles a template anew for every document, which would be nearly all of a stage's time.
+    with suppress(AttributeError):
+        utils.env.from_string = lru_cache(partial(type(utils.env).from_string, utils.env))
+    variables = {"DISABLE_MULTIPROC": "1", "HF_ALLOW_CODE_EVAL": str(int(plan.allow_code))}
+    logger, listener, before = logging.getLogger("lm_eval"), _Listener(logged), dict(os.environ)
+    usual_logging = logger.handlers, logger.propagate
+    os.environ.update(variables)
+    logger.handlers, logger.propagate = [listener], False
+    try:
+        with chdir(_base_of_paths(plan, site)), redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logger.handlers, logger.propagate = usual_logging
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _base_of_paths(plan: HarnessPlan, site: Site) -> Path:
@@ -131,15 +171,3 @@ def _base_of_paths(plan: HarnessPlan, site: Site) -> Path:
     folders = [site.locate(pinned) for pinned in plan.data if pinned.files]
     is_whole = all(folder.is_relative_to(site.root.absolute()) for folder in folders)
     return site.root if is_whole else Path(os.environ.get("DVC_ROOT", site.root))
-
-
-def _load_pinned(
-    load: Any, key: str, commits: dict[str, str | None], logged: list[str], path: str, *args: Any, **options: Any
-) -> Any:
-    if path not in commits:
-        is_remote = "://" in str(options.get("data_files")) or ("/" in path and not os.path.exists(path))
-        if is_remote:
-            logged.append(f"its data from {options.get('data_files') or path} cannot be pinned, and may change")
-        return load(path, *args, **options)
-    with hub_errors(key, path):
-        return load(path, *args, **options | {"revision": commits[path]})
