@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 from support.kiln import CHARS
 
 from tokenkiln import KilnError
-from tokenkiln.rows.formats.words import single_spaced
 from tokenkiln.rows.values import MAX_ROW_CHARS, parse, serialize
 
 ROWS = [
@@ -310,10 +309,3 @@ JSON = st.recursive(
 def test_values_survive_the_raw_file(value):
     line = json.dumps({"v": value})
     assert json.loads(serialize(parse(line))) == json.loads(line)
-
-
-@given(st.text("ab é\u65e5\n\t\x04\x1c\x85\xa0\u2003\u3000\ud800"))
-def test_words_are_those_of_str_split(text):
-    spaced, spaces = single_spaced(text)
-    assert spaced.decode(errors="surrogatepass") == " ".join(text.split())
-    assert spaces.tolist() == [i for i, byte in enumerate(spaced) if byte == ord(" ")]

@@ -32,7 +32,6 @@ def change(path, old, new):
         ("util/errors.py", "Did you mean", "Could it be", set()),
         ("stages/pack/run.py", "no training example is left", "nothing is left", set()),
         ("stages/pack/fitting.py", 'kind="stable"', 'kind="heapsort"', {"pack"}),
-        ("rows/formats/words.py", "<= 32", "< 33", {"format"}),
         ("stages/report/page/run.html.j2", "<body", "<body id=a", {"report"}),
     ],
 )

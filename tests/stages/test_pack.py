@@ -1,6 +1,5 @@
 import shutil
 from collections import Counter
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -168,12 +167,11 @@ def test_a_source_missing_after_a_partial_pull_fails_the_pack(kiln):
         kiln.run(params, "pack")
 
 
-@given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 20)), min_size=1, max_size=30), st.sampled_from([1, 1000]))
-def test_runs_are_copied_alike_by_either_way(tmp_path_factory, runs, long):
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 20)), min_size=1, max_size=30))
+def test_runs_are_copied(tmp_path_factory, runs):
     path, whole = tmp_path_factory.getbasetemp() / "runs.bin", np.arange(1000, 1060, dtype="<u2")
     whole.tofile(path)
     sources, lengths = np.array(runs).T
     out = np.zeros(lengths.sum(), "<u2")
-    with mock.patch.multiple(copying, _LONG=long, _WINDOW=16):
-        copying.copy_runs([(path, out)], sources, np.cumsum(lengths) - lengths, lengths)
+    copying.copy_runs(path, out, sources, np.cumsum(lengths) - lengths, lengths)
     assert out.tolist() == [value for start, length in runs for value in whole[start : start + length]]

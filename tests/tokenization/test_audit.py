@@ -16,10 +16,8 @@ from tokenkiln.config import schema
 from tokenkiln.config.plans import FormatPlan
 from tokenkiln.rows.values import serialize
 from tokenkiln.stages.format.examples import Formatter
-from tokenkiln.tokenization.chat.bulk import _edges
 from tokenkiln.tokenization.chat.turns import TurnFinder
 from tokenkiln.tokenization.tokenizer import Tokenizer
-from tokenkiln.util.errors import DroppedRow
 
 CHATML = (REPO / "conf/template/chatml.jinja").read_text()
 CALL = {"function": {"name": "rain", "arguments": {"town": "Cork"}}}
@@ -81,26 +79,27 @@ def test_each_kind_of_wrong_mask_is_caught(tokenizer, pattern, bit, fault):
     assert re.search(fault, faults(wrong)[1])
 
 
-@pytest.mark.parametrize(("earlier", "later"), [(1, 0), (10, 0), (-1, 0), (0, -10), (0, 1)])
-def test_a_wrong_mask_is_caught_in_bulk_too(tokenizer, monkeypatch, earlier, later):
+@pytest.mark.parametrize(
+    ("earlier", "later", "fault"),
+    [
+        (1, 0, "a role header is trained"),
+        (10, 0, "a role header is trained"),
+        (0, -10, "the <|im_end|> that ends a turn is not trained"),
+        (0, 1, "text after <|im_end|> is trained"),
+    ],
+)
+def test_a_fault_of_the_finder_is_caught_in_every_row_of_that_shape(tokenizer, monkeypatch, earlier, later, fault):
     lines = [serialize({"messages": chat(f"Name metal {i}.", "I say tin", "More?", "I say lead")}) for i in range(3)]
-    with monkeypatch.context() as patch:
-        patch.setattr(Formatter, "_candidate", None)  # none of them takes the slow way
-        assert len(formatter(tokenizer, CHATML)(lines, 1).block.rows) == 3
+    assert len(formatter(tokenizer, CHATML)(lines, 1).block.rows) == 3
     spans = TurnFinder.spans
 
     def shifted(self):
         found = spans(self)
         return found | {1: [(start - earlier, end + later) for start, end in found[1]]}
 
-    if earlier < 0:  # a skeleton has no place for an edge inside a text
-        monkeypatch.setattr(
-            "tokenkiln.tokenization.chat.bulk._edges", lambda *given: _edges(*given) + np.eye(4, dtype=int)[0]
-        )
-        monkeypatch.setattr(Formatter, "_candidate", lambda *_: DroppedRow("its mask fails the audit"))
-    else:
-        monkeypatch.setattr(TurnFinder, "spans", shifted)
-    assert [drop.reason for drop in formatter(tokenizer, CHATML)(lines, 1).dropped] == ["its mask fails the audit"] * 3
+    monkeypatch.setattr(TurnFinder, "spans", shifted)
+    dropped = formatter(tokenizer, CHATML)(lines, 1).dropped
+    assert [(drop.reason, drop.detail) for drop in dropped] == [("its mask fails the audit", fault)] * 3
 
 
 def test_a_row_that_fails_is_dropped_with_its_reason_and_verify_finds_a_stored_one(kiln, monkeypatch, capsys):

@@ -23,6 +23,7 @@ from tokenkiln.config.schema import Format, Formatting, Template
 from tokenkiln.rows.values import serialize
 from tokenkiln.stages.format.examples import Formatter
 from tokenkiln.tokenization.chat.renderer import Renderer
+from tokenkiln.tokenization.chat.skeletons import Skeletons
 from tokenkiln.tokenization.masking import encode_all, encode_exactly
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow
@@ -333,7 +334,7 @@ ODD = [
 
 
 @pytest.mark.parametrize("name", [*OWN_SUPPORT, *SUPPORT])
-def test_rows_in_bulk_give_what_they_give_one_by_one(pair, name, monkeypatch):
+def test_skeletons_give_what_the_full_search_gives(pair, name, monkeypatch):
     rng, lines = random.Random(name), []
     for number in range(60):
         texts = [rng.choice(USUAL) for _ in range(rng.choice([2, 2, 4]))]
@@ -344,15 +345,16 @@ def test_rows_in_bulk_give_what_they_give_one_by_one(pair, name, monkeypatch):
             messages[-1 - 2 * (len(texts) > 2)]["weight"] = 0
         if number % 11 == 0:
             messages[0]["name"] = "x"
-        if "\ud800" in texts:  # which would send all of its shape the slow way
-            messages = chat(*texts, "Once more?", "Yes", "Again?", "No")
         lines.append(serialize({"messages": messages} | ({"id": number} if number % 5 == 0 else {})))
     template = Template(jinja=pair.source(name), args=pair.args(name), add_bos=len(name) % 2 == 0)
     formatting = Formatting(format="messages", split_turns=len(name) % 3 == 0)
     formatter = Formatter(FormatPlan("s", formatting, template, Format(max_tokens=2000)), pair.ours)
 
+    filled, fill = [], Skeletons.fill
+    monkeypatch.setattr(Skeletons, "fill", lambda *given: filled.append(fill(*given)) or filled[-1])
     quick = formatter(lines, 1)
-    monkeypatch.setattr(formatter, "_in_bulk", lambda numbered: None)
+    assert sum(map(bool, filled)) > 10
+    monkeypatch.setattr(Skeletons, "fill", lambda *_: None)
     slow = formatter(lines, 1)
     assert len(slow.block.rows) > 20
     assert (quick.dropped, quick.notes, quick.unread) == (slow.dropped, slow.notes, slow.unread)

@@ -96,11 +96,11 @@ class Workspace:
         return Prompts(self._folder("prompts", model, task), self._verify)
 
     def metrics(self, model: str, task: str) -> dict[str, Any]:
-        return Results(self._folder("eval", model, task)).metrics()
+        return Results(self._folder("eval", model, task), self._verify).metrics()
 
     def compare(self, first: str, second: str, task: str) -> dict[str, float]:
         """The first model's main metric less the second's, with the standard error of the paired difference."""
-        a, b = (Results(self._folder("eval", model, task)) for model in (first, second))
+        a, b = (Results(self._folder("eval", model, task), self._verify) for model in (first, second))
         if not (found := compare(task, first, second, a, b)):
             raise KilnError(f"tasks.{task}: {a.headline().metric} has no value for each item, so it cannot be paired.")
         for text in found.warnings:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import fastokens
 
-if TYPE_CHECKING:  # `format` forks its workers only while these have not been imported
+if TYPE_CHECKING:
     import tiktoken
     import tokenizers
 

@@ -81,12 +81,12 @@ def _encode_whole(tokenizer: Tokenizer, batch: list[Marked], raw: list[bytes]) -
             wanted += [start + edge for edge in marked.edges]
         else:
             wanted += _in_bytes(marked, start, end)
-    mask, straddled = mask_between(np.array(wanted, np.int64), starts, offsets)
+    mask, straddled = _mask_between(np.array(wanted, np.int64), starts, offsets)
     for i, (start, end) in enumerate(pairwise(bounds)):
         yield (ids[start:end], mask[start:end]) if spelt[i] and i not in straddled else None
 
 
-def mask_between(edges: np.ndarray, starts: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, set[int]]:
+def _mask_between(edges: np.ndarray, starts: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, set[int]]:
     """The mask of texts that lie back to back, and the numbers of those in which a token straddles an edge.
 
     `edges` and the tokens' `starts` are in bytes, and the texts' `offsets` in tokens.

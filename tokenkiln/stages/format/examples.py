@@ -17,8 +17,6 @@ from tokenkiln.rows.formats.converter import Converter
 from tokenkiln.rows.formats.samples import Chat, Document, Passage, Sample
 from tokenkiln.rows.formats.training import NO_ANSWER, examples_of
 from tokenkiln.rows.values import fold, parse
-from tokenkiln.stages.format.blocks import block_of, merged
-from tokenkiln.stages.format.bulk import Bulk
 from tokenkiln.stages.format.inputs import FormatInput
 from tokenkiln.stages.format.passages import cut_passages
 from tokenkiln.stages.format.pieces import split_document
@@ -78,27 +76,13 @@ class Formatter:
 
     def __call__(self, lines: list[bytes], first_row: int) -> Formatted:
         unread: dict[int, set[str]] = {}
-        numbered = self._samples(lines, first_row, unread)
-        if quick := self._in_bulk(numbered):
-            done = set(quick[0].rows.tolist())
-            numbered = [pair for pair in numbered if pair[0] not in done or not isinstance(pair[1], Chat)]
-        made = self._one_by_one(numbered, len(lines), unread)
-        if quick:
-            made.block = merged(quick[0], made.block)
-            made.notes += quick[1]
+        made = self._audited(self._samples(lines, first_row, unread), len(lines), unread)
         made.block = replace(made.block, tokens=made.block.tokens.astype(self._dtype))
         for row in unread.keys() & made.block.rows.tolist() if unread else ():
             made.unread.update(name for name in unread[row] if not self._is_known(name))
         return made
 
-    def _in_bulk(self, numbered: list[Numbered]) -> tuple[Block, Counter[str]] | None:
-        chats = [sample for _, sample in numbered if isinstance(sample, Chat)]
-        if not chats or self._options.train_on == "all" or not self._tokenizer.spec.pieces_are_exact:
-            return None
-        rows = [row for row, sample in numbered if isinstance(sample, Chat)]
-        return Bulk(self._plan, self._tokenizer, self._renderer, self.audit)(rows, chats)
-
-    def _one_by_one(self, numbered: list[Numbered], n_rows: int, unread: dict[int, set[str]]) -> Formatted:
+    def _audited(self, numbered: list[Numbered], n_rows: int, unread: dict[int, set[str]]) -> Formatted:
         candidates, dropped = self._candidates(numbered, unread)
         block = self._block(candidates)
         claims = [candidate.claim for candidate in candidates]
@@ -150,12 +134,20 @@ class Formatter:
                 yield Candidate(row, tokens, mask, group, Marked("", notes=[*document.notes, SPLIT]), None, False)
 
     def _block(self, kept: list[Candidate]) -> Block:
-        return block_of(
-            np.concatenate([np.empty(0, "<u4"), *(example.tokens for example in kept)]),
-            np.concatenate([np.empty(0, "u1"), *(example.mask for example in kept)]),
-            np.cumsum([0, *(len(example.tokens) for example in kept)]),
-            [example.row for example in kept],
-            [example.group for example in kept],
+        """Tokens are hashed at four bytes each, whatever is stored. An example with no group joins its copies."""
+        tokens = [example.tokens.astype("<u4", copy=False) for example in kept]
+        hashes = [xxh3_64_intdigest(ids.data) for ids in tokens]
+        groups = [
+            xxh3_64_intdigest(example.group.encode(errors="replace")) if example.group else own
+            for example, own in zip(kept, hashes, strict=True)
+        ]
+        return Block(
+            tokens=np.concatenate([np.empty(0, "<u4"), *tokens]),
+            mask=np.concatenate([np.empty(0, "u1"), *(example.mask for example in kept)]),
+            lengths=np.array([len(ids) for ids in tokens], "<i8"),
+            rows=np.array([example.row for example in kept], "<i8"),
+            hashes=np.array(hashes, "<u8"),
+            groups=np.array(groups, "<u8"),
         )
 
     def _samples(self, lines: list[bytes], first_row: int, unread: dict[int, set[str]]) -> list[Numbered]:

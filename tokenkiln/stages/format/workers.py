@@ -2,13 +2,11 @@
 
 import multiprocessing
 import os
-import sys
 import threading
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from multiprocessing.context import BaseContext
 from pathlib import Path
 
 from tokenkiln.config.plans import FormatPlan
@@ -45,12 +43,6 @@ def _format_in_worker(path: Path, chunk: Chunk) -> Formatted:
     return _format(_formatter, path, chunk)
 
 
-def _context() -> BaseContext:
-    """Forking spares each worker the imports, but a tokenizer's threads do not survive it once they have started."""
-    untouched = sys.platform == "linux" and sys.modules.keys().isdisjoint(("tokenizers", "tiktoken", "torch"))
-    return multiprocessing.get_context("fork" if untouched and threading.active_count() == 1 else "spawn")
-
-
 def format_file(
     given: FormatInput, plan: FormatPlan, tokenizer: Path, workers: int | None, fast: bool
 ) -> Generator[Formatted, None, None]:
@@ -66,7 +58,8 @@ def format_file(
     # This process is one of the workers: it takes a chunk itself whenever the others have enough to do.
     # Its chunks are the sample that is checked against the reference tokenizer.
     os.environ.setdefault("RAYON_NUM_THREADS", "1")  # each core has a process already
-    pool = ProcessPoolExecutor(workers - 1, _context(), _start_worker, (plan, tokenizer, fast, given))
+    spawning = multiprocessing.get_context("spawn")  # a tokenizer's threads would not survive a fork
+    pool = ProcessPoolExecutor(workers - 1, spawning, _start_worker, (plan, tokenizer, fast, given))
     results: deque[Future[Formatted]] = deque()
     try:
         for number, chunk in enumerate(chunks_of(path)):

@@ -73,8 +73,9 @@ def write_split(
             mask = np.zeros(end - base, np.uint8)
             for source in np.unique(index["source"]).tolist():
                 own, examples = index[index["source"] == source], corpus.examples[source]
-                files = [(examples.file("tokens.bin"), tokens), (examples.file("mask.bin"), mask)]
-                copy_runs(files, offsets[source][own["example"]], own["start"] - base, own["length"])
+                runs = offsets[source][own["example"]], own["start"] - base, own["length"]
+                copy_runs(examples.file("tokens.bin"), tokens, *runs)
+                copy_runs(examples.file("mask.bin"), mask, *runs)
             for file, array in ((token_file, tokens), (mask_file, mask), (index_file, index)):
                 file.write(array.data)
             targets += int(np.count_nonzero(mask))

@@ -16,10 +16,8 @@ from itertools import islice
 import numpy as np
 
 from tokenkiln.rows.formats.samples import Message
-from tokenkiln.tokenization.audit.bulk import plainly_right
 from tokenkiln.tokenization.audit.pieces import OPENING, occurrences, pieces_of, which_occurrence
 from tokenkiln.tokenization.audit.signs import Signs, read_signs
-from tokenkiln.tokenization.chat.alike import Alike
 from tokenkiln.tokenization.chat.template import ChatTemplate, Context
 from tokenkiln.tokenization.tokenizer import Tokenizer
 
@@ -55,13 +53,6 @@ class _Runs:
         (start, end), (first, last) = self._bounds[number : number + 2].tolist(), self._firsts[number : number + 2]
         return [start, *self._edges[first:last].tolist(), end]
 
-    def table(self, numbers: np.ndarray, n_runs: int) -> tuple[np.ndarray, np.ndarray]:
-        """A row of such edges for each example, and whether it does have that many runs."""
-        firsts = self._firsts[numbers]
-        inner = np.append(self._edges, 0).take(firsts[:, None] + np.arange(2 * n_runs), mode="clip")
-        edges = np.column_stack([self._bounds[numbers], inner, self._bounds[numbers + 1]])
-        return edges, self._firsts[numbers + 1] - firsts == 2 * n_runs
-
 
 class Audit:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
@@ -77,19 +68,6 @@ class Audit:
         for number, claim in enumerate(claims):
             if claim and (fault := self._fault(claim, text, runs.edges(number))):
                 yield number, fault
-
-    def faulty(
-        self, groups: Sequence[Alike], text: bytes, starts: np.ndarray, mask: np.ndarray, offsets: np.ndarray
-    ) -> Iterator[int]:
-        """The same numbers for plain conversations, whose tokens are decoded already: `starts` are theirs in `text`."""
-        runs = _Runs(starts, mask, offsets)
-        for chats in groups:
-            edges, right = runs.table(np.array(chats.numbers), len(chats.trained))
-            right &= plainly_right(chats, self._signs_for(with_tools=False), text, edges)
-            for place in np.flatnonzero(~right).tolist():
-                claim, number = Claim(chats.conversations[place], Context(), chats.trained, False), chats.numbers[place]
-                if self._fault(claim, text, runs.edges(number)):
-                    yield number
 
     def _signs_for(self, with_tools: bool) -> Signs:
         if with_tools not in self._signs:

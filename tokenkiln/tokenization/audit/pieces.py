@@ -13,7 +13,7 @@ _FLAG = "QZXJ"
 OPENING = 32  # bytes of a text that are searched for first, since a search for all of a long one is slow
 
 
-def laid_out_apart(message: Message) -> bool:
+def _laid_out_apart(message: Message) -> bool:
     """Some templates write a request's instruction and input in the place of its text."""
     return message["role"] == "user" and all(isinstance(message.get(key), str) for key in ("instruction", "input"))
 
@@ -23,7 +23,7 @@ def pieces_of(message: Message) -> list[str]:
     content = message["content"]
     if len(message) == 2 and "think>" not in content:
         return [content.strip()]
-    if laid_out_apart(message):
+    if _laid_out_apart(message):
         return [message["instruction"].strip(), message["input"].strip()]
     texts = _TAGS.split(content)
     texts += [message[key] for key in spellings.REASONING if isinstance(message.get(key), str)]

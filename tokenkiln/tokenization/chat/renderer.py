@@ -61,7 +61,7 @@ class Renderer:
         self._tokenizer, self._add_bos = tokenizer, settings.add_bos
         self.template = ChatTemplate(settings, own, tokenizer.named_tokens)
         self._habits: dict[bool, Habits] = {}
-        self.skeletons = Skeletons(tokenizer, self.template, self._locate_plain)
+        self._skeletons = Skeletons(tokenizer, self._locate_plain)
 
     def habits(self, with_tools: bool = False) -> Habits:
         if with_tools not in self._habits:
@@ -93,7 +93,7 @@ class Renderer:
         """The whole conversation, with the assistant messages `trained` as targets."""
         if not (tools or variables) and all(map(PLAIN_KEYS.issuperset, messages)):
             text = self.template.render(messages, _NO_CONTEXT)
-            if filled := self.skeletons.fill(messages, text):
+            if filled := self._skeletons.fill(messages, text):
                 return self._result(text, *filled, frozenset(), trained, messages, _NO_CONTEXT)
         given = variables or {}
         context = Context(tools, {name: given[name] for name in given if self.template.takes_variable(name)})

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from tokenkiln.rows.formats.samples import Message
-from tokenkiln.tokenization.chat.blind import Proof, prove_blind
 from tokenkiln.tokenization.chat.habits import REASONING_TAG
 from tokenkiln.tokenization.chat.marks import TEXT_KEYS
-from tokenkiln.tokenization.chat.template import ChatTemplate
 from tokenkiln.tokenization.chat.turns import Notes, Spans
 from tokenkiln.tokenization.tokenizer import Tokenizer
 from tokenkiln.util.errors import DroppedRow
@@ -29,27 +27,22 @@ class Skeleton:
     slots: list[tuple[int, str]]  # message and key
     spans: list[tuple[int, int, int, int, int]]  # a message, and its start and its end as (part, offset in it)
     notes: Notes
-    blind: Proof | None  # that the template gives this for any texts
-
-
-def shape_of(messages: list[Message]) -> tuple[tuple[str, ...], ...]:
-    return tuple([(message["role"], *message) for message in messages])
 
 
 class Skeletons:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, locate: Locate) -> None:
-        self._tokenizer, self._template, self._locate = tokenizer, template, locate
+    def __init__(self, tokenizer: Tokenizer, locate: Locate) -> None:
+        self._tokenizer, self._locate = tokenizer, locate
         self._known: dict[tuple[tuple[str, ...], ...], Skeleton | None] = {}
 
-    def of(self, messages: list[Message]) -> Skeleton | None:
-        shape = shape_of(messages)
+    def _skeleton_for(self, messages: list[Message]) -> Skeleton | None:
+        shape = tuple((message["role"], *message) for message in messages)
         if shape not in self._known and len(self._known) < _MOST:
             self._known[shape] = self._make(messages)
         return self._known.get(shape)
 
     def fill(self, messages: list[Message], text: str) -> tuple[Spans, Notes] | None:
         """If the skeleton of this conversation's shape, filled in, is the real render, then its turns are known."""
-        if not (skeleton := self.of(messages)):
+        if not (skeleton := self._skeleton_for(messages)):
             return None
         parts = list(skeleton.parts)
         parts[1::2] = values = [messages[i][key] for i, key in skeleton.slots]
@@ -86,5 +79,4 @@ class Skeletons:
             return part, edge - starts[part]
 
         edges = [(i, *place(start), *place(end)) for i, [(start, end)] in spans.items()]
-        blind = prove_blind(self._template, dummy, text)
-        return Skeleton(parts, [slots[name] for name in parts[1::2]], edges, notes, blind)
+        return Skeleton(parts, [slots[name] for name in parts[1::2]], edges, notes)

@@ -71,17 +71,12 @@ def _to_json(
     return to_json_text(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-def new_environment() -> jinja2.Environment:
-    extensions = [_Generation, jinja2.ext.loopcontrols]
-    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    environment.filters["tojson"] = _to_json
-    return environment
-
-
 @lru_cache(maxsize=32)
 def compile_template(source: str) -> jinja2.Template:
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
+    environment.filters["tojson"] = _to_json
     try:
-        template = new_environment().from_string(source)
+        template = environment.from_string(source)
     except jinja2.TemplateSyntaxError as error:
         raise KilnError(f"template: line {error.lineno} of the template is not valid Jinja: {error.message}") from None
     template.globals = dict(template.globals)  # a ChainMap, which every render would walk
@@ -147,11 +142,7 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], context: Context, ask: bool = False) -> str:
         """With `ask`, end with the header that prompts the assistant to answer."""
-        return self.render_with(self._with_tools if context.tools else self._plain, messages, context, ask)
-
-    def render_with(
-        self, template: jinja2.Template, messages: list[Message], context: Context, ask: bool = False
-    ) -> str:
+        template = self._with_tools if context.tools else self._plain
         if context.arguments_as_text or context.null_content:
             messages = [_respelt(message, context) for message in messages]
         variables = {**self._variables, **context.variables, "messages": messages, "add_generation_prompt": ask}
