@@ -95,7 +95,7 @@ def test_unfinished_and_cached_work_of_other_code_is_not_taken_up(kiln, tiny, li
         "tasks": {"k": {"path": kiln.write("k.jsonl", pairs(2, 7000)), "max_new_tokens": 1}},
         "students": {"u": {"path": tiny, "args": {"max_steps": 3, "save_steps": 2}}},
     }
-    monkeypatch.setattr("tokenkiln.stages.predict.journal.Journal.remove", lambda _: None)
+    monkeypatch.setattr("tokenkiln.engines.journal.Journal.remove", lambda _: None)
     keeping = SimpleNamespace(rmtree=lambda *_, **__: None, copymode=shutil.copymode)
     monkeypatch.setattr("tokenkiln.stages.train.run.shutil", keeping)
     signs = ("resuming from", "cache hit", "2 resumed")

@@ -12,7 +12,7 @@ from support.vllm import Vllm, is_probe
 from transformers import AutoTokenizer
 
 from tokenkiln import KilnError
-from tokenkiln.stages.generate.writing import Writer
+from tokenkiln.engines.base import TokenEngine
 
 END = "<|endoftext|>"
 
@@ -25,13 +25,13 @@ def writer(tmp_path_factory):
 @pytest.fixture
 def written(monkeypatch):
     """The number of samples in each run of a model."""
-    counts, write = [], Writer.write
+    counts, write = [], TokenEngine.complete
 
-    def counted(self, wanted, probes, total):
-        counts.append(total)
-        return write(self, wanted, probes, total)
+    def counted(self, prompts, settings):
+        counts.append(len(prompts))
+        return write(self, prompts, settings)
 
-    monkeypatch.setattr(Writer, "write", counted)
+    monkeypatch.setattr(TokenEngine, "complete", counted)
     return counts
 
 
@@ -122,7 +122,7 @@ def test_no_sample_is_written_twice(kiln, writer, written, tmp_path, elsewhere):
 def test_a_stopped_run_resumes(kiln, writer, written, monkeypatch):
     params = solved(kiln, writer)
     kiln.run(params)
-    whole, write = tree(kiln.data / "generated/s"), Writer.write
+    whole, write = tree(kiln.data / "generated/s"), TokenEngine.complete
     shutil.rmtree(kiln.data / "generated/s")
 
     def stopped(*arguments):
@@ -130,7 +130,7 @@ def test_a_stopped_run_resumes(kiln, writer, written, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Writer, "write", stopped)
+        patch.setattr(TokenEngine, "complete", stopped)
         kiln.run(params)
     journal = kiln.data / ".work/resume/generate-s.jsonl"
     journal.write_bytes(journal.read_bytes()[:-5])

@@ -1,13 +1,15 @@
 """generated/S: a model's answers to a source's prompts, as text."""
 
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
 from tokenkiln.artifacts.folder import Artifact
 from tokenkiln.artifacts.manifest import Manifest
-from tokenkiln.artifacts.predictions import Ended
 from tokenkiln.artifacts.probe import Probe
+from tokenkiln.engines.base import Ended
+from tokenkiln.engines.journal import Keyed
+from tokenkiln.rows.values import parse
 
 ANSWERS = "answers.jsonl"
 
@@ -28,12 +30,18 @@ class GeneratedManifest(Manifest, kw_only=True, omit_defaults=True):
     probe: Probe | None = None
 
 
-class Answer(msgspec.Struct, kw_only=True, omit_defaults=True):
-    key: str  # a hash of the model, the prompt, the sampling settings and this sample's number
+class Answer(Keyed, kw_only=True, omit_defaults=True):
+    """One sample. Its key is a hash of the model, the prompt, the sampling settings and the sample's number."""
+
     message: dict[str, Any]
     ended: Ended
     tokens: int
     max_length: int = 0  # of the server whose context cut it off, if that server said
+
+    @classmethod
+    def from_json(cls, content: bytes) -> Self:
+        """Read a sample back from its line. The numbers in its calls keep their spelling, since they are trained."""
+        return msgspec.convert(parse(content), cls)
 
     def ended_under(self, limit: int) -> Ended:
         """It may have been written under a higher limit."""

@@ -1,7 +1,5 @@
 """predictions/M/K: what one model made of each item of a task."""
 
-from typing import Literal
-
 import msgspec
 
 from tokenkiln.artifacts.folder import Artifact
@@ -9,8 +7,7 @@ from tokenkiln.artifacts.manifest import Manifest
 from tokenkiln.artifacts.probe import Probe
 from tokenkiln.artifacts.tasks import Objects
 from tokenkiln.config.plans import RequestKind
-
-Ended = Literal["end_token", "stop", "max_new_tokens", "context", "too_long", "generator", "filtered", "malformed"]
+from tokenkiln.engines.base import Ended
 
 
 class PredictionsManifest(Manifest, kw_only=True, omit_defaults=True):

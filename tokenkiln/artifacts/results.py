@@ -8,8 +8,8 @@ from msgspec import UNSET, UnsetType
 
 from tokenkiln.artifacts.folder import Artifact
 from tokenkiln.artifacts.manifest import Manifest
-from tokenkiln.artifacts.predictions import Ended
 from tokenkiln.artifacts.tasks import TaskItem
+from tokenkiln.engines.base import Ended
 
 
 class Accuracy(msgspec.Struct, kw_only=True):

@@ -79,7 +79,7 @@ class Site:
                     f"{origin.key}: this stage must read {folder / name}, which is pinned but is not on this machine. "
                     "Put it there, or run `dvc repro --pull` to fetch what was made from it."
                 )
-            if hashes.sha256(folder / name) != sha256:
+            if sha256 and hashes.sha256(folder / name) != sha256:
                 raise KilnError(f"{origin.key}: {folder / name} changed during the run. Run `dvc repro` again.")
         return folder
 

@@ -4,8 +4,6 @@ import msgspec
 
 from tokenkiln.artifacts.folder import Artifact
 from tokenkiln.artifacts.manifest import Manifest
-from tokenkiln.config.plans import ModelPlan
-from tokenkiln.util.files import digest
 
 
 class Validation(msgspec.Struct, omit_defaults=True):
@@ -22,12 +20,6 @@ class StudentManifest(Manifest, kw_only=True, omit_defaults=True):
     rows_per_step: int | None = None
     curve: list[Validation] = []
     base: str | None = None  # for an adapter, a hash of the model that it changes
-
-
-def base_hash(start: ModelPlan) -> str:
-    deciding = start.deciding()
-    base = deciding.base or deciding.origin
-    return digest([base.commit, base.files])[:16]
 
 
 class TrainedStudent(Artifact[StudentManifest]):

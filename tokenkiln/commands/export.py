@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from tokenkiln.artifacts.students import TrainedStudent, base_hash
+from tokenkiln.artifacts.students import TrainedStudent
 from tokenkiln.config.plans import TrainPlan
 from tokenkiln.loading.export import EXPORTERS
 from tokenkiln.loading.export.base import Selection
@@ -54,7 +54,7 @@ def _merge(root: Path, student: TrainedStudent, folder: Path) -> None:
 
     resolved, key = resolve(root), f"students.{student.path.name}"
     plan = resolved.plans.get(("train", student.path.name))
-    if not isinstance(plan, TrainPlan) or base_hash(plan.model) != student.manifest.base:
+    if not isinstance(plan, TrainPlan) or plan.model.base_key() != student.manifest.base:
         raise KilnError(
             f"{key}: params.yaml no longer names the model that its adapter was trained on. Run `dvc repro`."
         )

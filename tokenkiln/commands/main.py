@@ -122,11 +122,9 @@ def clean() -> None:
 @app.command()
 def unpin(repos: Annotated[list[str] | None, typer.Argument(help="Hub names. Default: all.")] = None) -> None:
     """Forget pinned Hub commits, so that the next run takes the newest."""
-    from tokenkiln.artifacts.site import Site
     from tokenkiln.stages.configure.pins import Pins, repo_of
-    from tokenkiln.util.files import HashCache
 
-    pins = Pins(_root(), HashCache(Site(_root()).work / "hashes.json"))
+    pins = Pins(_root())
     pinned = sorted(set(map(repo_of, pins.commits)))
     for repo in repos or ():
         if repo not in pinned:

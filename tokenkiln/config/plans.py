@@ -5,6 +5,7 @@ from fnmatch import fnmatch
 from typing import Literal
 
 from tokenkiln.config import schema
+from tokenkiln.util.files import digest
 
 # Stands in for the source hash in teacher plans and shard keys, so that editing a comment costs no GPU hours.
 # Raise it when stored values change: tests/stages/test_logits.py holds the golden output.
@@ -15,7 +16,7 @@ GENERATE_VERSION = 1  # the same for the keys of generated samples
 # documents. A task of lm-eval's may mix these.
 RequestKind = Literal["generate", "answers", "choices", "documents", "lm_eval"]
 
-_NEWER_FIELDS = ("serving", "edition", "folder", "base", "add_special_tokens")
+_NEWER_FIELDS = ("serving", "edition", "folder", "base", "output", "add_special_tokens")
 _DECIDING_FILES = ("config.json", "adapter_config.json", "*quant*config.json", "*.safetensors", "*.index.json")
 
 
@@ -136,6 +137,7 @@ class ModelPlan:
     edition: int | None = None
     folder: str | None = None  # a hash of its path, if nothing else tells it from other models on a server
     base: Pinned | None = None  # the model that it changes, if it is an adapter
+    output: list[str] | None = None  # the artifact that holds it, if a stage made it: ["students", "tuned"]
 
     @property
     def files(self) -> dict[str, str]:
@@ -143,19 +145,41 @@ class ModelPlan:
         return {name: sha256 for name, sha256 in self.origin.files.items() if "/" not in name}
 
     @property
-    def distinctions(self) -> list[object]:
-        """What keeps its results apart from those of another entry with the same files. Mostly nothing."""
-        # A server's rows lack the log-sum-exp, and nothing proves that it holds the pinned weights.
+    def extra_key_parts(self) -> list[object]:
+        """Return the server, base model and edition, where set. They join the weights' hashes in every key."""
+        # A server gives no log-sum-exp, and nothing proves that it holds the pinned weights.
         served: list[object] = [self.serving.engine, self.serving.served_as, self.folder] if self.serving else []
         if self.base:
             served.append([self.base.commit, self._deciding(self.base).files])
         return [*served, self.edition] if self.edition else served
 
     @property
+    def key_parts(self) -> list[object]:
+        """Return all that decides the model's numbers. Stored keys are hashes of this list, so it must not change."""
+        return [self.origin.commit, self.files, self.loading.dtype, self.extra_key_parts]
+
+    @property
     def identity(self) -> list[object]:
-        """What is equal for all entries that name the same model, whatever they are called. It is never stored."""
+        """Return a value that is equal for all entries that can share one loaded model. It is never stored."""
+        return [self.origin.repo, self.loading, self.output, *self.deciding().key_parts]
+
+    def probe_key(self) -> str:
+        """Return the key that a server's probes are stored under."""
+        return digest(self.key_parts)[:16]
+
+    def writer_key(self, version: int) -> str:
+        """Return the key that all of the model's generated samples share."""
+        return digest([version, *self.deciding().key_parts])
+
+    def shard_salt(self, version: int, settings: list[object]) -> bytes:
+        """Return the bytes that the names of all shards made with these settings are hashed with."""
+        return digest([version, *self.key_parts[:-1], *settings, *self.extra_key_parts]).encode()
+
+    def base_key(self) -> str:
+        """Return the key of the weights that an adapter changes, if it is trained from this model."""
         model = self.deciding()
-        return [model.origin.repo, model.origin.commit, model.files, model.loading, model.distinctions]
+        base = model.base or model.origin
+        return digest([base.commit, base.files])[:16]
 
     def deciding(self) -> "ModelPlan":
         """With only the files that decide its distribution for given ids."""
@@ -218,7 +242,6 @@ class PredictPlan:
     model: str
     task: str
     weights: ModelPlan | None  # None: a generator with no model behind it
-    student: bool
     tokenizer: TokenizerPlan | None
     job: Job | None  # None: lm-eval says for each prompt
     too_long: str

@@ -160,7 +160,12 @@ class Storing(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Weights(Origin, Loading, Serving):
+class LocalWeights(Origin, Loading):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weights(LocalWeights, Serving):
     edition: Count | None = None
 
 
@@ -288,7 +293,7 @@ class Training(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Student(Origin, Loading, Training):
+class Student(LocalWeights, Training):
     mode: Mode = "train"
 
 
@@ -310,6 +315,11 @@ class Runtime(Settings):
     fast_tokenizer: bool = True
     prompt_cache: Choice[Literal["use", "rebuild", "off"]] = "use"
     prompt_cache_dir: str | None = None
+
+    @property
+    def uses_ray(self) -> bool:
+        """Say whether Ray's workers do the work. The key `engine` names that executor, and not a model's engine."""
+        return self.engine == "ray"
 
 
 @dataclass(frozen=True, kw_only=True)

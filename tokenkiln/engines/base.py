@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from tokenkiln.config.schema import Sampling
 from tokenkiln.inference.requests import Draws, Request, Scores
 from tokenkiln.util.errors import KilnError
 from tokenkiln.util.terminal import say, warn
+
+if TYPE_CHECKING:
+    from tokenkiln.rows.formats.samples import Chat
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,6 @@ class Stopping:
     finished: Callable[[list[int]], bool]  # given the tokens generated so far
     end_ids: frozenset[int] = frozenset()
     strings: Sequence[str] = ()
-
-
-def draws_for(sampling: Sampling, seeds: Sequence[int]) -> Draws | None:
-    """None for greedy decoding."""
-    return Draws(sampling.temperature, sampling.top_p, sampling.top_k, seeds) if sampling.temperature else None
 
 
 @dataclass(frozen=True)
@@ -46,25 +44,101 @@ class Setup:
             warn(f"{label}: {reason}.")
 
 
+Ended = Literal["end_token", "stop", "max_new_tokens", "context", "too_long", "generator", "filtered", "malformed"]
+
+
+@dataclass(frozen=True)
+class GenerationPrompt:
+    """A prompt to complete, and the seed of its random numbers."""
+
+    ids: np.ndarray | None  # None for a hosted model, which takes the chat
+    chat: "Chat | None"
+    seed: int
+
+
+@dataclass(frozen=True)
+class Completion:
+    """What a model wrote after one prompt, and why it stopped."""
+
+    text: str
+    ended: Ended
+    tokens: int = 0
+    message: dict[str, Any] | None = None  # with its reasoning and calls, if a server has taken those out of the text
+
+
+class TokenReader(Protocol):
+    """Knows where a tokenizer's generated ids end, and what text they spell."""
+
+    stopping: Stopping
+    vocab_size: int
+
+    def read(self, tokens: list[int]) -> Completion:
+        """Cut the ids at their end token or stop string, and decode them."""
+
+
+@dataclass(frozen=True)
+class GenerationSettings:
+    """How a set of prompts is completed."""
+
+    sampling: Sampling
+    max_new_tokens: int
+    stop: Sequence[str]
+    reader: TokenReader | None  # None for a hosted model, which answers in text
+
+
 class Engine(ABC):
-    """Making one is cheap, so that a stage can check its input against `context` before it calls `start`."""
+    """Computes a model. Making one is cheap, so that a stage can check its input against `context` before `start`."""
 
     key: str  # of its entry in params.yaml
     context: int  # the most tokens in a sequence
     vocab_size: int
     setup: Setup  # once started
+    max_length = 0  # the tokens that a server allows for a prompt and its answer together, where it says so
     longer_context = ""  # how a user can raise `context`
     tokens_ahead = 0  # how many more tokens to submit before waiting for a result, so that it never idles
 
     @abstractmethod
     def start(self, k: int = 1, earlier: Sequence[Probe] = ()) -> Setup:
-        """Gets ready for rows of k entries. A server must agree with the probes stored with earlier results."""
+        """Get ready to give the top k tokens. A server must agree with the probes stored with earlier results."""
 
     @abstractmethod
+    def complete(
+        self, prompts: Sequence[GenerationPrompt], settings: GenerationSettings
+    ) -> Iterator[tuple[int, Completion]]:
+        """Yield each prompt's index and its completion, as they finish."""
+
     def score(
         self, requests: Sequence[Request], k: int, temperature: float = 1.0, vocab_size: int | None = None
     ) -> Callable[[], Scores]:
-        """Queues the work, and returns a function that waits for it. Ids from `vocab_size` on get no probability."""
+        """Queue the requests, and return a function that waits for their scores.
+
+        Ids from `vocab_size` on get no probability.
+        """
+        raise KilnError(f"{self.key}: its engine gives no log-probabilities for given text.")
+
+    def positions_for(self, length: int) -> int:
+        """Return how much of the context it takes to score the last of `length` tokens."""
+        return length - 1
+
+    def require_known_ids(self, largest: int) -> None:
+        """Refuse data whose largest id lies outside the model's vocabulary."""
+        if largest >= self.vocab_size:
+            raise KilnError(
+                f"{self.key}: the data holds id {largest}, but the model has only {self.vocab_size} tokens."
+            )
+
+    def close(self) -> None:  # noqa: B027 - not every engine holds something
+        """Let go of the model or the connections."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class TokenEngine(Engine):
+    """An engine that reads and writes token ids."""
 
     @abstractmethod
     def generate(
@@ -74,23 +148,16 @@ class Engine(ABC):
         vocab_size: int | None = None,
         draws: Draws | None = None,
     ) -> Iterator[tuple[int, list[int]]]:
-        """Each prompt's index and its continuation, in any order. It is greedy without `draws`."""
+        """Yield each prompt's index and its continuation, in any order. Decoding is greedy without `draws`."""
 
-    def positions_for(self, length: int) -> int:
-        """How much of the context it takes to score the last of `length` tokens."""
-        return length - 1
-
-    def require_known_ids(self, largest: int) -> None:
-        if largest >= self.vocab_size:
-            raise KilnError(
-                f"{self.key}: the data holds id {largest}, but the model has only {self.vocab_size} tokens."
-            )
-
-    def close(self) -> None:  # noqa: B027 - most engines hold nothing that needs it
-        pass
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def complete(
+        self, prompts: Sequence[GenerationPrompt], settings: GenerationSettings
+    ) -> Iterator[tuple[int, Completion]]:
+        reader, sampling, ids = settings.reader, settings.sampling, [np.asarray(prompt.ids) for prompt in prompts]
+        assert reader
+        self.require_known_ids(max(int(each.max()) for each in ids))
+        draws = None
+        if sampling.temperature:
+            draws = Draws(sampling.temperature, sampling.top_p, sampling.top_k, [prompt.seed for prompt in prompts])
+        for index, tokens in self.generate(ids, reader.stopping, reader.vocab_size, draws):
+            yield index, reader.read(tokens)

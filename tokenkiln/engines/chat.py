@@ -2,19 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Self
 
-from tokenkiln.artifacts.predictions import Ended
+from tokenkiln.artifacts.probe import Probe
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import ModelPlan
-from tokenkiln.config.schema import Options, Sampling
+from tokenkiln.config.schema import Options
 from tokenkiln.engines import pool
-from tokenkiln.engines.base import Setup
+from tokenkiln.engines.base import Completion, Ended, Engine, GenerationPrompt, GenerationSettings, Setup
 from tokenkiln.engines.discovery import find_servers
 from tokenkiln.engines.http import Client, Passing, Refused
 from tokenkiln.rows.formats.messages import read_messages
@@ -39,49 +38,38 @@ _BROKEN_OFF = ("abort", "error", "cancelled", "insufficient_system_resource")  #
 _MOST_STOPS = 4  # that OpenAI accepts
 
 
-@dataclass(frozen=True)
-class Reply:
-    message: Message
-    ended: Ended
-    tokens: int  # as the server counts them, or 0
+class OpenAIEngine(Engine):
+    """A hosted model. It takes chats, and gives neither ids nor log-probabilities."""
 
+    context = sys.maxsize  # only the server can count a chat's tokens
 
-class ChatServers:
-    def __init__(
-        self, plan: ModelPlan, site: Site, sampling: Sampling, limit: int, stops: Sequence[str], variables: Options
-    ) -> None:
-        self._key, self._limit, self._stops, self._variables = plan.origin.key, limit, stops, variables
-        self._body: dict[str, object] = {"temperature": sampling.temperature or 0, "max_tokens": limit}
-        if sampling.temperature:
-            self._body["top_p"] = sampling.top_p
-        if sampling.top_k:  # no part of OpenAI's API, so it is sent only when asked for
-            self._body["top_k"] = sampling.top_k
-        if stops:
-            self._body["stop"] = list(stops[:_MOST_STOPS])
-        self._client = Client()
+    def __init__(self, plan: ModelPlan, site: Site) -> None:
+        self.key, self._client = plan.origin.key, Client()
         try:
             servers = self._client.submit(find_servers(self._client, plan, site)).result()
         except BaseException:
             self._client.close()
             raise
         at_once = site.runtime.workers or _REQUESTS_AT_ONCE
-        self._pool, self._ahead = pool.Pool(self._key, servers, at_once, self._check), 2 * at_once * len(servers)
-        self.max_length = min(server.max_model_len for server in servers)  # 0 if a server does not say
+        self._pool, self._ahead = pool.Pool(self.key, servers, at_once, self._check), 2 * at_once * len(servers)
+        self._limit_name = "max_tokens"
+        self.max_length = min(server.max_model_len for server in servers)
         self.setup = Setup("openai", "server", "unknown", f"{servers[0].model} at {', '.join(s.url for s in servers)}")
 
-    def __enter__(self) -> Self:
-        return self
+    def start(self, k: int = 1, earlier: Sequence[Probe] = ()) -> Setup:
+        return self.setup
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._client.close()
 
     async def _check(self, server: pool.Server) -> None:
         """Such a server gives no log-probabilities, so nothing can show that its model has stayed the same."""
 
-    def answer(self, questions: Iterable[tuple[Chat, int]]) -> Iterator[tuple[int, Reply]]:
-        """For each conversation and its seed: its index and the reply, as they finish."""
-        jobs = (partial(self._ask, index, *question) for index, question in enumerate(questions))
-        running: set[Future[list[tuple[int, Reply]]]] = set()
+    def complete(
+        self, prompts: Sequence[GenerationPrompt], settings: GenerationSettings
+    ) -> Iterator[tuple[int, Completion]]:
+        jobs = (partial(self._ask, index, prompt, settings) for index, prompt in enumerate(prompts))
+        running: set[Future[list[tuple[int, Completion]]]] = set()
         while True:
             running |= {self._client.submit(self._pool.run([job])) for job in islice(jobs, self._ahead - len(running))}
             if not running:
@@ -90,30 +78,29 @@ class ChatServers:
             for future in sorted(done, key=lambda future: future.exception() is not None):  # keep what was paid for
                 yield future.result()[0]
 
-    async def _ask(self, index: int, chat: Chat, seed: int, server: pool.Server) -> tuple[int, Reply]:
-        body = self._body | {"model": server.model, "messages": _as_sent(chat.messages), "seed": seed % 2**31}
-        if chat.tools:
-            body["tools"] = [
-                tool if "function" in tool else {"type": "function", "function": tool} for tool in chat.tools
-            ]
-        if variables := self._variables | chat.variables:
-            body["chat_template_kwargs"] = variables
+    async def _ask(
+        self, index: int, prompt: GenerationPrompt, settings: GenerationSettings, server: pool.Server
+    ) -> tuple[int, Completion]:
+        chat = prompt.chat
+        assert chat
+        body = _request_body(chat, settings) | {"model": server.model, "seed": prompt.seed % 2**31}
+        body[self._limit_name] = settings.max_new_tokens
         try:
             content = await self._client.request(f"{server.url}/v1/chat/completions", body)
         except Refused as error:
             if "max_completion_tokens" in error.reason and "max_tokens" in body:  # OpenAI's newer models
-                self._body.setdefault("max_completion_tokens", self._body.pop("max_tokens", None))
-                return await self._ask(index, chat, seed, server)
+                self._limit_name = "max_completion_tokens"
+                return await self._ask(index, prompt, settings, server)
             if error.status in (400, 413) and _TOO_LONG.search(error.reason):
-                return index, Reply({"role": "assistant", "content": ""}, "too_long", 0)
-            raise KilnError(f"{self._key}: {quoted(error, f'{server.url} answered HTTP {error.status}')}") from None
+                return index, Completion("", "too_long")
+            raise KilnError(f"{self.key}: {quoted(error, f'{server.url} answered HTTP {error.status}')}") from None
         try:
-            return index, self._read(json.loads(content), chat)
+            return index, self._read(json.loads(content), chat, settings)
         except (ValueError, LookupError, TypeError, AttributeError, DroppedRow):
             start = quoted(repr(content[:200]))
-            raise KilnError(f"{self._key}: the answer of {server.url} is not a chat completion: {start}") from None
+            raise KilnError(f"{self.key}: the answer of {server.url} is not a chat completion: {start}") from None
 
-    def _read(self, completion: Options, chat: Chat) -> Reply:
+    def _read(self, completion: Options, chat: Chat, settings: GenerationSettings) -> Completion:
         choice = completion["choices"][0]
         given, text = choice["message"], choice["message"].get("content") or ""
         if choice.get("finish_reason") in _BROKEN_OFF:
@@ -125,9 +112,9 @@ class ChatServers:
         tokens = usage.get("completion_tokens") or 0
         # Some servers count hidden reasoning only in the total.
         written = max(tokens, (usage.get("total_tokens") or 0) - (usage.get("prompt_tokens") or 0))
-        if ended == "max_new_tokens" and 0 < written < self._limit:
+        if ended == "max_new_tokens" and 0 < written < settings.max_new_tokens:
             ended = "context"
-        if found := [text.find(stop) for stop in self._stops if stop in text]:
+        if found := [text.find(stop) for stop in settings.stop if stop in text]:
             text, ended = text[: min(found)], "stop"
         # A server that does not know the model's notation leaves reasoning and calls in the text.
         message = read_answer(text, None if given.get("tool_calls") else chat.tools)
@@ -139,7 +126,24 @@ class ChatServers:
                 message["tool_calls"] = [{"type": "function", "function": c["function"]} for c in parsed["tool_calls"]]
             except DroppedRow:
                 ended = "malformed" if ended == "end_token" else ended
-        return Reply(message, ended, tokens)
+        tokens = settings.max_new_tokens if ended == "max_new_tokens" else min(tokens, settings.max_new_tokens)
+        return Completion(message["content"], ended, tokens, message)
+
+
+def _request_body(chat: Chat, settings: GenerationSettings) -> dict[str, object]:
+    sampling = settings.sampling
+    body: dict[str, object] = {"messages": _as_sent(chat.messages), "temperature": sampling.temperature or 0}
+    if sampling.temperature:
+        body["top_p"] = sampling.top_p
+    if sampling.top_k:  # no part of OpenAI's API, so it is sent only when asked for
+        body["top_k"] = sampling.top_k
+    if settings.stop:
+        body["stop"] = list(settings.stop[:_MOST_STOPS])
+    if chat.tools:
+        body["tools"] = [tool if "function" in tool else {"type": "function", "function": tool} for tool in chat.tools]
+    if chat.variables:
+        body["chat_template_kwargs"] = chat.variables
+    return body
 
 
 def _as_sent(messages: list[Message]) -> list[Message]:

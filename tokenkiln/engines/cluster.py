@@ -2,30 +2,36 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
+from tokenkiln.artifacts.probe import Probe
 from tokenkiln.artifacts.site import Site
-from tokenkiln.config.plans import GENERATE_VERSION, LOGITS_VERSION, ModelPlan, Pinned
+from tokenkiln.config.plans import ModelPlan, Pinned
 from tokenkiln.config.schema import Runtime
 from tokenkiln.engines import resident
-from tokenkiln.engines.base import Engine, Setup
+from tokenkiln.engines.base import Setup, Stopping, TokenEngine
 from tokenkiln.engines.local import LocalEngine
+from tokenkiln.inference.requests import Draws
 from tokenkiln.util import hub
-from tokenkiln.util.cluster import QUEUED, Piece, connected, drive, require_same_release
+from tokenkiln.util.cluster import QUEUED, Piece, connected, drive, installed_code, require_same_release
 from tokenkiln.util.errors import KilnError
 
 Result = TypeVar("Result")
 # Gives a piece to a started engine, and returns a function that finishes the result without the model.
-Job = Callable[[Engine, Piece], Callable[[], Result]]
+Job = Callable[[LocalEngine, Piece], Callable[[], Result]]
 
 _PIECE_BYTES = 2**26
-_VERSION = (LOGITS_VERSION, GENERATE_VERSION, 5)  # the last number changes with what a worker is sent or answers
+_MOST_PROMPTS = 256  # in a piece, whose completions come back only when all are finished
 _Sent = dict[str, list[Any]]  # a file's name → Ray's references to its pieces
 
 
@@ -53,13 +59,13 @@ def _receive(origin: Pinned, files: dict[str, _Sent], folder: Path) -> Path:
 class Worker:
     """Takes two pieces at once, in two threads: one is computed while the other's result is finished."""
 
-    def __init__(self, plan: ModelPlan, runtime: Runtime, files: dict[str, _Sent], version: object) -> None:
-        self._settings, self._version = (plan, runtime, files), version
-        self._engine: Engine | None = None
+    def __init__(self, plan: ModelPlan, runtime: Runtime, files: dict[str, _Sent], code: str) -> None:
+        self._settings, self._code = (plan, runtime, files), code
+        self._engine: LocalEngine | None = None
         # One thread drives the model, since torch keeps its thread count and current card for each thread.
         self._model_thread = ThreadPoolExecutor(1)
 
-    def _load(self) -> Engine:
+    def _load(self) -> LocalEngine:
         plan, runtime, files = self._settings
         with tempfile.TemporaryDirectory() as copy:
             own = _receive(plan.origin, files, Path(copy) / "own")
@@ -73,7 +79,7 @@ class Worker:
         return job(self._engine, piece), self._engine.setup
 
     def compute(self, piece: object, job: Job[Any, Any]) -> tuple[object, Setup]:
-        require_same_release(_VERSION, self._version)
+        require_same_release(self._code)
         finish, setup = self._model_thread.submit(self._submit, piece, job).result()
         return finish(), setup
 
@@ -120,4 +126,57 @@ def _start_workers(ray: Any, plan: ModelPlan, site: Site) -> list[Any]:
     files = {origin.key: _send(ray, origin, site) for origin in (plan.origin, plan.base) if origin}
     runtime = dataclasses.replace(runtime, device="cuda" if gpus else "cpu")
     worker = ray.remote(Worker).options(max_restarts=-1, max_concurrency=QUEUED, scheduling_strategy="SPREAD", **needs)
-    return [worker.remote(plan, runtime, files, _VERSION) for _ in range(min(count, runtime.workers or count))]
+    return [worker.remote(plan, runtime, files, installed_code()) for _ in range(min(count, runtime.workers or count))]
+
+
+@dataclass(frozen=True)
+class _PromptPiece:
+    first: int  # the index of its first prompt
+    prompts: Sequence[np.ndarray]
+    draws: Draws | None
+
+
+class RayEngine(TokenEngine):
+    """Generates on Ray's workers, each of which loads the model."""
+
+    def __init__(self, plan: ModelPlan, site: Site, context: int) -> None:
+        self.key, self.context, self._plan, self._site = plan.origin.key, context, plan, site
+
+    def start(self, k: int = 1, earlier: Sequence[Probe] = ()) -> Setup:
+        self.setup = Setup("transformers", "ray", "unknown", "starting Ray's workers")  # their own will replace it
+        return self.setup
+
+    def require_known_ids(self, largest: int) -> None:
+        """Each worker checks its own prompts, once it has loaded the model."""
+
+    def generate(
+        self,
+        prompts: Sequence[np.ndarray],
+        stopping: Stopping,
+        vocab_size: int | None = None,
+        draws: Draws | None = None,
+    ) -> Iterator[tuple[int, list[int]]]:
+        size, cuts = min(_MOST_PROMPTS, len(prompts) // 8), [0]
+        for index in range(1, len(prompts)):  # a prompt's samples stay together, and so share its keys and values
+            if index - cuts[-1] >= size and not np.array_equal(prompts[index], prompts[index - 1]):
+                cuts.append(index)
+        pieces = (
+            _PromptPiece(first, prompts[first:end], draws and draws.of(list(range(first, end))))
+            for first, end in pairwise([*cuts, len(prompts)])
+        )
+        job = partial(_generate_piece, stopping, vocab_size)
+        for piece, outputs, setup in run_on_ray(self.key, self._plan, self._site, job, pieces, _describe_piece):
+            self.setup = setup
+            yield from ((piece.first + index, tokens) for index, tokens in outputs)
+
+
+def _generate_piece(
+    stopping: Stopping, vocab_size: int | None, engine: LocalEngine, piece: _PromptPiece
+) -> Callable[[], list[tuple[int, list[int]]]]:
+    engine.require_known_ids(max(int(prompt.max()) for prompt in piece.prompts))
+    outputs = list(engine.generate(piece.prompts, stopping, vocab_size, piece.draws))
+    return lambda: outputs
+
+
+def _describe_piece(piece: _PromptPiece) -> str:
+    return f"a block of {len(piece.prompts)} samples"

@@ -1,15 +1,20 @@
 """Decides when a generation is over, and what its text is."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
-from tokenkiln.artifacts.predictions import Prediction
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import ModelPlan, TokenizerPlan
-from tokenkiln.engines.base import Stopping
+from tokenkiln.engines.base import Completion, Engine, GenerationPrompt, GenerationSettings, Stopping
 from tokenkiln.tokenization.tokenizer import Tokenizer
+
+Tag = TypeVar("Tag")
+
+_BLOCK = 16384  # prompts that an engine gets at once. They are many, since its batch runs empty at the end of a block
 
 
 def model_ends(folder: Path) -> list[int]:
@@ -65,9 +70,10 @@ class Endings:
         self.ids = frozenset([*ends, *(tokenizer.controls[t].id for t in terminators if t in tokenizer.controls)])
         self._stops = [*stops, *(text for text in terminators if text not in tokenizer.controls)]
         finished = _Finished(self.ids, [stop.encode() for stop in self._stops], tokenizer.pieces if self._stops else [])
+        self.vocab_size = tokenizer.vocab_size
         self.stopping = Stopping(limit, finished, self.ids, self._stops)
 
-    def read(self, tokens: list[int]) -> Prediction:
+    def read(self, tokens: list[int]) -> Completion:
         """Special tokens stay in the text, so that they cannot be skipped into a match."""
         end = next((i for i, token in enumerate(tokens) if token in self.ids), len(tokens))
         if self._skip_special:
@@ -75,7 +81,35 @@ class Endings:
         else:
             text = self._tokenizer.decode(tokens[:end])
         if found := [text.find(stop) for stop in self._stops if stop in text]:
-            return Prediction(text=text[: min(found)], ended="stop")
+            return Completion(text[: min(found)], "stop", len(tokens))
         if end < len(tokens):
-            return Prediction(text=text, ended="end_token")
-        return Prediction(text=text, ended="max_new_tokens" if len(tokens) >= self._limit else "context")
+            return Completion(text, "end_token", len(tokens))
+        return Completion(text, "max_new_tokens" if len(tokens) >= self._limit else "context", len(tokens))
+
+
+def complete_all(
+    engine: Engine,
+    prompts: Iterable[tuple[Tag, GenerationPrompt]],
+    settings: GenerationSettings,
+    start: Callable[[], object] | None = None,
+) -> Iterator[tuple[Tag, Completion]]:
+    """Complete any number of prompts in bounded memory, and yield each completion with its prompt's tag.
+
+    A prompt that is longer than the engine's context ends as "too_long". `start` is called before the first prompt
+    that fits, so that a model with nothing to do is never loaded.
+    """
+    waiting = iter(prompts)
+    while block := list(islice(waiting, _BLOCK)):
+        fitting = []
+        for tag, prompt in block:
+            if prompt.ids is not None and len(prompt.ids) > engine.context:
+                yield tag, Completion("", "too_long")
+            else:
+                fitting.append((tag, prompt))
+        if not fitting:
+            continue
+        if start:
+            start()
+            start = None
+        for index, completion in engine.complete([prompt for _, prompt in fitting], settings):
+            yield fitting[index][0], completion

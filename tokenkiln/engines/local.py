@@ -13,7 +13,7 @@ from tokenkiln.config.plans import ModelPlan
 from tokenkiln.config.schema import Runtime
 from tokenkiln.engines import resident
 from tokenkiln.engines.adapters import for_inference, with_adapter
-from tokenkiln.engines.base import Engine, Setup, Stopping
+from tokenkiln.engines.base import Setup, Stopping, TokenEngine
 from tokenkiln.engines.devices import dtype_name, pick_device, pick_dtype
 from tokenkiln.engines.loading import UNPACKED, load_config, load_weights, quantisation
 from tokenkiln.inference.budget import Budget
@@ -35,7 +35,7 @@ _ROUTES = {
 }
 
 
-class LocalEngine(Engine):
+class LocalEngine(TokenEngine):
     def __init__(
         self, plan: ModelPlan, locate: Locate, runtime: Runtime, adapter: Path | None = None, identity: object = None
     ) -> None:

@@ -3,8 +3,6 @@
 import numpy as np
 
 from tokenkiln.artifacts.probe import Probe
-from tokenkiln.config.plans import ModelPlan
-from tokenkiln.util.files import digest
 
 TEXT = (
     "The ferry left the harbour at 7:45, although fog still hid the lighthouse. Its captain asked: how many crates "
@@ -22,8 +20,3 @@ def difference(expected: Probe, logprobs: np.ndarray, dtype: str) -> float | Non
     median, mean = _ALLOWED["float32" if dtype == "float32" else "half"]
     apart = np.abs(logprobs - np.array(expected.logprobs))
     return None if np.median(apart) <= median and apart.mean() <= mean else float(apart.mean())
-
-
-def model_name(plan: ModelPlan) -> str:
-    """The same for all results that should have come from the same weights."""
-    return digest([plan.origin.commit, plan.files, plan.loading.dtype, plan.distinctions])[:16]

@@ -1,42 +1,97 @@
-"""Plans for a model that no workspace has pinned."""
+"""Pins a model's files, and finds its base model and its own tokenizer."""
 
+import dataclasses
 import json
+import os
+import re
+from dataclasses import replace
 from pathlib import Path
 
-from tokenkiln.artifacts.site import Site
+import msgspec
+
 from tokenkiln.config import schema
 from tokenkiln.config.plans import ModelPlan, Pinned, TokenizerPlan
-from tokenkiln.util import hub
+from tokenkiln.config.schema import project
+from tokenkiln.stages.configure.pins import Pins, model_files
 from tokenkiln.util.errors import KilnError
-from tokenkiln.util.files import file_sha256
+from tokenkiln.util.files import digest
+
+# What transformers reads in a model's folder. Notes, logs and scripts beside these are not pinned.
+_MODEL_FILES = (
+    *("*config*.json", "*.safetensors", "*.index.json", "*.model", "*.tiktoken", "*.jinja", "tokenizer*.json"),
+    *("vocab*.json", "vocab*.txt", "merges.txt", "tekken.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.json", "additional_chat_templates/*.jinja"),
+)
 
 
-def plan_alone(key: str, weights: schema.Weights, site: Site) -> tuple[ModelPlan, TokenizerPlan]:
-    """Adds the model's folders to the site's `locations`."""
-    origin, base = _pin(key, weights, site), None
-    if "adapter_config.json" in origin.files and "config.json" not in origin.files:
-        config = json.loads((site.locate(origin) / "adapter_config.json").read_bytes())
-        name = str(config.get("base_model_name_or_path"))
-        named = (
-            schema.Origin(path=name)
-            if Path(name).is_dir()
-            else schema.Origin(repo=name, revision=config.get("revision"))
-        )
-        base = _pin(f"{key}.base", named, site)
-    serving = schema.project(schema.Serving, weights) if weights.engine != "transformers" else None
-    has_tokenizer = origin.repo or any(name.startswith(("tokenizer", "vocab")) for name in origin.files)
-    if not (has_tokenizer or base):
-        raise KilnError(f"{key}: {weights.path} has no tokenizer's files.")
-    options = schema.TokenizerOptions(trust_remote_code=weights.trust_remote_code)
-    tokenizer = TokenizerPlan(base if base and not has_tokenizer else origin, options)
-    return ModelPlan(origin, schema.project(schema.Loading, weights), serving, base=base), tokenizer
+def pin_model(key: str, entry: schema.LocalWeights, pins: Pins) -> ModelPlan:
+    """Pin the model that an entry of params.yaml names and, if it is an adapter, its base model."""
+    served = isinstance(entry, schema.Serving) and entry.engine != "transformers"
+    patterns = (*_MODEL_FILES, "*.py", "*.json") if entry.trust_remote_code else _MODEL_FILES
+    lister = model_files(patterns, needs_weights=not served)
+    origin, base = pins.pin(key, entry, "model", lister, "weights"), None
+    if entry.path and _is_adapter(origin):
+        base = pins.pin(f"{key}.base", adapter_base(key, entry.path, pins), "model", lister, "weights")
+        if _is_adapter(base):
+            raise KilnError(f"{key}: its base model is an adapter too. Merge that one into its own base first.")
+    has_weights = any(name.endswith(".safetensors") for name in origin.files)
+    return ModelPlan(
+        origin,
+        project(schema.Loading, entry),
+        serving=project(schema.Serving, entry) if served else None,
+        edition=entry.edition if isinstance(entry, schema.Weights) else None,
+        folder=digest(entry.path)[:16] if served and entry.path and not has_weights else None,
+        base=base,
+    )
 
 
-def _pin(key: str, origin: schema.Origin, site: Site) -> Pinned:
-    if origin.repo:
-        return Pinned(key, origin.repo, hub.resolve_commit(key, origin.repo, origin.revision or "main", "model", ()))
-    # Nothing that the weights compute is stored, so they need no hash.
-    folder = Path(str(origin.path)).absolute()
-    site.locations[key] = str(folder)
-    files = sorted({file for pattern in hub.TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file()})
-    return Pinned(key, files={file.relative_to(folder).as_posix(): file_sha256(file) for file in files})
+def _is_adapter(origin: Pinned) -> bool:
+    whole = any(name.endswith(".safetensors") and not name.startswith("adapter_") for name in origin.files)
+    return "adapter_config.json" in origin.files and not whole
+
+
+def adapter_base(key: str, path: str, pins: Pins) -> schema.Origin:
+    """Return the base model that a pinned adapter names. pins.json remembers it for teammates who lack the adapter."""
+    file = Path(pins.locations[key]) / "adapter_config.json"
+    if file.exists() or path not in pins.bases:
+        try:
+            config = json.loads(file.read_bytes())
+            name = config["base_model_name_or_path"].strip()
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            name = ""
+        is_local = (pins.root / os.path.expanduser(name)).is_dir() or f"{name} (weights)" in pins.saved_files
+        if name and is_local:
+            pins.bases[path] = {"path": name}
+        elif re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+            pins.bases[path] = {"repo": name, "revision": config.get("revision")}
+        else:
+            raise KilnError(
+                f'{key}: this is an adapter, and its base model "{name}" is not here. '
+                f"Set base_model_name_or_path in {file} to that model's repo or folder."
+            )
+    return msgspec.convert(pins.bases[path], schema.Origin)
+
+
+def own_tokenizer(model: ModelPlan) -> TokenizerPlan | None:
+    """Plan the tokenizer that comes with a model or with its base. Return None if neither has one."""
+    files = {name: sha for name, sha in model.origin.files.items() if not name.endswith(".safetensors")}
+    if not model.origin.repo and not any(name.startswith(("tokenizer", "vocab")) for name in files):
+        return own_tokenizer(ModelPlan(model.base, model.loading)) if model.base else None
+    options = schema.TokenizerOptions(trust_remote_code=model.loading.trust_remote_code)
+    return TokenizerPlan(dataclasses.replace(model.origin, files=files), options)
+
+
+def as_first_pinned(path: str, model: ModelPlan, pins: Pins) -> ModelPlan:
+    """Give a local teacher the list of files that it was first pinned with, as long as its weights are the same.
+
+    Its shards are named by all of its pinned files, though only a few decide its values. So an edit to a tokenizer's
+    file would otherwise rename them.
+    """
+    name, saved = f"{path} (teacher)", pins.saved_files
+    for files in filter(None, [saved.get(name), saved.get(f"{path} (weights)"), *saved.values()]):
+        earlier = replace(model, origin=replace(model.origin, files=files))
+        if model.deciding().files and earlier.deciding() == model.deciding():
+            if files != model.origin.files:
+                pins.files[name] = files
+            return earlier
+    return model

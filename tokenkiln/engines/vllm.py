@@ -15,7 +15,7 @@ from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import ModelPlan
 from tokenkiln.config.schema import Serving
 from tokenkiln.engines import pool, probe, replies
-from tokenkiln.engines.base import Engine, Setup, Stopping
+from tokenkiln.engines.base import Setup, Stopping, TokenEngine
 from tokenkiln.engines.discovery import find_servers
 from tokenkiln.engines.http import Client, Passing, Refused
 from tokenkiln.engines.vllm_process import OwnServer
@@ -37,7 +37,7 @@ _MOST_STOPS = 4  # that vLLM accepts
 _GREEDY = {"temperature": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
-class VllmEngine(Engine):
+class VllmEngine(TokenEngine):
     longer_context = ", or start vLLM with a larger --max-model-len (it needs room for one more token)"
 
     def __init__(
@@ -61,7 +61,8 @@ class VllmEngine(Engine):
         self._scoring_limit = site.runtime.workers or _SCORING_AT_ONCE
         self._generating_limit = site.runtime.workers or _GENERATING_AT_ONCE
         self._pool = pool.Pool(self.key, self._servers, self._scoring_limit, self._check)
-        self.context = min(server.max_model_len for server in self._servers) - 1  # it always generates a token
+        self.max_length = min(server.max_model_len for server in self._servers)
+        self.context = self.max_length - 1  # it always generates a token
         self.tokens_ahead = 2 * self._scoring_limit * len(self._servers) * _REQUEST_TOKENS
         self._expected: list[tuple[Probe, str]] = []  # and where each comes from
 
@@ -72,7 +73,7 @@ class VllmEngine(Engine):
         self._closing.close()
 
     def start(self, k: int = 1, earlier: Sequence[Probe] = ()) -> Setup:
-        name = probe.model_name(self._plan)
+        name = self._plan.probe_key()
         self._expected = [(stored, "the results stored earlier") for stored in earlier if stored.model == name]
         self._client.submit(self._start(min(k, self.vocab_size))).result()
         description = (
@@ -91,7 +92,7 @@ class VllmEngine(Engine):
             try:
                 logprobs = await pool.patiently(partial(self._first_contact, server, tokens, k), pool.WAITS_S)
                 if not taken:
-                    taken = Probe(probe.model_name(self._plan), tokens, [round(x, 5) for x in logprobs.tolist()])
+                    taken = Probe(self._plan.probe_key(), tokens, [round(x, 5) for x in logprobs.tolist()])
                     if len(self._servers) > 1:
                         self._expected.append((taken, server.url))
                     elif not self._expected:

@@ -4,14 +4,15 @@ import hashlib
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from tokenkiln.artifacts.predictions import Prediction
 from tokenkiln.artifacts.prompts import Prompt
 from tokenkiln.config.plans import Job
-from tokenkiln.engines.base import Engine, draws_for
-from tokenkiln.engines.endings import Endings
+from tokenkiln.engines.base import Engine, GenerationPrompt, GenerationSettings
+from tokenkiln.engines.endings import Endings, complete_all
 from tokenkiln.inference.forest import lexical_order
 from tokenkiln.inference.requests import NOT_FINITE, Request
 from tokenkiln.tokenization.tokenizer import Tokenizer
@@ -42,20 +43,18 @@ def _longest_sequence(engine: Engine) -> int:
 
 
 def generations(
-    engine: Engine,
-    prompts: Sequence[Prompt],
-    job: Job,
-    seeds: Sequence[int],
-    endings: Endings,
-    vocab_size: int,
-    truncate: bool = False,
+    engine: Engine, prompts: Sequence[GenerationPrompt], job: Job, endings: Endings | None, truncate: bool = False
 ) -> Numbered:
+    """Complete each prompt. With `truncate`, a prompt loses as much of its start as `max_new_tokens` needs."""
     if truncate and job.max_new_tokens >= engine.context:
         raise KilnError(f"{engine.key}: {job.max_new_tokens:,} new tokens leave no room for a prompt in its context.")
-    room = engine.context - job.max_new_tokens if truncate else sys.maxsize
-    ids = [prompt.input_ids[-room:] for prompt in prompts]
-    for index, tokens in engine.generate(ids, endings.stopping, vocab_size, draws_for(job.sampling, seeds)):
-        yield index, endings.read(tokens)
+    if truncate:
+        room = engine.context - job.max_new_tokens
+        prompts = [prompt if prompt.ids is None else replace(prompt, ids=prompt.ids[-room:]) for prompt in prompts]
+    settings = GenerationSettings(job.sampling, job.max_new_tokens, job.stop, endings)
+    for index, completion in complete_all(engine, enumerate(prompts), settings):
+        calls = [call["function"] for call in (completion.message or {}).get("tool_calls", ())]
+        yield index, Prediction(text=completion.text, ended=completion.ended, calls=calls or None)
 
 
 def likelihoods(engine: Engine, prompts: Sequence[Prompt], tokenizer: Tokenizer) -> Numbered:

@@ -130,3 +130,14 @@ def missing_columns(columns: Iterable[str], options: list[list[str]]) -> list[st
     if all(name in columns for name in options[0]):
         return []
     return min(([name for name in option if find_column(columns, name) is None] for option in options), key=len)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, msgspec.Struct):
+        return {name: _plain(part) for name, part in msgspec.structs.asdict(value).items()}
+    return [_plain(part) for part in value] if isinstance(value, list) else value
+
+
+def to_line(record: msgspec.Struct) -> bytes:
+    """Write a record as one line of JSON, in which numbers from a user's rows keep their spelling."""
+    return serialize(_plain(record))

@@ -116,9 +116,3 @@ def stage_code(root: Path, name: str) -> str:
     """For the key of a stage's unfinished or cached work, which other code must not take up."""
     with CodeHashes(root) as hashes:
         return hashes.of_stage(name)
-
-
-def installed_code(name: str) -> str:
-    """The same without a workspace's script, so that two machines can compare their releases."""
-    with CodeHashes(_INSTALLED) as hashes:
-        return hashes.of_targets({"_target_": STAGES[name].module})

@@ -39,7 +39,7 @@ def needs_own_process(plan: Plan, site: Site) -> bool:
     a model's workers hold. `report` is the last stage.
     """
     if isinstance(plan, FormatPlan):
-        return bool(plan.check_code) or site.runtime.engine == "ray"
+        return bool(plan.check_code) or site.runtime.uses_ray
     if isinstance(plan, ScorePlan):
         return any(needs_own_process(steps.predict, site) for steps in plan.tasks.values())
     return isinstance(plan, ReportPlan) or (isinstance(plan, PredictPlan) and bool(plan.generator))

@@ -4,10 +4,13 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from itertools import islice
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tokenkiln.util.errors import KilnError
+from tokenkiln.util.files import digest
 from tokenkiln.util.terminal import warn
 
 Piece = TypeVar("Piece")
@@ -38,8 +41,16 @@ def connected(address: str | None) -> Iterator[Any]:
         ray.shutdown()
 
 
-def require_same_release(ours: object, theirs: object) -> None:
-    if ours != theirs:
+@cache
+def installed_code() -> str:
+    """Return a hash of tokenkiln's source files, so that two machines can compare their releases."""
+    package = Path(__file__).parents[1]
+    return digest([file.read_text(encoding="utf-8") for file in sorted(package.rglob("*.py"))])
+
+
+def require_same_release(drivers_code: str) -> None:
+    """Refuse to work for a driver whose `installed_code` differs from this node's."""
+    if installed_code() != drivers_code:
         raise KilnError("runtime.engine: a Ray node has another release of tokenkiln. Install the same one on all.")
 
 

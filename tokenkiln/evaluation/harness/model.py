@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,18 +15,20 @@ from tokenkiln.artifacts.tasks import Objects
 from tokenkiln.config import schema
 from tokenkiln.config.plans import Job
 from tokenkiln.config.validation import validate
+from tokenkiln.engines.base import GenerationPrompt
 from tokenkiln.engines.endings import Endings, own_ends
 from tokenkiln.engines.opening import open_engine
-from tokenkiln.engines.standalone import plan_alone
+from tokenkiln.engines.standalone import own_tokenizer, pin_model
 from tokenkiln.evaluation import predicting
 from tokenkiln.evaluation.harness.catalogue import NOT_INSTALLED
 from tokenkiln.evaluation.harness.jobs import generation_job
 from tokenkiln.evaluation.harness.prompts import as_document, encode_requests, render_chat
+from tokenkiln.stages.configure.pins import Pins
 from tokenkiln.tokenization.chat.template import ChatTemplate
 from tokenkiln.tokenization.resolve import resolve_tokenizer
 from tokenkiln.tokenization.tokenizer import FastTokenizerDiffers, Tokenizer
 from tokenkiln.util.errors import DroppedRow, KilnError
-from tokenkiln.util.files import digest, user_cache
+from tokenkiln.util.files import digest, file_sha256, user_cache
 from tokenkiln.util.terminal import progress, warn
 
 try:
@@ -62,8 +65,11 @@ class LmEvalModel(LM):
         weights = validate(schema.Weights, given | {"engine": "vllm" if servers else "transformers"}, _KEY)
         listed = servers if isinstance(servers, str) else list(servers)
         runtime = with_environment(validate(schema.Runtime, {"device": device, "servers": listed}, _KEY))
-        site = Site(user_cache("lm_eval"), runtime)
-        model, tokenizer = plan_alone(_KEY, weights, site)
+        pins = Pins(Path.cwd(), _hash_unless_weights, fresh=True)
+        model = pin_model(_KEY, weights, pins)
+        if not (tokenizer := own_tokenizer(model)):
+            raise KilnError(f"{_KEY}: {weights.path} has no tokenizer's files.")
+        site = Site(user_cache("lm_eval"), runtime, pins.locations)
         self._tokenizer, self._ends = resolve_tokenizer(tokenizer, site), own_ends(model, tokenizer, site)
         self._settings, self._truncate, self._seed = schema.Template(args=template_args or {}), truncate, seed
         self._template: ChatTemplate | None = None
@@ -136,9 +142,10 @@ class LmEvalModel(LM):
                 copies[id(requests[index])] += 1
             eos = [tokenizer.named_tokens["eos_token"]]
             endings = Endings(tokenizer, job.max_new_tokens, job.stop, eos, self._ends, skip_special=True)
-            made = predicting.generations(
-                self._engine, prompts, job, seeds, endings, tokenizer.vocab_size, self._truncate
-            )
+            asked = [
+                GenerationPrompt(prompt.input_ids, None, seed) for prompt, seed in zip(prompts, seeds, strict=True)
+            ]
+            made = predicting.generations(self._engine, asked, job, endings, self._truncate)
             for index, prediction in zip(indices, _collected(made, len(prompts)), strict=True):
                 texts[index] = prediction.text or ""
         return self._remembered("generate_until", requests, texts)
@@ -179,3 +186,8 @@ def _collected(results: predicting.Numbered, count: int) -> list[Prediction]:
             found[index] = prediction
             advance(1)
     return [found[index] for index in range(count)]
+
+
+def _hash_unless_weights(file: Path) -> str:
+    """Nothing that the weights compute is stored, so they need no hash."""
+    return "" if file.suffix == ".safetensors" else file_sha256(file)

@@ -113,7 +113,6 @@ class TaskPlanner:
             model=candidate.name,
             task=self._name,
             weights=candidate.weights,
-            student=candidate.is_student,
             tokenizer=candidate.tokenizer,
             job=job,
             too_long=task.too_long,

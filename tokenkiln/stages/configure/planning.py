@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenkiln.config import plans, schema
 from tokenkiln.config.schema import project
+from tokenkiln.engines.standalone import adapter_base, as_first_pinned, own_tokenizer, pin_model
 from tokenkiln.rows import synthetic
 from tokenkiln.rows.choosing import Chooser
 from tokenkiln.rows.formats import FORMATS
@@ -20,17 +21,11 @@ from tokenkiln.stages.configure.pins import Pins, model_files
 from tokenkiln.stages.configure.release import lists_output
 from tokenkiln.util import hub
 from tokenkiln.util.errors import KilnError, Mistakes, choose
-from tokenkiln.util.files import digest
 
 # tiktoken's own download host is often unreachable; this repository holds the same two files.
 _GPT2_FILES = schema.Origin(repo="openai-community/gpt2", revision="607a30d783dfa663caf39e06633721c8d4cfcd7e")
 
 # What transformers reads in a model's folder. Notes, logs and scripts beside these are not pinned.
-_MODEL_FILES = (
-    *("*config*.json", "*.safetensors", "*.index.json", "*.model", "*.tiktoken", "*.jinja", "tokenizer*.json"),
-    *("vocab*.json", "vocab*.txt", "merges.txt", "tekken.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.json", "additional_chat_templates/*.jinja"),
-)
 
 
 class Planner:
@@ -87,32 +82,6 @@ class Planner:
             template = self.pins.pin(f"{key}.chat_template", schema.Origin(path=spec.chat_template), "model", lister)
         return plans.TokenizerPlan(origin, project(schema.TokenizerOptions, spec), template)
 
-    def _model(self, key: str, entry: schema.Weights | schema.Student) -> plans.ModelPlan:
-        served = isinstance(entry, schema.Serving) and entry.engine != "transformers"
-        patterns = (*_MODEL_FILES, "*.py", "*.json") if entry.trust_remote_code else _MODEL_FILES
-        lister = model_files(patterns, needs_weights=not served)
-        origin, base = self.pins.pin(key, entry, "model", lister, "weights"), None
-        if entry.path and _is_adapter(origin):
-            base = self.pins.pin(f"{key}.base", self.pins.base_of(key, entry.path), "model", lister, "weights")
-            if _is_adapter(base):
-                raise KilnError(f"{key}: its base model is an adapter too. Merge that one into its own base first.")
-        has_weights = any(name.endswith(".safetensors") for name in origin.files)
-        return plans.ModelPlan(
-            origin,
-            project(schema.Loading, entry),
-            serving=project(schema.Serving, entry) if served else None,
-            edition=entry.edition if isinstance(entry, schema.Weights) else None,
-            folder=digest(entry.path)[:16] if served and entry.path and not has_weights else None,
-            base=base,
-        )
-
-    def _own_tokenizer(self, model: plans.ModelPlan) -> plans.TokenizerPlan | None:
-        files = {name: sha for name, sha in model.origin.files.items() if not name.endswith(".safetensors")}
-        if not model.origin.repo and not any(name.startswith(("tokenizer", "vocab")) for name in files):
-            return self._own_tokenizer(plans.ModelPlan(model.base, model.loading)) if model.base else None
-        options = schema.TokenizerOptions(trust_remote_code=model.loading.trust_remote_code)
-        return plans.TokenizerPlan(dataclasses.replace(model.origin, files=files), options)
-
     def _source(self, name: str, source: schema.Source) -> Iterator[plans.Plan]:
         key, kind = f"sources.{name}", choose("format", source.format, FORMATS)
         is_open = bool(source.generate) and not (source.check and source.check.score)
@@ -137,8 +106,8 @@ class Planner:
     def _writer(
         self, key: str, entry: schema.Generate, formatting: schema.Formatting, choosing: schema.Choosing
     ) -> plans.WriterPlan:
-        model = self._model(key, entry)
-        tokenizer = None if entry.engine == "openai" else self._own_tokenizer(model) or self.tokenizer
+        model = pin_model(key, entry, self.pins)
+        tokenizer = None if entry.engine == "openai" else own_tokenizer(model) or self.tokenizer
         prompting = schema.Formatting(
             format=formatting.format,
             fields=formatting.fields,
@@ -152,10 +121,10 @@ class Planner:
         yield self._tasks[name].task_plan(self._rows)
 
     def _teacher(self, name: str, teacher: schema.Teacher) -> Iterator[plans.Plan]:
-        model = self._model(f"teachers.{name}", teacher)
-        tokenizer, storing = self._own_tokenizer(model), project(schema.Storing, teacher)
+        model = pin_model(f"teachers.{name}", teacher, self.pins)
+        tokenizer, storing = own_tokenizer(model), project(schema.Storing, teacher)
         if teacher.path:
-            model = self.pins.as_first_pinned(teacher.path, model)
+            model = as_first_pinned(teacher.path, model, self.pins)
         scoring = plans.TeacherPlan(model, tokenizer, storing, teacher.limit, teacher.shard_rows)
         for source, entry in self.params.sources.items():
             covered = entry.weight != 0 if teacher.sources is None else source in teacher.sources
@@ -163,26 +132,26 @@ class Planner:
 
     def _scored_model(self, name: str, model: schema.Model) -> Iterator[plans.Plan]:
         key = f"models.{name}"
-        weights = self._model(key, model) if model.repo or model.path or model.engine == "openai" else None
+        weights = pin_model(key, model, self.pins) if model.repo or model.path or model.engine == "openai" else None
         if model.engine == "openai":
             tokenizer = None
         elif model.tokenizer:
             tokenizer = self._tokenizer(f"{key}.tokenizer", model.tokenizer)
         else:
-            tokenizer = (weights and self._own_tokenizer(weights)) or self.tokenizer
+            tokenizer = (weights and own_tokenizer(weights)) or self.tokenizer
         code = self._code_of(model.generator) if model.generator else None
         yield from self._evaluation(Contestant(name, model, weights, tokenizer, generator_code=code))
 
     def _student(self, name: str, student: schema.Student) -> Iterator[plans.Plan]:
-        model, training = self._model(f"students.{name}", student), project(schema.Training, student)
+        model, training = pin_model(f"students.{name}", student, self.pins), project(schema.Training, student)
         yield plans.AssignPlan(name, student.teacher, list(self.params.sources) if student.teacher else [])
         base, base_name = None, None
         if student.lora is not None:
-            named = self.pins.base_of(model.origin.key, student.path) if model.base and student.path else student
+            named = adapter_base(model.origin.key, student.path, self.pins) if model.base and student.path else student
             base, base_name = model.base or model.origin, named.repo or named.path
         curves = lists_output(self.root, "val_loss.csv")
-        yield plans.TrainPlan(name, model, self._own_tokenizer(model), training, self.template, base_name, curves)
-        trained = plans.ModelPlan(plans.Pinned(f"students.{name}"), model.loading, base=base)
+        yield plans.TrainPlan(name, model, own_tokenizer(model), training, self.template, base_name, curves)
+        trained = plans.ModelPlan(plans.Pinned(f"students.{name}"), model.loading, base=base, output=["students", name])
         yield from self._evaluation(Contestant(name, schema.Model(mode=student.mode), trained, None, is_student=True))
 
     def _evaluation(self, candidate: Contestant) -> Iterator[plans.Plan]:
@@ -206,11 +175,6 @@ def _require_module(key: str, target: str, root: Path) -> None:
         raise KilnError(
             f'{key}: "{target}" is not found. For accept() in the workspace\'s checks.py, write checks.accept.'
         )
-
-
-def _is_adapter(origin: plans.Pinned) -> bool:
-    whole = any(name.endswith(".safetensors") and not name.startswith("adapter_") for name in origin.files)
-    return "adapter_config.json" in origin.files and not whole
 
 
 def _with_args(template: schema.Template, args: schema.Options) -> schema.Template:

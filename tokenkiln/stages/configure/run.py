@@ -8,7 +8,7 @@ from tokenkiln.artifacts.dvc_records import remember_outputs
 from tokenkiln.artifacts.earlier import COSTLY
 from tokenkiln.artifacts.site import Site
 from tokenkiln.config.plans import LOGITS_VERSION, Plan, plan_path, plan_values
-from tokenkiln.config.schema import GROUPS, Params
+from tokenkiln.config.schema import DEFAULT_TOKENIZER, GROUPS, Params
 from tokenkiln.stages.code import CodeHashes
 from tokenkiln.stages.configure.checks import check
 from tokenkiln.stages.configure.compose import load_params
@@ -54,7 +54,7 @@ def resolve(root: Path, overrides: Sequence[str] = ()) -> Resolved:
     with mistakes.noting("dvc.yaml"):
         require_stages(root, params)
     hashes = HashCache(Site(root).work / "hashes.json")
-    pins = Pins(root, hashes)
+    pins = Pins(root, hashes.sha256, [DEFAULT_TOKENIZER])
     plans = {}
     for plan in Planner(root, params, pins, mistakes).plan_all():
         stage = stage_of(plan)

@@ -10,12 +10,11 @@ from typing import NamedTuple
 from tokenkiln.artifacts.ownership import MANIFEST
 from tokenkiln.config.plans import FormatPlan
 from tokenkiln.config.schema import Runtime
-from tokenkiln.stages.code import installed_code
 from tokenkiln.stages.format.chunks import chunks_of, format_chunk, whole_chunks
 from tokenkiln.stages.format.examples import Formatted, Formatter
 from tokenkiln.stages.format.inputs import FormatInput
 from tokenkiln.tokenization.tokenizer import Tokenizer
-from tokenkiln.util.cluster import connected, drive, require_same_release
+from tokenkiln.util.cluster import connected, drive, installed_code, require_same_release
 from tokenkiln.util.terminal import say
 from tokenkiln.util.text import counted
 
@@ -33,7 +32,7 @@ class _Worker:
     @cached_property
     def _formatter(self) -> Formatter:
         plan, given, files, fast, code = self._settings
-        require_same_release(installed_code("format"), code)
+        require_same_release(code)
         os.environ.setdefault("RAYON_NUM_THREADS", "1")  # each core has a worker already
         self._folder = tempfile.TemporaryDirectory()
         for name, content in files.items():
@@ -46,7 +45,7 @@ class _Worker:
 
 def suits_ray(plan: FormatPlan, given: FormatInput, runtime: Runtime) -> bool:
     """A small file is done before a worker could start, and a check's own code is only in this workspace."""
-    return runtime.engine == "ray" and whole_chunks(given.file) > 0 and not (plan.check and plan.check._target_)
+    return runtime.uses_ray and whole_chunks(given.file) > 0 and not (plan.check and plan.check._target_)
 
 
 def format_on_ray(
@@ -58,7 +57,7 @@ def format_on_ray(
         cores = max(1, sum(int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]))
         count = min(cores, runtime.workers or cores, whole_chunks(given.file) + 1)
         worker = ray.remote(_Worker).options(max_restarts=-1, scheduling_strategy="SPREAD", num_cpus=1)
-        arguments = (plan, given, ray.put(files), fast, installed_code("format"))
+        arguments = (plan, given, ray.put(files), fast, installed_code())
         workers = [worker.remote(*arguments) for _ in range(count)]
         say(f"format {plan.source}: {counted(count, 'worker')} on Ray")
         early: dict[int, Formatted] = {}

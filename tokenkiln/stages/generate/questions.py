@@ -42,16 +42,14 @@ class Questions:
         self._plan, self._raw = plan, RawRows(site.input("raw", source))
         self._chooser = Chooser(f"sources.{source}", plan.choosing, plan.formatting.ignore_columns)
         self._convert = Converter(plan.formatting, open_answer=True)
-        model, writing = plan.model.deciding(), plan.writing
-        self.sampling = writing.for_count(writing.n)
-        self.writer = digest(
-            [GENERATE_VERSION, model.origin.commit, model.files, model.loading.dtype, model.distinctions]
-        )
+        writing = plan.writing
+        self.sampling, self.writer = writing.for_count(writing.n), plan.model.writer_key(GENERATE_VERSION)
         deciding: list[object] = [self.writer, sorted(writing.stop)]
         if self.sampling.temperature:
             deciding += [float(self.sampling.temperature), float(writing.top_p), writing.top_k, writing.seed]
         self.tokenizer: Tokenizer | None = None
         self.renderer: Renderer | None = None
+        self.endings: Endings | None = None
         if plan.tokenizer:
             self.tokenizer = Tokenizer(resolve_tokenizer(plan.tokenizer, site).path, fast=False)
             self.endings = self._prepare(self.tokenizer, site)
@@ -64,7 +62,7 @@ class Questions:
         terminators = {tokenizer.named_tokens["eos_token"]}
         if self._mode == "chat":
             self.renderer = Renderer(tokenizer, schema.Template(args=writing.template_args))
-            terminators |= self.renderer.habits().stops | self.renderer.habits(with_tools=True).stops
+            terminators |= self.renderer.stop_strings()
         ends = own_ends(self._plan.model, self._plan.tokenizer, site)
         return Endings(tokenizer, writing.max_new_tokens, writing.stop, sorted(terminators), ends)
 
@@ -95,9 +93,8 @@ class Questions:
                 ids, notes = encoded[0], list(marked.notes)
         except DroppedRow as dropped:
             return dropped
-        seen = (
-            serialize([chat.messages, chat.tools, writing.template_args | chat.variables]) if ids is None else ids.data
-        )
+        chat = replace(chat, variables=writing.template_args | chat.variables)
+        seen = serialize([chat.messages, chat.tools, chat.variables]) if ids is None else ids.data
         prompt = hashlib.sha256(seen).hexdigest()
         keys = [digest([self._salt, prompt, number])[:32] for number in range(writing.n)]
         seeds = [int(digest([writing.seed, prompt, number])[:15], 16) for number in range(writing.n)]

@@ -11,10 +11,8 @@ _ENOUGH_S = 60  # a shorter pass says less than a longer one before it
 
 
 def _file(model: ModelPlan, runtime: Runtime) -> Path:
-    model = model.deciding()
     where = [platform.node(), runtime.device, runtime.device_map, runtime.threads, runtime.engine, runtime.ray_address]
-    what = [model.origin.commit, model.files, model.loading.dtype, model.distinctions]
-    return user_cache("rates") / digest([what, runtime.servers if model.serving else where])
+    return user_cache("rates") / digest([model.deciding().key_parts, runtime.servers if model.serving else where])
 
 
 def note_pass(model: ModelPlan, runtime: Runtime, tokens: int, seconds: float) -> None:

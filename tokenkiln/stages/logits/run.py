@@ -17,6 +17,7 @@ from tokenkiln.artifacts.probe import Probe
 from tokenkiln.artifacts.site import Site
 from tokenkiln.artifacts.teacher import LeftOutManifest, Shard, ShardEntry, TeacherManifest
 from tokenkiln.config.plans import LogitsPlan, TeacherPlan
+from tokenkiln.engines.opening import open_engine
 from tokenkiln.stages.logits.rates import note_pass
 from tokenkiln.stages.logits.reuse import Reuse
 from tokenkiln.stages.logits.side import SideFolder
@@ -88,11 +89,10 @@ def _compute(
 ) -> None:
     from tokenkiln.engines.cluster import run_on_ray
     from tokenkiln.engines.devices import pick_device
-    from tokenkiln.engines.opening import open_engine
     from tokenkiln.stages.logits.compute import ShardMaker, shard_job
 
     key, runtime = plan.model.origin.key, site.runtime
-    if runtime.engine == "local" and not plan.model.serving:
+    if not (runtime.uses_ray or plan.model.serving):
         pick_device(runtime.device)
 
     def sink(work: Work, content: bytes) -> None:
@@ -113,7 +113,7 @@ def _compute(
                     f"{key}: row {work.rows[lengths.argmax()]} has {lengths.max():,} tokens, and the teacher's context "
                     f"is {engine.context:,}. Set format.max_tokens to {engine.context} or less{engine.longer_context}."
                 )
-        on_ray = runtime.engine == "ray" and not plan.model.serving
+        on_ray = runtime.uses_ray and not plan.model.serving
         if not on_ray:
             engine.start(min(plan.storing.top_k, tokenizer.vocab_size), probes).report(label)
             engine.require_known_ids(largest)

@@ -9,7 +9,6 @@ import numpy as np
 from tokenkiln.artifacts.examples import Examples
 from tokenkiln.config.plans import LOGITS_VERSION, TeacherPlan
 from tokenkiln.stages.logits.work import Work
-from tokenkiln.util.files import digest
 
 # A shard's results are held in memory until it is written.
 _MAX_TOKENS, _MAX_ENTRIES = 2**18, 2**25
@@ -56,8 +55,7 @@ def salt_of(plan: TeacherPlan, vocab_size: int) -> bytes:
         "positions": storing.positions,
         "store_dtype": storing.store_dtype,
     }
-    settings = [LOGITS_VERSION, model.origin.commit, model.files, model.loading.dtype, stored, vocab_size]
-    return digest(settings + model.distinctions).encode()
+    return model.shard_salt(LOGITS_VERSION, [stored, vocab_size])
 
 
 def spans(examples: Examples, plan: TeacherPlan, vocab_size: int) -> Iterator[Span]:

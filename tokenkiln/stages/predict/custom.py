@@ -105,9 +105,9 @@ def generate_with(
             tokens = [int(token) for token in result["tokens"]][: job.max_new_tokens]
             if not all(0 <= token < tokenizer.vocab_size for token in tokens):
                 raise KilnError(f"{key}.generator: returned an id outside the vocabulary of {tokenizer.vocab_size}.")
-            prediction = endings.read(tokens)
-            if prediction.ended == "context":  # it stopped early for a reason of its own
-                prediction.ended = "generator"
+            read = endings.read(tokens)
+            # If it stopped early with no end token, that was for a reason of its own.
+            prediction = Prediction(text=read.text, ended="generator" if read.ended == "context" else read.ended)
             prediction.numbers = {name: _number(key, name, value) for name, value in result.items() if name != "tokens"}
             yield index, prediction
 

@@ -40,7 +40,7 @@ class PromptRenderer:
         stops = {self._tokenizer.named_tokens["eos_token"]}
         # lm-eval stops only where the model's own settings say.
         if self._chat and not (self._plan.request == "lm_eval" and self.mode == "chat"):
-            stops |= self._chat.habits().stops | self._chat.habits(with_tools).stops
+            stops |= self._chat.stop_strings(with_tools)
         return sorted(stops)
 
     def render(self, item: TaskItem) -> list[Rendered]:

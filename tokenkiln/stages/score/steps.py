@@ -130,8 +130,8 @@ def _inputs(plan: StepPlan) -> Iterator[tuple[str, ...]]:
             yield ("tokenizer",)
     elif isinstance(plan, PredictPlan):
         yield "prompts", plan.model, plan.task
-        if plan.student:
-            yield "students", plan.model
+        if plan.weights and plan.weights.output:
+            yield tuple(plan.weights.output)
     else:
         yield "tasks", plan.task
         yield "predictions", plan.model, plan.task

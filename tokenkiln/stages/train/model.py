@@ -68,10 +68,9 @@ def _add_tokens(key: str, model: Any, tokenizer: Tokenizer, own: Tokenizer | Non
 
 def _set_ends(plan: TrainPlan, model: Any, site: Site, tokenizer: Tokenizer) -> set[int]:
     """So that a plain `generate` stops where the trained turns do. Returns the ids on which it did not stop before."""
-    stops: set[str] = set()
+    stops: frozenset[str] = frozenset()
     if plan.template.jinja or "default" in tokenizer.spec.chat_templates:
-        renderer = Renderer(tokenizer, plan.template)
-        stops = {*renderer.habits().stops, *renderer.habits(with_tools=True).stops}
+        stops = Renderer(tokenizer, plan.template).stop_strings()
     trained = [tokenizer.controls[stop].id for stop in sorted(stops) if stop in tokenizer.controls]
     before = own_ends(plan.model, plan.tokenizer, site)
     model.generation_config.eos_token_id = list(dict.fromkeys([*trained, tokenizer.eos_id, *before]))

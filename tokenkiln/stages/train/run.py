@@ -20,7 +20,7 @@ from transformers import set_seed
 from tokenkiln.artifacts.folder import writing
 from tokenkiln.artifacts.packed import SPLITS, Packed
 from tokenkiln.artifacts.site import Site
-from tokenkiln.artifacts.students import StudentManifest, Validation, base_hash
+from tokenkiln.artifacts.students import StudentManifest, Validation
 from tokenkiln.artifacts.teacher import TeacherLogits
 from tokenkiln.config.plans import TrainPlan
 from tokenkiln.config.schema import Training
@@ -127,7 +127,7 @@ def _write(plan: TrainPlan, site: Site, tokenizer: Tokenizer, trainer: Distillat
         tokenizer=tokenizer.fingerprint,
         rows_per_step=arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size,
         curve=curve,
-        base=None if plan.training.lora is None else base_hash(plan.model),
+        base=None if plan.training.lora is None else plan.model.base_key(),
     )
     figures = {"steps": manifest.steps, "val_loss": manifest.val_loss, "val_kl": manifest.val_kl}
     metrics = {name: value for name, value in figures.items() if value is not None}

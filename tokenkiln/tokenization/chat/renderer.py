@@ -24,6 +24,7 @@ from tokenkiln.config.schema import Options, Template
 from tokenkiln.rows.formats import spellings
 from tokenkiln.rows.formats.samples import Message, Tools
 from tokenkiln.tokenization.chat import marks
+from tokenkiln.tokenization.chat.answers import read_answer
 from tokenkiln.tokenization.chat.habits import Habits, learn
 from tokenkiln.tokenization.chat.marks import Marker, Style
 from tokenkiln.tokenization.chat.skeletons import PLAIN_KEYS, Skeletons
@@ -68,6 +69,14 @@ class Renderer:
             habits = learn(self.template, self._tokenizer, with_tools)
             self._habits[with_tools] = self.habits() if with_tools and not habits.terminators else habits
         return self._habits[with_tools]
+
+    def stop_strings(self, with_tools: bool = True) -> frozenset[str]:
+        """Return the texts with which the model ends its turn, and so at which generation stops."""
+        return self.habits().stops | self.habits(with_tools).stops
+
+    def read(self, output: str, tools: Tools) -> Message:
+        """Read what a model wrote after `prompt` back into a message."""
+        return read_answer(output, tools, self.habits(bool(tools)))
 
     def prompt(self, messages: list[Message], tools: Tools = None, variables: Options | None = None) -> Marked:
         """The text that asks for the next answer. Its notes say what the template leaves out of it."""
