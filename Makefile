@@ -4,7 +4,7 @@ export PATH := $(BIN):$(PATH)
 # Modules are compiled on first use (see install). With this set, every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint peers oldest install
+.PHONY: run test quick golden lint peers oldest install
 
 run: install
 	"$(BIN)/tokenkiln" repro
@@ -12,6 +12,14 @@ run: install
 # Three workers for two cores, since many tests wait for a server or a child process.
 test: lint
 	"$(BIN)/python" -m pytest -n 3 --dist worksteal
+
+# The linters and the tests that start no process and load no real model.
+quick: lint
+	"$(BIN)/python" -m pytest -n 2 --dist worksteal -m "not slow"
+
+# Stores the golden output of the stages whose version you have raised.
+golden: install
+	TOKENKILN_UPDATE_GOLDEN=1 "$(BIN)/python" -m pytest tests/pipeline/test_versions.py -k golden
 
 lint: install
 	"$(BIN)/ruff" check .

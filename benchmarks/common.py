@@ -16,9 +16,9 @@ from typing import Any
 
 import psutil
 
-from tokenkiln.commands.scaffold import create
-from tokenkiln.stages.configure.run import Resolved, configure
-from tokenkiln.stages.table import STAGES
+from tokenkiln.cli.scaffold import create
+from tokenkiln.pipeline.configure import PlannedRun, configure
+from tokenkiln.pipeline.registry import STAGES
 
 REPO = Path(__file__).parent.parent
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -44,15 +44,15 @@ def write_rows(path: Path, rows: Any) -> str:
     return str(path)
 
 
-def run_stages(root: Path, params: dict[str, Any], *stages: str) -> Resolved:
+def run_stages(root: Path, params: dict[str, Any], *stages: str) -> PlannedRun:
     """Configure, then run these stages in this process."""
     (root / "params.yaml").write_text(json.dumps(params))
     with redirect_stdout(sys.stderr):
-        resolved = configure(root)
-        for (stage, _), plan in resolved.plans.items():
+        planned = configure(root)
+        for (stage, _), plan in planned.plans.items():
             if stage in stages:
-                STAGES[stage].run(plan, resolved.site)
-    return resolved
+                STAGES[stage].execute(plan, planned.ctx)
+    return planned
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:

@@ -13,9 +13,9 @@ from transformers import AutoTokenizer
 
 from benchmarks.common import SMALL, data, run_stages, timed, workspace, write_rows
 from tokenkiln import Workspace
-from tokenkiln.engines.opening import open_engine
-from tokenkiln.engines.resident import keeping_models
-from tokenkiln.tokenization.resolve import resolve_tokenizer
+from tokenkiln.chat.tokenizer_loading import resolve_tokenizer
+from tokenkiln.models.open import open_engine
+from tokenkiln.models.resident import keeping_models
 
 GPT2 = "openai-community/gpt2"
 
@@ -23,10 +23,10 @@ GPT2 = "openai-community/gpt2"
 def ours(root: Path, repo: str, task: dict[str, Any], also_timed: str = "") -> tuple[float, list[dict[str, Any]]]:
     """Tokenizing with the cache off, predicting and scoring."""
     params = {"tasks": {"k": task}, "models": {"m": {"repo": repo}}, "runtime": {"prompt_cache": "off"}}
-    resolved = run_stages(root, params, "task", "pretokenize")
-    plan = resolved.plans["predict", "m-k"]
+    planned = run_stages(root, params, "task", "pretokenize")
+    plan = planned.plans["predict", "m-k"]
     with keeping_models():
-        with open_engine(plan.weights, resolved.site, resolve_tokenizer(plan.tokenizer, resolved.site)) as engine:
+        with open_engine(plan.weights, planned.ctx, resolve_tokenizer(plan.tokenizer, planned.ctx)) as engine:
             engine.start()
         seconds, _ = timed(lambda: run_stages(root, params, also_timed, "pretokenize", "predict", "evaluate"))
     return seconds, [json.loads(line) for line in (root / "data/eval/m/k/records.jsonl").open(encoding="utf-8")]

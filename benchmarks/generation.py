@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import vllm_peer
 from benchmarks.common import SMALL, data, run_stages, timed, workspace, write_rows
-from tokenkiln.engines.opening import open_engine
-from tokenkiln.engines.resident import keeping_models
-from tokenkiln.stages.generate.questions import Questions
+from tokenkiln.models.open import open_engine
+from tokenkiln.models.resident import keeping_models
+from tokenkiln.prepare.sample_prompts import SourcePrompts
 
 LIMIT = 128
 SAMPLING = {"n": 4, "temperature": 0.8, "top_p": 0.95}
@@ -30,12 +30,12 @@ class Stage:
         path = write_rows(root / "rows.jsonl", ({"prompt": json.loads(line)["question"]} for line in lines))
         writer = {"repo": SMALL, "dtype": "float32", "max_new_tokens": LIMIT} | sampling
         self.root, self.params = root, {"sources": {"s": {"path": path, "format": "prompt_answer", "generate": writer}}}
-        resolved = run_stages(root, self.params, "download")
-        plan = resolved.plans["generate", "s"].writer
-        self.questions = Questions("s", plan, resolved.site)
-        self.prompts = [asking.ids.tolist() for asking in self.questions]
-        self.folder = resolved.site.locate_model(plan.model.origin)
-        with open_engine(plan.model, resolved.site, self.questions.tokenizer) as engine:
+        planned = run_stages(root, self.params, "download")
+        plan = planned.plans["generate", "s"].writer
+        self.questions = SourcePrompts("s", plan, planned.ctx)
+        self.prompts = [record.ids.tolist() for record in self.questions]
+        self.folder = planned.ctx.locate_model(plan.model.origin)
+        with open_engine(plan.model, planned.ctx, self.questions.tokenizer) as engine:
             engine.start()  # the model stays loaded
 
     def rate(self) -> float:

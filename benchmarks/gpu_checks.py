@@ -10,19 +10,20 @@ import numpy as np
 import torch
 
 from benchmarks.architectures import ROUTES, VOCAB, build
-from tokenkiln.config.plans import ModelPlan, Pinned
-from tokenkiln.config.schema import Loading, Runtime
-from tokenkiln.engines.base import Engine, Stopping
-from tokenkiln.engines.local import LocalEngine
-from tokenkiln.engines.reference import ReferenceEngine
-from tokenkiln.inference.requests import Request
-from tokenkiln.inference.scoring import ScoringPass
+from tokenkiln.core.context import RuntimeConfig
+from tokenkiln.core.pins import Pinned
+from tokenkiln.models.config import LoadingConfig
+from tokenkiln.models.engine import Engine, Stopping
+from tokenkiln.models.inference.requests import Request
+from tokenkiln.models.inference.scoring import ScoringPass
+from tokenkiln.models.local import LocalEngine, ReferenceEngine
+from tokenkiln.models.ref import ModelRef
 
 Result = dict[str, Any]  # with "ok"
 
 
-def started(kind: type[LocalEngine], folder: Path, dtype: Any, runtime: Runtime) -> Any:
-    engine = kind(ModelPlan(Pinned(folder.name), Loading(dtype=dtype)), lambda _: folder, runtime)
+def started(kind: type[LocalEngine], folder: Path, dtype: Any, runtime: RuntimeConfig) -> Any:
+    engine = kind(ModelRef(Pinned(folder.name), LoadingConfig(dtype=dtype)), lambda _: folder, runtime)
     engine.start()
     return engine
 
@@ -51,7 +52,7 @@ def _regret(engine: Engine, exact: ReferenceEngine, prompts: list[np.ndarray]) -
     return float(torch.cat(gaps).mean())
 
 
-def check_architecture(name: str, scratch: Path, runtime: Runtime, dtype: str) -> Result:
+def check_architecture(name: str, scratch: Path, runtime: RuntimeConfig, dtype: str) -> Result:
     """In half precision, the fast path may be twice as far from float32 as a plain pass in that precision is."""
     folder = scratch / name
     build(name).save_pretrained(folder)
@@ -104,7 +105,7 @@ def _little_memory(engine: LocalEngine) -> Iterator[None]:
         torch.cuda.set_per_process_memory_fraction(1.0, device)
 
 
-def check_out_of_memory(scratch: Path, runtime: Runtime) -> Result:
+def check_out_of_memory(scratch: Path, runtime: RuntimeConfig) -> Result:
     folder, on_cuda = scratch / "wide", runtime.device != "cpu"
     build(intermediate_size=8192 if on_cuda else 48, initializer_range=0.1).save_pretrained(folder)
     exact, sequences = started(ReferenceEngine, folder, "float32", runtime), _sequences(60 if on_cuda else 12, 200)

@@ -13,10 +13,10 @@ from benchmarks.architectures import VOCAB, build
 from benchmarks.full_logits import full_logits_loss, random_batch
 from benchmarks.gpu_checks import Result
 from benchmarks.teacher_loop import seconds
-from tokenkiln.engines.devices import pick_dtype
-from tokenkiln.loading.loss import Objective
-from tokenkiln.loading.student import StudentPass
-from tokenkiln.loading.trainer import DistillationTrainer
+from tokenkiln.models.loading import pick_dtype
+from tokenkiln.training.chunked_loss import StudentPass
+from tokenkiln.training.loss import Objective
+from tokenkiln.training.trainer import DistillationTrainer
 
 
 def _gradient(model: Any, loss: torch.Tensor) -> torch.Tensor:

@@ -28,8 +28,8 @@ from benchmarks.common import (
     workspace,
     write_rows,
 )
-from tokenkiln.tokenization.tokenizer import Tokenizer
-from tokenkiln.util.files import file_sha256
+from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.core.files import file_sha256
 
 _FIRST_RELEASE = "4eb7aa8"
 _ROUNDS = 3

@@ -20,7 +20,7 @@ from benchmarks.architectures import build
 from benchmarks.common import LARGE, REPO, SMALL, instructions, process, release, write_rows
 from benchmarks.evaluation import read_rows
 from tokenkiln import Workspace
-from tokenkiln.util import hub
+from tokenkiln.core import hub
 
 _BASELINE = "bc41a28"
 

@@ -17,15 +17,15 @@ from benchmarks.architectures import build
 from benchmarks.common import LARGE, SMALL, data, instructions, process, run_stages, timed, workspace, write_rows
 from benchmarks.teacher_loop import matmul_rate, one_at_a_time, useful_flops
 from tokenkiln import Workspace
-from tokenkiln.engines.opening import open_engine
-from tokenkiln.inference.forest import Forest, lexical_order
-from tokenkiln.inference.requests import Request
-from tokenkiln.inference.routes import fastest
-from tokenkiln.inference.scoring import ScoringPass
-from tokenkiln.loading.loss import sparse_kl
-from tokenkiln.stages.logits.compute import ShardMaker
-from tokenkiln.stages.logits.sharding import shards
-from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.distill.compute import ShardMaker
+from tokenkiln.distill.sharding import shards
+from tokenkiln.models.inference.forest import Forest, lexical_order
+from tokenkiln.models.inference.requests import Request
+from tokenkiln.models.inference.routes import fastest
+from tokenkiln.models.inference.scoring import ScoringPass
+from tokenkiln.models.open import open_engine
+from tokenkiln.training.loss import sparse_kl
 
 PREPARE = ("download", "tokenizer", "format")
 
@@ -39,10 +39,10 @@ class TeacherPass:
 
     def __init__(self, root: Path, source: dict[str, Any], teacher: dict[str, Any], runtime: Any = None) -> None:
         params = {"sources": {"s": source}, "teachers": {"t": {"repo": SMALL} | teacher}, "runtime": runtime or {}}
-        resolved = run_stages(root, params, *PREPARE)
-        self.plan, self.site = resolved.plans["logits", "t-s"].scoring, resolved.site
+        planned = run_stages(root, params, *PREPARE)
+        self.plan, self.ctx = planned.plans["logits", "t-s"].scoring, planned.ctx
         self.examples, self._tokenizer = Workspace(root).examples("s"), Tokenizer(root / "data/tokenizer")
-        self.engine: Any = open_engine(self.plan.model, self.site, self._tokenizer)
+        self.engine: Any = open_engine(self.plan.model, self.ctx, self._tokenizer)
         self.engine.start(self.plan.storing.top_k).report("teacher")
         inputs = [example.tokens[: np.flatnonzero(example.mask)[-1]] for example in self.examples]
         self._distinct = len(Forest.grow([inputs[i] for i in lexical_order(inputs)]).tokens)
@@ -51,7 +51,7 @@ class TeacherPass:
         vocab_size = self._tokenizer.vocab_size
         ShardMaker(self.engine, self.plan.storing, vocab_size).run(
             shards(self.examples, self.plan, vocab_size),
-            lambda work, content: (self.site.root / work.file).write_bytes(content),
+            lambda work, content: (self.ctx.root / work.file).write_bytes(content),
         )
 
     def describe(self) -> str:

@@ -28,13 +28,13 @@ from benchmarks.architectures import ROUTES
 from benchmarks.gpu_checks import Result, check_architecture, check_out_of_memory, started
 from benchmarks.gpu_training import check_training, measure_training
 from benchmarks.teacher_loop import matmul_rate, memory_bandwidth, one_at_a_time, seconds, useful_flops
-from tokenkiln.config.schema import Runtime, Storing
-from tokenkiln.engines.base import Stopping
-from tokenkiln.engines.local import LocalEngine
-from tokenkiln.engines.reference import ReferenceEngine
-from tokenkiln.inference.cache import numbers_per_token
-from tokenkiln.stages.logits.compute import ShardMaker
-from tokenkiln.stages.logits.work import Work
+from tokenkiln.core.context import RuntimeConfig
+from tokenkiln.distill.compute import ShardMaker
+from tokenkiln.distill.config import TopKConfig
+from tokenkiln.distill.shard_parts import ShardInput
+from tokenkiln.models.engine import Stopping
+from tokenkiln.models.inference.kv_cache import numbers_per_token
+from tokenkiln.models.local import LocalEngine, ReferenceEngine
 
 SHARD_ROWS, TOP_K, LIMIT_S = 100, 100, 450
 DECODED_ROWS, DECODED_TOKENS = 256, 256
@@ -51,7 +51,7 @@ class OutOfTime(BaseException):
     pass
 
 
-def _shards(rows: int, vocab: int) -> Iterator[Work]:
+def _shards(rows: int, vocab: int) -> Iterator[ShardInput]:
     """Lengths like Alpaca's under a chat template. No prefix is shared, so every token is computed."""
     rng = np.random.default_rng(0)
     for first in range(0, rows, SHARD_ROWS):
@@ -59,10 +59,12 @@ def _shards(rows: int, vocab: int) -> Iterator[Work]:
         prompts, answers = rng.integers(40, 90, count), rng.lognormal(4.5, 0.9, count).astype(int).clip(2, 900)
         mask = np.concatenate([np.repeat([0, 1], lengths) for lengths in zip(prompts, answers, strict=True)])
         offsets = np.cumsum([0, *(prompts + answers)])
-        yield Work(f"{first}.safetensors", rng.integers(0, vocab, len(mask)), mask, offsets, first + np.arange(count))
+        yield ShardInput(
+            f"{first}.safetensors", rng.integers(0, vocab, len(mask)), mask, offsets, first + np.arange(count)
+        )
 
 
-def measure(size: str, rows: int, scratch: Path, runtime: Runtime) -> Result:
+def measure(size: str, rows: int, scratch: Path, runtime: RuntimeConfig) -> Result:
     """Both sides load the same folder, and loading is left out. Ours also encodes and writes its shards."""
     folder, device = scratch / size, torch.device(runtime.device)
     shape = _COMMON | SHAPES[size]
@@ -79,9 +81,9 @@ def measure(size: str, rows: int, scratch: Path, runtime: Runtime) -> Result:
     gc.collect()
 
     engine = started(LocalEngine, folder, "auto", runtime)
-    teacher = ShardMaker(engine, Storing(top_k=TOP_K), config.vocab_size)
+    teacher = ShardMaker(engine, TopKConfig(top_k=TOP_K), config.vocab_size)
 
-    def run(chosen: list[Work]) -> None:
+    def run(chosen: list[ShardInput]) -> None:
         teacher.run(chosen, lambda work, content: (folder / work.file).write_bytes(content))
 
     run(works[:1])
@@ -133,7 +135,7 @@ def measure_generation(engine: LocalEngine, rows: int, length: int) -> Result:
 
 
 def _parts(options: argparse.Namespace, scratch: Path) -> dict[str, Callable[[], Result]]:
-    runtime = Runtime(device="cpu" if options.smoke else "cuda", batch_tokens=options.batch_tokens)
+    runtime = RuntimeConfig(device="cpu" if options.smoke else "cuda", batch_tokens=options.batch_tokens)
     half = "bfloat16" if options.smoke else "auto"
     parts: dict[str, Callable[[], Result]] = {}
     for name in SMOKE_NAMES if options.smoke else ROUTES:

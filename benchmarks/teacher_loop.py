@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tokenkiln.inference.kernels import cpu_has_units_for
+from tokenkiln.models.inference.kernels import cpu_has_units_for
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from typing import Any
 from benchmarks import vllm_peer
 from benchmarks.common import SMALL, timed, workspace
 from benchmarks.teacher import TeacherPass, alpaca_rows, xquad_questions
-from tokenkiln.util import hub
+from tokenkiln.core import hub
 
 ROUNDS = 3
 
@@ -24,7 +24,7 @@ def _beside_offline(root: Path, source: dict[str, Any], dtype: str) -> None:
     """The two sides take turns, so that a change in the machine's load meets both."""
     ours = TeacherPass(root, source, {"dtype": dtype})
     ids = [example.tokens.tolist() for example in ours.examples]
-    with vllm_peer.offline(ours.site.locate_model(ours.plan.model.origin), dtype) as theirs:
+    with vllm_peer.offline(ours.ctx.locate_model(ours.plan.model.origin), dtype) as theirs:
         theirs(ids[:4], vllm_peer.TOP_100)
         rounds = [(theirs(ids, vllm_peer.TOP_100)[0], timed(ours.run)[0]) for _ in range(ROUNDS)]
     print(f"{ours.describe()}, {dtype}: " + ", ".join(f"vLLM {a:.1f} s / tokenkiln {b:.1f} s" for a, b in rounds))

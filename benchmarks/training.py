@@ -24,10 +24,10 @@ from benchmarks.common import SMALL, run_stages, timed, workspace
 from benchmarks.full_logits import full_logits_loss, random_batch
 from benchmarks.teacher import alpaca_rows
 from tokenkiln import DistillationTrainer, Workspace
-from tokenkiln.commands.export import export_rows
-from tokenkiln.loading.export.base import Selection
-from tokenkiln.loading.loss import Objective
-from tokenkiln.loading.student import StudentPass
+from tokenkiln.cli.export import export_rows
+from tokenkiln.training.chunked_loss import StudentPass
+from tokenkiln.training.exports.base import Selection
+from tokenkiln.training.loss import Objective
 
 
 def _memory(name: str) -> float:

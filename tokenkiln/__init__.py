@@ -1,20 +1,20 @@
 """The public names. They load on first use, so that `import tokenkiln` never pays for torch."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tokenkiln._old_names import OldNames
+from tokenkiln.core.scripts import require_upgrade_if_outdated
 
 if TYPE_CHECKING:
-    from tokenkiln.evaluation.harness.model import LmEvalModel
-    from tokenkiln.loading.loss import distillation_loss
-    from tokenkiln.loading.trainer import DistillationTrainer
-    from tokenkiln.loading.workspace import Workspace
-    from tokenkiln.stages.predict.custom import GenerationRequest
-    from tokenkiln.stages.script import run_stage
-    from tokenkiln.util.errors import KilnError
+    from tokenkiln.core.errors import KilnError
+    from tokenkiln.evaluation.custom_generator import GenerationRequest
+    from tokenkiln.evaluation.lm_eval.backend import LmEvalModel
+    from tokenkiln.pipeline.script import run_stage
+    from tokenkiln.training.loss import distillation_loss
+    from tokenkiln.training.trainer import DistillationTrainer
+    from tokenkiln.training.workspace import Workspace
 
+__version__ = "0.2.0"
 __all__ = [
     "DistillationTrainer",
     "GenerationRequest",
@@ -26,16 +26,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "DistillationTrainer": "loading.trainer",
-    "GenerationRequest": "stages.predict.custom",
-    "KilnError": "util.errors",
-    "LmEvalModel": "evaluation.harness.model",
-    "Workspace": "loading.workspace",
-    "distillation_loss": "loading.loss",
-    "run_stage": "stages.script",
+    "DistillationTrainer": "training.trainer",
+    "GenerationRequest": "evaluation.custom_generator",
+    "KilnError": "core.errors",
+    "LmEvalModel": "evaluation.lm_eval.backend",
+    "Workspace": "training.workspace",
+    "distillation_loss": "training.loss",
+    "run_stage": "pipeline.script",
 }
 
-sys.meta_path.insert(0, OldNames())
+require_upgrade_if_outdated()  # here, since an outdated script fails in its own imports, before it calls any of ours
 
 
 def __getattr__(name: str) -> object:

@@ -3,16 +3,15 @@
 import json
 
 import pytest
-from support.harness import write_tasks
 from support.kiln import CHARS, SMOL, chat
+from support.lm_eval import write_tasks
 from support.vllm import Vllm
 from transformers import AutoTokenizer
 
 from tokenkiln import KilnError
-from tokenkiln.artifacts.predictions import Prediction
-from tokenkiln.artifacts.tasks import TaskItem
-from tokenkiln.config.schema import Scoring
+from tokenkiln.evaluation.records import Prediction, TaskItem
 from tokenkiln.evaluation.scorers import SCORERS
+from tokenkiln.evaluation.scorers.base import ScoringConfig
 
 PROPERTIES = {"town": {"type": "string"}, "days": {"type": "number", "minimum": 0.5}}
 TOOLS = [{"type": "function", "function": {"name": "rain", "parameters": {"type": "object", "properties": PROPERTIES}}}]
@@ -135,7 +134,7 @@ def test_public_tool_conversations_are_read(kiln, shared):
 )
 def test_calls_are_compared_as_values(text, gold, correct, named):
     item = TaskItem(id="1", description="", prompt="?", groups={}, answers=[""], calls=gold, tools=TOOLS)
-    scored = SCORERS["tool_call"].score(item, Prediction(text=text), Scoring())
+    scored = SCORERS["tool_call"].score(item, Prediction(text=text), ScoringConfig())
     assert (scored.correct, scored.correct_name) == (correct, named)
 
 

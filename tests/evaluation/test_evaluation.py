@@ -3,6 +3,7 @@ import math
 import shutil
 import stat
 import sys
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -12,14 +13,15 @@ from support.models import char_ids, load, save_tiny, scripted
 from transformers import AutoTokenizer
 
 from tokenkiln import KilnError
-from tokenkiln.artifacts.predictions import Prediction
-from tokenkiln.artifacts.tasks import TaskItem
-from tokenkiln.config.schema import Scoring, Synthetic
-from tokenkiln.engines.endings import Endings
+from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.data.config import SyntheticConfig
+from tokenkiln.data.synthetic import generate
 from tokenkiln.evaluation import predicting
+from tokenkiln.evaluation.records import Prediction, TaskItem
 from tokenkiln.evaluation.scorers import SCORERS
-from tokenkiln.rows.synthetic import generate
-from tokenkiln.tokenization.tokenizer import Tokenizer
+from tokenkiln.evaluation.scorers.base import ScoringConfig
+from tokenkiln.models.engine import Completion
+from tokenkiln.models.generation import Endings
 
 GPT2 = {"repo": "openai-community/gpt2"}
 ROWS = [{"id": i, "prompt": f"Item {i}?", "answer": f"a{i}", "family": "AB"[i % 2], "level": i // 5} for i in range(10)]
@@ -43,7 +45,7 @@ def prompts(kiln, model, rows=ROWS, params=None, **task):
 
 def exact_match(prediction, answers, **settings):
     item = TaskItem(id="1", description="", prompt="?", groups={}, answers=answers)
-    return SCORERS["exact_match"].score(item, prediction, Scoring(**settings))
+    return SCORERS["exact_match"].score(item, prediction, ScoringConfig(**settings))
 
 
 def test_predictions_and_metrics(kiln, tiny):
@@ -145,7 +147,7 @@ def test_statistics_padding_and_token_types_need_no_torch(kiln, tiny, tmp_path):
     )
     prompts(kiln, folder, [{"prompt": "a" * n, "answer": "x"} for n in (1, 3, 8)], mode="raw")
     made, (a,) = kiln.ws.prompts("m", "k"), char_ids("a")
-    assert [made.manifest[key] for key in ("count", "total", "median", "p95", "max")] == [3, 12, 3, 3, 8]
+    assert [made.manifest.stored()[key] for key in ("count", "total", "median", "p95", "max")] == [3, 12, 3, 3, 8]
     left = {name: array.tolist() for name, array in made.pad([0, 1], "Left").items()}
     assert left == {
         "input_ids": [[0, 0, a], [a] * 3],
@@ -228,7 +230,7 @@ def test_special_tokens_are_not_skipped_into_a_match(kiln):
     said = endings.read(tokenizer.backend.encode_batch(["4<|im_start|>2<|im_end|>"])[0])
     scored = exact_match(said, ["42"])
     assert (scored.prediction, scored.correct) == ("4<|im_start|>2", False)
-    assert endings.read(tokenizer.backend.encode_batch(["Eden END x"])[0]) == Prediction(text="Eden ", ended="stop")
+    assert endings.read(tokenizer.backend.encode_batch(["Eden END x"])[0]) == Completion("Eden ", "stop", ANY)
 
 
 def test_the_templates_terminator_stops_generation_though_it_is_not_eos(kiln, tmp_path):
@@ -341,14 +343,14 @@ def test_the_custom_generator_example(kiln):
 
 
 def test_synthetic_tasks_are_right_seeded_and_disjoint_from_training():
-    spec = Synthetic(n=600, families=["sum", "sort"], templates=["terse"], depths=[1])
+    spec = SyntheticConfig(n=600, families=["sum", "sort"], templates=["terse"], depths=[1])
     task, training = list(generate(spec, for_training=False)), list(generate(spec, for_training=True))
     assert task == list(generate(spec, for_training=False))
     assert len({row["prompt"] for row in task + training}) == 1200
     for row in task:
         numbers = [int(word) for word in row["prompt"].split() if word.isdigit()]
         assert row["answer"] == (str(sum(numbers)) if row["family"] == "sum" else " ".join(map(str, sorted(numbers))))
-    assert len({(row["family"], row["template"], row["depth"]) for row in generate(Synthetic(n=36), False)}) == 36
+    assert len({(row["family"], row["template"], row["depth"]) for row in generate(SyntheticConfig(n=36), False)}) == 36
 
 
 PRESETS = {

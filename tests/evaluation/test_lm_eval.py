@@ -8,15 +8,15 @@ from importlib.metadata import version
 import numpy as np
 import pytest
 from support.architectures import build
-from support.harness import CHOICE, ROWS, TASKS, WRITE, by_lm_eval, filters, metrics, write_tasks
 from support.hub import Hub
 from support.kiln import CHARS, SMOL
+from support.lm_eval import CHOICE, ROWS, TASKS, WRITE, by_lm_eval, filters, metrics, write_tasks
 from support.models import digit_writer, save_sentencepiece, save_tiny, scripted
 from support.vllm import Vllm
 from transformers import AutoTokenizer
 
 from tokenkiln import KilnError, LmEvalModel
-from tokenkiln.evaluation.harness.catalogue import Catalogue
+from tokenkiln.evaluation.lm_eval.planning import Catalogue
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content | trim }}{{ eos_token }}\n{% endfor %}"

@@ -8,18 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.architectures import build, plain_logits
-from support.harness import ROWS, by_lm_eval, write_tasks
 from support.kiln import CHARS
+from support.lm_eval import ROWS, by_lm_eval, write_tasks
 from support.models import char_ids, digit_writer, save_tiny, scripted
 
 from tokenkiln import KilnError
-from tokenkiln.artifacts.predictions import Prediction
-from tokenkiln.artifacts.results import Outcome
-from tokenkiln.artifacts.tasks import TaskItem
-from tokenkiln.config.schema import Scoring
+from tokenkiln.evaluation.records import Outcome, Prediction, TaskItem
+from tokenkiln.evaluation.scorers.base import ScoringConfig
 from tokenkiln.evaluation.statistics import mean_of, paired_difference, pass_at
 from tokenkiln.evaluation.summary import summarize
-from tokenkiln.stages.configure.compose import load_params
+from tokenkiln.pipeline.params import load_params
 
 
 def run(kiln, rows, *models, only=None, **task):
@@ -32,7 +30,7 @@ def run(kiln, rows, *models, only=None, **task):
 
 def judged(texts, answer, **settings):
     item = TaskItem(id="1", description="", prompt="?", groups={}, answers=[answer])
-    return summarize("k", Scoring(**settings), [item], [Prediction(text=text) for text in texts], len(texts))
+    return summarize("k", ScoringConfig(**settings), [item], [Prediction(text=text) for text in texts], len(texts))
 
 
 @pytest.mark.parametrize("window", [None, 7])

@@ -12,10 +12,10 @@ import typer
 from support.kiln import REPO, Kiln
 
 import tokenkiln
-from tokenkiln.commands import scaffold
-from tokenkiln.commands.main import app
-from tokenkiln.commands.verify import verify_workspace
-from tokenkiln.config.schema import Params
+from tokenkiln.cli import scaffold
+from tokenkiln.cli.main import app
+from tokenkiln.cli.verify import verify_workspace
+from tokenkiln.pipeline.params import Params
 
 # Written once, by the first release, and never to be made again: see its README.
 VERSION_1 = REPO / "tests/fixtures/format_1"
@@ -40,6 +40,7 @@ def public_names():
         methods | {"distillation_loss": tokenkiln.distillation_loss, "GenerationRequest": tokenkiln.GenerationRequest}
     ).items():
         yield from (f"python {name}({argument})" for argument in inspect.signature(function).parameters)
+    yield from (f"command {flag}" for option in typer.main.get_command(app).params for flag in option.opts)
     for name, command in typer.main.get_command(app).commands.items():
         yield f"command {name}"
         yield from (f"command {name} {flag}" for parameter in command.params for flag in parameter.opts)
@@ -63,7 +64,7 @@ def test_a_format_1_workspace_opens():
     assert (ws.decode(example.tokens), example.mask.tolist()) == ("abc<|endoftext|>", [0, 0, 1, 1])
     assert [ws.decode(ids[:1]) for ids in ws.teacher("t", "s")[0].ids] == ["c", "<|endoftext|>"]
     assert ws.teacher("t", "s")[0].actual is None
-    assert dict(ws.examples("s").manifest) == json.loads((VERSION_1 / "data/formatted/s/manifest.json").read_text())
+    assert ws.examples("s").manifest.stored() == json.loads((VERSION_1 / "data/formatted/s/manifest.json").read_text())
     item = ws.dataset("train", "t")[0]
     assert (item["boundaries"].tolist(), item["teacher_ids"][:, 0].tolist()) == (
         [0, 4, 7],

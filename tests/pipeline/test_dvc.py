@@ -33,7 +33,7 @@ def test_only_what_a_change_touches_runs_again(kiln, tiny, tmp_path):
     estimate = re.search(cost, kiln.cli("status"))
     assert len(kiln.repro()) == 13
     assert "m on k: accuracy" in kiln.output
-    assert estimate[2] == f"{kiln.ws.examples('a').manifest['tokens']:,}"
+    assert estimate[2] == f"{kiln.ws.examples('a').manifest.tokens:,}"
     assert float(estimate[3]) * 1000 == pytest.approx(sum(map(len, tree(kiln.data / "logits/t/a").values())), rel=0.25)
     packed = tree(kiln.data / "packed")
 

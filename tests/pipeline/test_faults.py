@@ -14,11 +14,10 @@ from support.kiln import CHARS, Kiln, pairs, tree
 from support.models import save_tiny
 
 from tokenkiln import KilnError
-from tokenkiln.artifacts.examples import Examples
-from tokenkiln.artifacts.folder import drafting
-from tokenkiln.artifacts.packed import Packed
-from tokenkiln.artifacts.site import Site
-from tokenkiln.commands.verify import verify_workspace
+from tokenkiln.cli.verify import verify_workspace
+from tokenkiln.core.artifact import draft_artifact
+from tokenkiln.core.context import RunContext
+from tokenkiln.prepare.records import Examples, Packed
 
 EVERYTHING = "tokenizer download format task pack logits train pretokenize predict evaluate report"
 OUTPUTS = {
@@ -157,7 +156,7 @@ def test_verify_finds_wrong_content_under_right_checksums(copy, capsys, folder, 
     files, manifest = tree(copy.data / folder), reader(copy.data / folder).manifest
     array = np.frombuffer(files[name], dtype).copy()
     array[0] = value
-    with drafting(copy.data / folder, copy.root / "draft", manifest.kind) as draft:
+    with draft_artifact(copy.data / folder, copy.root / "draft", manifest.kind) as draft:
         for file, content in (files | {name: array.tobytes()}).items():
             if file != "manifest.json":
                 (draft.path / file).write_bytes(content)
@@ -175,7 +174,7 @@ def test_recomputing_finds_logits_of_another_model(finished, copy, tmp_path, cap
 
 def test_two_runs_of_one_stage(copy):
     before = tree(copy.data / "packed")
-    with Site(copy.root).lock("pack"):
+    with RunContext(copy.root).lock("pack"):
         assert "another run is working on pack" in copy.stage("pack", ok=False)
         assert "another run" in copy.cli("clean", ok=False)
     assert tree(copy.data / "packed") == before

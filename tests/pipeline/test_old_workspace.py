@@ -1,61 +1,80 @@
-"""A workspace that the first release made and ran, with its own scripts. tests/fixtures/README.md describes it."""
+"""Workspaces that earlier releases made and ran, with their own scripts. tests/fixtures/README.md describes them."""
 
-import re
-import sys
+import shutil
 import tarfile
 
 import pytest
 from support.kiln import REPO, Kiln, tree
 
-from tokenkiln.commands.verify import verify_workspace
+from tokenkiln.cli.verify import verify_workspace
+from tokenkiln.core.errors import KilnError
+from tokenkiln.training.workspace import Workspace
 
-SAME_BYTES = ("tokenizer", "raw", "formatted", "tasks", "packed", "logits", "prompts/m")
+SAME_BYTES = ("tokenizer", "raw", "generated", "formatted", "tasks", "packed", "logits", "prompts/m", "eval/m")
 
 
-@pytest.fixture
-def old(tmp_path, monkeypatch):
-    with tarfile.open(REPO / "tests/fixtures/workspace_1.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    kiln = Kiln(tmp_path / "workspace")
+def unpack(name, folder, monkeypatch):
+    with tarfile.open(REPO / f"tests/fixtures/{name}.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
+    kiln = Kiln(folder / "workspace")
     kiln.shell("git", "init", "--quiet")
-    monkeypatch.setattr("tokenkiln.stages.logits.run._compute", lambda *_: pytest.fail("the teacher pass was repeated"))
+    monkeypatch.setattr("tokenkiln.distill.logits._compute", lambda *_: pytest.fail("a teacher pass was repeated"))
+    monkeypatch.setattr("tokenkiln.prepare.generate.complete_all", lambda *_: pytest.fail("a sample was repeated"))
     return kiln
 
 
-def stored(kiln):
-    files = {f"{folder}/{name}": content for folder in SAME_BYTES for name, content in tree(kiln.data / folder).items()}
-    del files["formatted/s/manifest.json"], files["logits/t/s/manifest.json"]  # they have gained fields
-    return files
+def stored(kiln, folders=SAME_BYTES):
+    return {f"{folder}/{name}": content for folder in folders for name, content in tree(kiln.data / folder).items()}
 
 
-def test_it_runs_unchanged_and_after_an_upgrade_with_no_teacher_pass(old):
-    before, scores = stored(old), old.ws.metrics("m", "k")
-    assert "from tokenkiln.pack.run import pack" in (old.root / "stages/pack.py").read_text()
-    ran = old.repro()
-    assert {"format@s", "pack", "train@u", "predict@m-k", "evaluate_student@u-k", "report"} <= ran
-    assert stored(old) == before
-    assert old.ws.metrics("m", "k") == scores
-    assert old.cli("status") == "Everything is up to date.\n"
-    assert "(0 computed)" in old.stage("logits", "t-s")
+def test_the_first_releases_workspace_is_told_to_upgrade_and_then_repeats_no_teacher_pass(tmp_path, monkeypatch):
+    old = unpack("workspace_1", tmp_path, monkeypatch)
+    assert verify_workspace(old.root, 0)
+    before, scores = stored(old, ("tokenizer", "raw", "formatted", "packed", "logits")), old.ws.metrics("m", "k")
+    assert "Run `tokenkiln init . --upgrade`" in old.shell("dvc", "repro", ok=False)
+    assert "Run `tokenkiln init . --upgrade`" in old.shell("python", "-m", "stages.pack", ok=False)
+    assert "Run `tokenkiln init . --upgrade`" in old.cli("status", ok=False)
+    old.write("stages/mine.py", "import tokenkiln; print(len(tokenkiln.Workspace().examples('s')), 'examples')")
+    assert " examples" in old.shell("python", "-m", "stages.mine")
 
     assert "had your edits" not in old.cli("init", ".", "--upgrade")
     assert (old.root / "stages/pack.py").read_bytes() == (REPO / "stages/pack.py").read_bytes()
     assert "predict@" not in (old.root / "dvc.lock").read_text()
     assert {"pack", "score@m", "score_student@u"} <= old.repro()
-    assert (stored(old), old.ws.metrics("m", "k")) == (before, scores)
+    after = stored(old)
+    gained_fields = {"formatted/s/manifest.json", "logits/t/s/manifest.json"}
+    assert {name for name in before if before[name] != after[name]} == gained_fields
+    assert old.ws.metrics("m", "k") == scores
     assert verify_workspace(old.root, 0)
 
 
-def test_its_scripts_imports_work_in_a_fresh_interpreter(old):
-    scripts = "".join(script.read_text() for script in (old.root / "stages").glob("*.py"))
-    imports = sorted(set(re.findall(r"^from tokenkiln.*", scripts, re.MULTILINE)))
-    assert len(imports) > 20
-    old.shell(sys.executable, "-c", "\n".join(imports))
+@pytest.mark.parametrize("upgrade", [False, True])
+def test_the_second_releases_workspace_repeats_no_sample_and_no_teacher_pass(tmp_path, monkeypatch, upgrade):
+    """No server is running, so the served teacher could not be asked again."""
+    old = unpack("workspace_2", tmp_path, monkeypatch)
+    assert verify_workspace(old.root, 0)
+    old.cli("export", "merged", "--student", "u")
+    before = stored(old)
+    if upgrade:
+        assert "had your edits" not in old.cli("init", ".", "--upgrade")
+    ran = old.repro()
+    assert {"generate@g", "format@g", "train@u", "score@m" if upgrade else "predict@m-k"} <= ran
+    assert not [stage for stage in ran if stage.startswith("logits@")]
+    assert stored(old) == before
+    if upgrade:  # the shards are found by their names too
+        shutil.rmtree(old.data / "logits")
+        assert old.stage("logits", "t-g", "served-s", "served-g", "adapted-s").count("(0 computed)") == 4
+        assert stored(old, ["logits"]).items() <= before.items()
 
 
-def test_a_users_own_function_in_an_old_script_still_runs(old):
-    script = (old.root / "stages/pack.py").read_text()
-    own = 'run("pack", PackPlan, lambda plan, site: print("mine", plan.pack.seq_len) or pack(plan, site))'
-    old.write("stages/pack.py", script.replace('run("pack", PackPlan, pack)', own))
-    old.repro("pack")
-    assert "mine 64" in old.output
+def test_verify_off_holds_for_metrics_and_compare(tmp_path, monkeypatch):
+    old = unpack("workspace_2", tmp_path, monkeypatch)
+    for name, text, edited in (("metrics.json", '"n": 3', '"n": 4'), ("records.jsonl", "false", "true ")):
+        path = old.data / "eval/m/k" / name
+        path.write_text(path.read_text().replace(text, edited, 1))
+    for read in (lambda ws: ws.metrics("m", "k"), lambda ws: ws.compare("m", "u", "k")):
+        with pytest.raises(KilnError, match="checksum differs"):
+            read(old.ws)
+    trusting = Workspace(old.root, verify=False)
+    assert trusting.metrics("m", "k")["n"] == 4
+    assert trusting.compare("m", "u", "k")["difference"] == pytest.approx(1 / 3)

@@ -90,7 +90,7 @@ def test_the_worker_is_its_owners_alone_and_ends_with_the_run(kiln, how):
             assert run.poll() is None, run.communicate()[0]
             time.sleep(0.05)
         worker = psutil.Process(int((kiln.root / "pid").read_text()))
-        assert "tokenkiln.stages.worker.server" in worker.cmdline()
+        assert "tokenkiln.pipeline.worker" in worker.cmdline()
         assert worker.net_connections("inet") == []
         (folder,) = {Path(each.laddr).parent for each in worker.net_connections("unix") if each.laddr}
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700

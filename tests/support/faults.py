@@ -12,10 +12,10 @@ _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
     [
         "dvc.repo",
-        "tokenkiln.commands.main",
-        "tokenkiln.engines.opening",
-        "tokenkiln.stages.configure.run",
-        "tokenkiln.stages.train.run",
+        "tokenkiln.cli.main",
+        "tokenkiln.models.open",
+        "tokenkiln.pipeline.configure",
+        "tokenkiln.training.loop",
         "transformers.models.llama.modeling_llama",
     ]
 )

@@ -13,7 +13,7 @@ from dvc.repo import Repo
 from dvc.stage.exceptions import StageCmdFailedError
 from dvc.stage.run import cmd_run
 
-from tokenkiln.commands.main import main
+from tokenkiln.cli.main import main
 
 
 @contextlib.contextmanager

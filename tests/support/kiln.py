@@ -11,9 +11,9 @@ from dvc.cli import main as dvc_main
 
 from support import inside
 from tokenkiln import Workspace
-from tokenkiln.commands.scaffold import create
-from tokenkiln.stages.configure.run import configure
-from tokenkiln.stages.table import STAGES
+from tokenkiln.cli.scaffold import create
+from tokenkiln.pipeline.configure import configure
+from tokenkiln.pipeline.registry import STAGES
 
 REPO = Path(__file__).parents[2]
 SMOL = {"repo": "HuggingFaceTB/SmolLM2-135M-Instruct", "revision": "12fd25f77366fa6b3b4b768ec3050bf629380bac"}
@@ -73,12 +73,12 @@ class Kiln:
     def run(self, params, only=None):
         """Every stage but the report, or those named in `only`. `score` is run as its steps, which reuse nothing."""
         self.params(params)
-        resolved = configure(self.root)
-        for (stage, _), plan in resolved.plans.items():
+        planned = configure(self.root)
+        for (stage, _), plan in planned.plans.items():
             wanted = stage not in ("score", "report") if only is None else stage in only.split()
             if wanted:
-                STAGES[stage].run(plan, resolved.site)
-        return resolved
+                STAGES[stage].execute(plan, planned.ctx)
+        return planned
 
     def format(self, source, **params):
         """Format one source, named s, and return its examples."""

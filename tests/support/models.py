@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from support.architectures import VOCAB, build
 from support.kiln import pairs
-from tokenkiln.tokenization.resolve import _characters
+from tokenkiln.chat.tokenizer_loading import _characters
 
 
 def save_tiny(folder, model=None):

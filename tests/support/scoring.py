@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from support.architectures import VOCAB, plain_logits
-from tokenkiln.inference.requests import Request
+from tokenkiln.models.inference.requests import Request
 
 cuda = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
 DEVICES = ["cpu", pytest.param("cuda", marks=cuda)]

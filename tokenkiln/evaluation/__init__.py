@@ -1,1 +1,1 @@
-"""Scorers, statistics, and finding a task's text in training data."""
+"""Scores models on tasks: the stage `task`, and `score` with its steps `pretokenize`, `predict` and `evaluate`."""

@@ -8,16 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokenkiln.artifacts.predictions import Prediction
-from tokenkiln.artifacts.prompts import Prompt
-from tokenkiln.config.plans import Job
-from tokenkiln.engines.base import Engine, GenerationPrompt, GenerationSettings
-from tokenkiln.engines.endings import Endings, complete_all
-from tokenkiln.inference.forest import lexical_order
-from tokenkiln.inference.requests import NOT_FINITE, Request
-from tokenkiln.tokenization.tokenizer import Tokenizer
-from tokenkiln.util.errors import KilnError
-from tokenkiln.util.files import digest
+from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.files import digest
+from tokenkiln.evaluation.records import Job, Prediction, Prompt
+from tokenkiln.models.engine import Engine, GenerationPrompt, GenerationSettings
+from tokenkiln.models.generation import Endings, complete_all
+from tokenkiln.models.inference.forest import lexical_order
+from tokenkiln.models.inference.requests import NOT_FINITE, Request
 
 Numbered = Iterator[tuple[int, Prediction]]  # each with its prompt's index, in any order
 _ITEMS_AT_ONCE = 256  # the most that a killed run loses

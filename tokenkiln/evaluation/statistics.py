@@ -1,14 +1,23 @@
-"""Means with standard errors. The unit is always the item, however many samples or bytes it has."""
+"""Means with standard errors. The unit is always the item, however many samples or bytes it has.
+
+Several samples of one item: pass@k and the majority's vote.
+
+Two models on one task, with all that makes the comparison unfair.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, variance
 
-from tokenkiln.artifacts.results import Accuracy, Outcome
-from tokenkiln.util.errors import KilnError
+import msgspec
+
+from tokenkiln.core.errors import KilnError
+from tokenkiln.evaluation.records import Accuracy, Outcome, Results, ScoredItem, ScoredSample
 
 _LARGEST_EXPONENT = 700
+
+_USUAL_KS = (*(2**power for power in range(11)), 5, 10, 100)
 
 
 @dataclass(frozen=True)
@@ -53,3 +62,68 @@ def pass_at(k: int, right: int, samples: int) -> float:
 def perplexity(logprob: float, count: int) -> float | None:
     """None where no float can hold it."""
     return math.exp(-logprob / count) if -logprob / count <= _LARGEST_EXPONENT else None
+
+
+def combine_samples(samples: Sequence[ScoredItem], agree: Callable[[ScoredItem, ScoredItem], bool]) -> ScoredItem:
+    """The item's one record. Its value is the share of right samples."""
+    return msgspec.structs.replace(
+        samples[0],
+        value=fmean(each.correct for each in samples),
+        majority=_majority(samples, agree),
+        samples=[
+            ScoredSample(prediction=each.prediction, correct=each.correct, extracted=each.extracted, ended=each.ended)
+            for each in samples
+        ],
+    )
+
+
+def _majority(samples: Sequence[ScoredItem], agree: Callable[[ScoredItem, ScoredItem], bool]) -> float:
+    """A sample that gives no answer has no vote. A tie scores what breaking it at random would, on average."""
+    camps: list[list[ScoredItem]] = []
+    for sample in samples:
+        if sample.extracted is None or not (sample.extracted or sample.prediction or sample.correct):
+            continue
+        if camp := next((camp for camp in camps if agree(camp[0], sample)), None):
+            camp.append(sample)
+        else:
+            camps.append([sample])
+    most = max(map(len, camps), default=0)
+    return fmean([camp[0].correct for camp in camps if len(camp) == most] or [0])
+
+
+def summarize_samples(scored: Sequence[ScoredItem], samples: int) -> dict[str, float]:
+    right = [sum(sample.correct for sample in item.samples or ()) for item in scored]
+    ks = sorted({samples, *(k for k in _USUAL_KS if k < samples)})
+    values = {f"pass@{k}": [pass_at(k, count, samples) for count in right] for k in ks}
+    values["majority"] = [item.majority or 0 for item in scored]
+    metrics = {}
+    for name, each in values.items():
+        metrics[name], metrics[f"{name}_stderr"] = fmean(each), standard_error(each)
+    return metrics
+
+
+@dataclass(frozen=True)
+class Comparison:
+    task: str
+    first: str
+    second: str
+    difference: float
+    stderr: float
+    n: int
+    metric: str
+    is_share: bool
+    warnings: list[str]
+
+
+def compare(task: str, first: str, second: str, a: Results, b: Results) -> Comparison | None:
+    """None if the main metric has no value for each item."""
+    headline = a.headline()
+    if not (headline.pairs and b.headline().pairs and headline.metric == b.headline().metric):
+        return None
+    paired = paired_difference(a.outcomes(), b.outcomes())
+    ours, theirs = a.manifest.warnings, b.manifest.warnings
+    warnings = [f"both: {text}" if text in theirs else f"{first}: {text}" for text in ours]
+    warnings += [f"{second}: {text}" for text in theirs if text not in ours]
+    return Comparison(
+        task, first, second, paired.difference, paired.stderr, paired.n, headline.metric, headline.is_share, warnings
+    )

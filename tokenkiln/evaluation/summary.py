@@ -1,20 +1,30 @@
-"""From a task's scored items to its metrics."""
+"""From a task's scored items to its metrics.
+
+Scores in words, for the terminal and the report.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from tokenkiln.artifacts.predictions import Prediction
-from tokenkiln.artifacts.results import Accuracy, Headline, Outcome, ScoredItem
-from tokenkiln.artifacts.tasks import TaskItem
-from tokenkiln.config.schema import Scoring
-from tokenkiln.evaluation.samples import combine, summarize_samples
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.terminal import counted, quoted
+from tokenkiln.evaluation.records import Accuracy, Headline, Outcome, Prediction, ScoredItem, TaskItem
 from tokenkiln.evaluation.scorers import SCORERS
-from tokenkiln.evaluation.scorers.base import Unscorable
-from tokenkiln.evaluation.statistics import mean_of
-from tokenkiln.util.errors import KilnError
-from tokenkiln.util.text import counted, quoted
+from tokenkiln.evaluation.scorers.base import ScoringConfig, Unscorable
+from tokenkiln.evaluation.statistics import combine_samples, mean_of, summarize_samples
+
+_ENDINGS = {
+    "end_token": "ended by themselves",
+    "stop": "reached a stop string",
+    "max_new_tokens": "hit max_new_tokens",
+    "context": "filled the context",
+    "too_long": "had too long a prompt",
+    "generator": "were ended by the generator",
+    "filtered": "were stopped by the server's filter",
+    "malformed": "could not be read",
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +45,7 @@ class Summary:
 
 
 def summarize(
-    key: str, scoring: Scoring, items: Sequence[TaskItem], predictions: Sequence[Prediction], samples: int
+    key: str, scoring: ScoringConfig, items: Sequence[TaskItem], predictions: Sequence[Prediction], samples: int
 ) -> Summary:
     """`predictions` has each item's samples in turn."""
     scorer = SCORERS[scoring.score]
@@ -43,7 +53,7 @@ def summarize(
     by_item = [each[start : start + samples] for start in range(0, len(each), samples)]
     records, extras = each, scorer.summarize(each)
     if samples > 1:
-        records = [combine(own, lambda a, b: scorer.agree(a, b, scoring)) for own in by_item]
+        records = [combine_samples(own, lambda a, b: scorer.agree(a, b, scoring)) for own in by_item]
         extras = {**extras, **summarize_samples(records, samples)}
     mean, is_share = mean_of([record.outcome() for record in records]), scorer.metric == "accuracy"
     headline = Headline(metric=scorer.metric, value=mean.accuracy, stderr=mean.stderr, n=mean.n, is_share=is_share)
@@ -62,7 +72,7 @@ def summarize(
     return Summary(records, headline, dict(extras), others, _mean_numbers(each), warnings)
 
 
-def _score(key: str, scoring: Scoring, item: TaskItem, prediction: Prediction) -> ScoredItem:
+def _score(key: str, scoring: ScoringConfig, item: TaskItem, prediction: Prediction) -> ScoredItem:
     if prediction.ended == "too_long":
         scored = ScoredItem.of(item, "", correct=False)
     else:
@@ -82,3 +92,19 @@ def _mean_numbers(scored: list[ScoredItem]) -> dict[str, float]:
         for name, number in (item.numbers or {}).items():
             numbers[name].append(number)
     return {name: fmean(numbers[name]) for name in sorted(numbers)}
+
+
+def describe_endings(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {_ENDINGS.get(reason, reason)}" for reason, count in counts.items())
+
+
+def format_figure(value: float) -> str:
+    if abs(value) >= 1e6:
+        return f"{value:.3g}"
+    return f"{value:.4f}" if abs(value) < 10 else f"{value:,.2f}"
+
+
+def score_line(headline: Headline, others: dict[str, float]) -> str:
+    error = "" if headline.stderr is None else f" ± {format_figure(headline.stderr)}"
+    rest = "".join(f", {name} {format_figure(value)}" for name, value in others.items())
+    return f"{headline.metric} {format_figure(headline.value)}{error}{rest}, n = {headline.n:,}"

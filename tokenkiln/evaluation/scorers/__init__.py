@@ -1,14 +1,23 @@
-"""Ways to score a prediction. To add one, write its module and list it here."""
+"""Ways to score a prediction. To add one, write its module with a `SCORER`, and list its name here."""
 
-from tokenkiln.evaluation.scorers import choice, exact_match, likelihood, mathematics, number, perplexity, tool_call
+import importlib.util
+
+from tokenkiln.core.errors import KilnError
 from tokenkiln.evaluation.scorers.base import Scorer
 
-SCORERS: dict[str, Scorer] = {
-    "exact_match": exact_match.SCORER,
-    "number": number.SCORER,
-    "math": mathematics.SCORER,
-    "tool_call": tool_call.SCORER,
-    "likelihood": likelihood.SCORER,
-    "choice": choice.SCORER,
-    "perplexity": perplexity.SCORER,
-}
+_NAMES = (
+    "exact_match",
+    "number",
+    "math",
+    "tool_call",
+    "likelihood",
+    "choice",
+    "perplexity",
+)
+SCORERS: dict[str, Scorer] = {name: importlib.import_module(f"{__name__}.{name}").SCORER for name in _NAMES}
+
+
+def require_scorer_installed(key: str, score: str) -> None:
+    package = SCORERS[score].package
+    if package and not importlib.util.find_spec(package):
+        raise KilnError(f'{key}: {score} needs {package}. Run `pip install "tokenkiln[{score}]"`.')

@@ -2,20 +2,37 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
-from tokenkiln.artifacts.predictions import Prediction
-from tokenkiln.artifacts.results import ScoredItem
-from tokenkiln.artifacts.tasks import TaskItem
-from tokenkiln.config.plans import RequestKind
-from tokenkiln.config.schema import Scoring
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.settings import Choice, Many, Settings
+from tokenkiln.evaluation.records import Prediction, RequestKind, ScoredItem, TaskItem
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringConfig(Settings):
+    score: str = "exact_match"
+    extract: str | None = None
+    extract_match: Choice[Literal["first", "last"]] = "first"
+    ignore: Many[str] = field(default_factory=list)
+    ignore_case: bool = False
+    ignore_punctuation: bool = False
+
+
+def validate_scoring(key: str, scoring: ScoringConfig) -> None:
+    for option, pattern in [("extract", scoring.extract or ""), *(("ignore", pattern) for pattern in scoring.ignore)]:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise KilnError(f"{key}.{option}: {pattern!r} is not a regular expression: {error}.") from None
 
 
 class Unscorable(Exception):
     """The gold answer does not fit the scorer."""
 
 
-def extracted(text: str, settings: Scoring) -> str | None:
+def extracted(text: str, settings: ScoringConfig) -> str | None:
     """The part that `extract` picks, or all of it without that setting."""
     if not settings.extract:
         return text
@@ -30,16 +47,16 @@ def _no_more_metrics(scored: list[ScoredItem]) -> dict[str, float | None]:
     return {}
 
 
-def _same_answer(first: ScoredItem, second: ScoredItem, settings: Scoring) -> bool:
+def _same_answer(first: ScoredItem, second: ScoredItem, settings: ScoringConfig) -> bool:
     return (first.extracted or first.prediction) == (second.extracted or second.prediction)
 
 
 @dataclass(frozen=True)
 class Scorer:
     request: RequestKind  # what it needs from the model
-    score: Callable[[TaskItem, Prediction, Scoring], ScoredItem]
+    score: Callable[[TaskItem, Prediction, ScoringConfig], ScoredItem]
     summarize: Callable[[list[ScoredItem]], dict[str, float | None]] = _no_more_metrics  # beyond the main metric
-    agree: Callable[[ScoredItem, ScoredItem, Scoring], bool] = _same_answer  # whether two samples vote alike
+    agree: Callable[[ScoredItem, ScoredItem, ScoringConfig], bool] = _same_answer  # whether two samples vote alike
     max_new_tokens: int = 32  # unless the task sets it
     metric: str = "accuracy"  # the name of the main one. Any other is the mean of the items' `value`
     package: str | None = None  # that it needs, and the extra `tokenkiln[NAME]` installs

@@ -2,14 +2,11 @@
 
 from statistics import fmean
 
-from tokenkiln.artifacts.predictions import Prediction
-from tokenkiln.artifacts.results import ScoredItem
-from tokenkiln.artifacts.tasks import TaskItem
-from tokenkiln.config.schema import Scoring
-from tokenkiln.evaluation.scorers.base import Scorer
+from tokenkiln.evaluation.records import Prediction, ScoredItem, TaskItem
+from tokenkiln.evaluation.scorers.base import Scorer, ScoringConfig
 
 
-def _score(item: TaskItem, prediction: Prediction, settings: Scoring) -> ScoredItem:
+def _score(item: TaskItem, prediction: Prediction, settings: ScoringConfig) -> ScoredItem:
     choices, logprobs = item.choices, prediction.logprobs
     best = choices[max(range(len(choices)), key=lambda i: logprobs[i])]
     best_per_character = choices[max(range(len(choices)), key=lambda i: logprobs[i] / max(len(choices[i]), 1))]

@@ -4,18 +4,15 @@ import re
 import string
 from dataclasses import replace
 
-from tokenkiln.artifacts.predictions import Prediction
-from tokenkiln.artifacts.results import ScoredItem
-from tokenkiln.artifacts.tasks import TaskItem
-from tokenkiln.config.schema import Scoring
-from tokenkiln.evaluation.scorers.base import Scorer, extracted
+from tokenkiln.evaluation.records import Prediction, ScoredItem, TaskItem
+from tokenkiln.evaluation.scorers.base import Scorer, ScoringConfig, extracted
 from tokenkiln.evaluation.scorers.number import numbers_in
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _CHANGED_NUMBER = "ignore_punctuation changes a number, as it turns -5 into 5 and 1.5 into 15, so use score: number"
 
 
-def _normalize(text: str, settings: Scoring) -> str:
+def _normalize(text: str, settings: ScoringConfig) -> str:
     text = text.strip()
     for pattern in settings.ignore:
         text = re.sub(pattern, "", text)
@@ -23,7 +20,7 @@ def _normalize(text: str, settings: Scoring) -> str:
     return (text.translate(_NO_PUNCTUATION) if settings.ignore_punctuation else text).strip()
 
 
-def _matches(found: str, answers: list[str], settings: Scoring) -> bool:
+def _matches(found: str, answers: list[str], settings: ScoringConfig) -> bool:
     if found in answers:
         return True
     said = _normalize(found, settings)
@@ -31,16 +28,16 @@ def _matches(found: str, answers: list[str], settings: Scoring) -> bool:
     return bool(said) and said in [_normalize(answer, settings) for answer in answers]
 
 
-def _changes_a_number(text: str, settings: Scoring) -> bool:
+def _changes_a_number(text: str, settings: ScoringConfig) -> bool:
     before = _normalize(text, replace(settings, ignore_punctuation=False))
     return numbers_in(before) != numbers_in(before.translate(_NO_PUNCTUATION))
 
 
-def _agree(first: ScoredItem, second: ScoredItem, settings: Scoring) -> bool:
+def _agree(first: ScoredItem, second: ScoredItem, settings: ScoringConfig) -> bool:
     return _matches(first.extracted or first.prediction, [second.extracted or second.prediction], settings)
 
 
-def _score(item: TaskItem, prediction: Prediction, settings: Scoring) -> ScoredItem:
+def _score(item: TaskItem, prediction: Prediction, settings: ScoringConfig) -> ScoredItem:
     text = (prediction.text or "").strip()
     found = extracted(text, settings)
     scored = ScoredItem.of(item, text, correct=found is not None and _matches(found, item.answers, settings))

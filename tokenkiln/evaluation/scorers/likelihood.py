@@ -1,14 +1,11 @@
 """Whether greedy decoding would give a gold answer, and how likely the best one is."""
 
-from tokenkiln.artifacts.predictions import Prediction
-from tokenkiln.artifacts.results import ScoredItem
-from tokenkiln.artifacts.tasks import TaskItem
-from tokenkiln.config.schema import Scoring
-from tokenkiln.evaluation.scorers.base import Scorer
+from tokenkiln.evaluation.records import Prediction, ScoredItem, TaskItem
+from tokenkiln.evaluation.scorers.base import Scorer, ScoringConfig
 from tokenkiln.evaluation.statistics import perplexity
 
 
-def _score(item: TaskItem, prediction: Prediction, settings: Scoring) -> ScoredItem:
+def _score(item: TaskItem, prediction: Prediction, settings: ScoringConfig) -> ScoredItem:
     best = max(range(len(item.answers)), key=lambda i: (prediction.greedy[i], prediction.logprobs[i]))
     scored = ScoredItem.of(item, prediction.texts[best], correct=prediction.greedy[best])
     scored.logprob = max(prediction.logprobs)

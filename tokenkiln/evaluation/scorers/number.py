@@ -3,11 +3,8 @@
 import re
 from fractions import Fraction
 
-from tokenkiln.artifacts.predictions import Prediction
-from tokenkiln.artifacts.results import ScoredItem
-from tokenkiln.artifacts.tasks import TaskItem
-from tokenkiln.config.schema import Scoring
-from tokenkiln.evaluation.scorers.base import Scorer, Unscorable, extracted
+from tokenkiln.evaluation.records import Prediction, ScoredItem, TaskItem
+from tokenkiln.evaluation.scorers.base import Scorer, ScoringConfig, Unscorable, extracted
 
 _DIGITS = r"(?:\d{1,3}(?:,\d{3}){1,100}(?!\d)|\d{1,300})(?:\.\d{1,300})?|(?<![\w.])\.\d{1,300}"
 # A dash is a sign unless it joins two things, as in 3-5 or x-5.
@@ -69,7 +66,7 @@ def _value(found: re.Match[str]) -> Fraction:
     return -value if found["minus"] else value
 
 
-def _score(item: TaskItem, prediction: Prediction, settings: Scoring) -> ScoredItem:
+def _score(item: TaskItem, prediction: Prediction, settings: ScoringConfig) -> ScoredItem:
     golds = [number for answer in item.answers if (number := gold_number(answer)) is not None]
     if not golds:
         raise Unscorable("its answer is not a number")

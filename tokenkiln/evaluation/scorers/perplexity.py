@@ -3,15 +3,12 @@
 import math
 import re
 
-from tokenkiln.artifacts.predictions import Prediction
-from tokenkiln.artifacts.results import ScoredItem
-from tokenkiln.artifacts.tasks import TaskItem
-from tokenkiln.config.schema import Scoring
-from tokenkiln.evaluation.scorers.base import Scorer
+from tokenkiln.evaluation.records import Prediction, ScoredItem, TaskItem
+from tokenkiln.evaluation.scorers.base import Scorer, ScoringConfig
 from tokenkiln.evaluation.statistics import perplexity
 
 
-def _score(item: TaskItem, prediction: Prediction, settings: Scoring) -> ScoredItem:
+def _score(item: TaskItem, prediction: Prediction, settings: ScoringConfig) -> ScoredItem:
     size = len(item.prompt.encode(errors="replace"))
     scored = ScoredItem.of(item, "", correct=False)
     scored.logprob = prediction.logprobs[0]

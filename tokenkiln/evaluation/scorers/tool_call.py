@@ -3,17 +3,14 @@
 import json
 from statistics import fmean
 
-from tokenkiln.artifacts.predictions import Prediction
-from tokenkiln.artifacts.results import ScoredItem
-from tokenkiln.artifacts.tasks import Objects, TaskItem
-from tokenkiln.config.schema import Scoring
-from tokenkiln.evaluation.scorers.base import Scorer
-from tokenkiln.tokenization.chat.calls import find_calls
+from tokenkiln.chat.tools import find_calls
+from tokenkiln.evaluation.records import Objects, Prediction, ScoredItem, TaskItem
+from tokenkiln.evaluation.scorers.base import Scorer, ScoringConfig
 
 _CALL_MARKS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<function=")
 
 
-def _plain(value: object, settings: Scoring) -> object:
+def _plain(value: object, settings: ScoringConfig) -> object:
     """One form for each value, so that 2.0 is 2. Neither is "2", and 1 is not true."""
     if isinstance(value, dict):
         return {str(key): _plain(item, settings) for key, item in value.items()}
@@ -24,14 +21,14 @@ def _plain(value: object, settings: Scoring) -> object:
     return value.casefold() if isinstance(value, str) and settings.ignore_case else value
 
 
-def _spelt(calls: Objects, settings: Scoring) -> str:
+def _spelt(calls: Objects, settings: ScoringConfig) -> str:
     plain = ({"name": call["name"], "arguments": _plain(call["arguments"], settings)} for call in calls)
     return (
         f"[{', '.join(sorted(json.dumps(call, sort_keys=True, ensure_ascii=False, default=repr) for call in plain))}]"
     )
 
 
-def _score(item: TaskItem, prediction: Prediction, settings: Scoring) -> ScoredItem:
+def _score(item: TaskItem, prediction: Prediction, settings: ScoringConfig) -> ScoredItem:
     text = (prediction.text or "").strip()
     answer = text.rpartition("</think>")[2]  # a call that it only thinks about is not made
     unfinished = answer.lstrip().startswith("<think>")

@@ -1,0 +1,50 @@
+"""The table of stages against dvc.yaml and the scripts."""
+
+import ast
+
+from ruamel.yaml import YAML
+from support.kiln import REPO
+
+from tokenkiln.core.stage import plan_path
+from tokenkiln.pipeline.registry import STAGES
+
+PIPELINE = YAML(typ="safe").load(REPO / "dvc.yaml")["stages"]
+
+
+def paths(entry, *sections):
+    listed = [item for section in sections for item in entry.get(section, [])]
+    return [item if isinstance(item, str) else next(iter(item)) for item in listed]
+
+
+def test_the_table_and_the_pipeline_have_the_same_stages():
+    names = {name.removesuffix("_student") for name in PIPELINE}
+    assert (
+        names | {step.name for step in STAGES["score"].steps}
+        == {"configure", *STAGES}
+        == {script.stem for script in (REPO / "stages").glob("[a-z]*.py")}
+    )
+
+
+def test_each_stage_of_the_pipeline_reads_its_plan_and_writes_its_folder():
+    for name, entry in PIPELINE.items():
+        if name == "configure":
+            continue
+        stage, axes = STAGES[name.removesuffix("_student")], list(entry.get("matrix", {}))
+        if name.endswith("_student"):  # a student takes the place of a model
+            assert axes == [axis.replace("model", "student") for axis in stage.per]
+        else:
+            assert axes == list(stage.per)
+        parts = [f"${{item.{axis}}}" for axis in axes]
+        assert entry["cmd"] == f"python -m stages.{stage.name} {'-'.join(parts)}".strip()
+        assert paths(entry, "deps")[0] == plan_path(stage.name, "-".join(parts))
+        folders = ["/".join(["data", part.folder, *parts]) for part in (*stage.steps, stage)]
+        written = paths(entry, "outs", "metrics", "plots")
+        assert {"/".join(path.split("/")[: 2 + len(parts)]) for path in written} == set(folders), name
+
+
+def test_a_script_imports_one_public_name():
+    for script in (REPO / "stages").glob("[a-z]*.py"):
+        nodes = ast.walk(ast.parse(script.read_text()))
+        imports = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+        assert imports == ["from tokenkiln import run_stage"]
+        assert f'run_stage("{script.stem}")' in script.read_text()

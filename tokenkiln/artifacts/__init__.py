@@ -1,1 +1,0 @@
-"""The folders under data/, through which stages meet. docs/artifacts.md describes each file."""

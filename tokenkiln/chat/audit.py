@@ -1,0 +1,297 @@
+"""What the audit knows of a template: its assistant header, and the tokens on which a model stops.
+
+Holds a finished mask against the conversation that it was made from.
+
+The finder works forward from marks in a render. The audit works back from the tokens. It decodes them, cuts the text
+into runs of targets and the gaps between those, and looks for each message's own words:
+
+    <user>Hi</s><bot>⟦Hello</s>⟧
+
+"Hi" must lie in a gap and "Hello" in a run. The run must hold no part of the header `<bot>`, and must end with `</s>`.
+
+The texts of a message, and where a template really puts one of them.
+"""
+
+import os
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from tokenkiln.chat import spellings
+from tokenkiln.chat.messages import Message
+from tokenkiln.chat.template import ChatTemplate, RenderContext, sample_context
+from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.core.errors import DroppedRow
+
+# Published models stop on special tokens with these names, whatever else their templates do.
+_STOP_NAMES = re.compile(
+    r"<\|(im_end|eo[tm](_id)?|end|return|call|observation|tools_suffix|endoftext)\|>|<\|tool_response>|<turn\|>"
+    r"|.*end.of.(turn|text|sentence|utterance).*",
+    re.IGNORECASE,
+)
+_TEXTS = ("Zebu?", "Yak.", "Xerus?", "Wren.")
+
+FAILED_AUDIT = "its mask fails the audit"
+_HEADER_ROOM = 20  # bytes, for a turn's number
+
+_TAGS = re.compile(r"</?think>")
+_FLAG = "QZXJ"
+_OPENING_BYTES = 32  # bytes of a text that are searched for first, since a search for all of a long one is slow
+
+
+@dataclass(frozen=True)
+class AuditMarkers:
+    """In UTF-8, like the text that the audit searches."""
+
+    header: bytes
+    header_pattern: re.Pattern[bytes] | None  # the same with any number in the place of a turn's
+    stops: tuple[bytes, ...]
+    controls: re.Pattern[bytes]
+
+
+def _read_markers(template: ChatTemplate, tokenizer: Tokenizer, with_tools: bool) -> AuditMarkers:
+    def render(count: int, ask: bool) -> str:
+        messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(_TEXTS[:count])]
+        try:
+            return template.render(messages, sample_context(with_tools), ask)
+        except DroppedRow:
+            return ""
+
+    gaps = re.split("|".join(map(re.escape, _TEXTS)), render(4, ask=False))
+    _, before_answer, before_request, _, ending = gaps if len(gaps) == 5 else [""] * 5
+    asked, unasked = (render(1, ask).partition(_TEXTS[0])[2] for ask in (True, False))
+    header = asked[len(os.path.commonprefix([asked, unasked])) :] if asked.startswith(unasked) else ""
+    if not header.strip():  # asking changes nothing, so the header is always there or never
+        header = before_answer.rstrip(" ")
+        if not before_answer.startswith(asked):
+            header = re.sub(r"<[^>]*\Z", "", os.path.commonprefix([asked, before_answer]))
+    header = re.split(r"<[^<>]*think", header, flags=re.IGNORECASE)[0]
+    header = header if header.strip() else ""
+
+    controls = tokenizer.control_pattern.findall
+    stops = {tokenizer.named_tokens["eos_token"], *filter(_STOP_NAMES.fullmatch, tokenizer.controls)}
+    closing = [token for token in controls(before_request) if token in ending and token not in header]
+    stops.update(closing[-1:] or [token for token in controls(before_request)[:1] if token not in before_answer])
+    pattern = re.sub(r"\d+", r"\\d+", re.escape(header))
+    return AuditMarkers(
+        header.encode(),
+        re.compile(pattern.encode()) if header else None,
+        tuple(stop.encode() for stop in stops),
+        re.compile(tokenizer.control_pattern.pattern.encode()),
+    )
+
+
+@dataclass(slots=True)
+class MaskClaim:
+    """What an example is said to be."""
+
+    messages: list[Message]
+    context: RenderContext
+    trained: Sequence[int]
+    cut: bool  # its end is missing
+
+
+class _Fault(Exception):
+    pass
+
+
+class _Runs:
+    """Where the runs of targets lie in the decoded text of examples that lie back to back."""
+
+    def __init__(self, starts: np.ndarray, mask: np.ndarray, offsets: np.ndarray) -> None:
+        # No example starts with a target, so no run crosses from one example into the next.
+        changes = np.flatnonzero(np.diff(mask != 0, prepend=False, append=False))
+        self._edges, self._bounds = starts[changes], starts[offsets]
+        self._firsts = np.searchsorted(changes, offsets, "right")
+
+    def edges(self, number: int) -> list[int]:
+        """An example's start, the start and the end of each run, and its end."""
+        (start, end), (first, last) = self._bounds[number : number + 2].tolist(), self._firsts[number : number + 2]
+        return [start, *self._edges[first:last].tolist(), end]
+
+
+class Audit:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+        self._tokenizer, self._template = tokenizer, template
+        self._markers: dict[bool, AuditMarkers] = {}  # with tools, and without
+
+    def faults(
+        self, claims: Sequence[MaskClaim | None], tokens: np.ndarray, mask: np.ndarray, lengths: np.ndarray
+    ) -> Iterator[tuple[int, str]]:
+        """The number of each example whose mask is wrong, and why. The examples lie back to back."""
+        decoded, starts = self._tokenizer.decode_flat(tokens)
+        text, runs = decoded.tobytes(), _Runs(starts, mask, np.append(0, np.cumsum(lengths)))
+        for number, claim in enumerate(claims):
+            if claim and (fault := self._fault(claim, text, runs.edges(number))):
+                yield number, fault
+
+    def _markers_for(self, with_tools: bool) -> AuditMarkers:
+        if with_tools not in self._markers:
+            self._markers[with_tools] = _read_markers(self._template, self._tokenizer, with_tools)
+        return self._markers[with_tools]
+
+    def _fault(self, claim: MaskClaim, text: bytes, edges: list[int]) -> str | None:
+        try:
+            self._check(claim, text, edges)
+        except _Fault as fault:
+            return str(fault)
+        return None
+
+    def _check(self, claim: MaskClaim, text: bytes, edges: list[int]) -> None:
+        markers = self._markers_for(bool(claim.context.tools))
+        words, all_found = self._find_words(claim, text, edges)
+        for run in range(1, len(edges) - 1, 2):
+            start, end, next_start = edges[run : run + 3]
+            first, last = words.get(run) or _any_words(claim, text, start, end)
+            if first == end and all_found:
+                raise _Fault("text outside the assistant's turns is trained")
+            if first > start or not text.endswith(markers.header, 0, start):
+                _check_start(markers, text, edges[run - 1], start, first)
+            if not text.endswith(markers.stops, start, end) and not (claim.cut and end == edges[-1]):
+                _check_end(markers, text[last:end], text[end:next_start])
+
+    def _find_words(self, claim: MaskClaim, text: bytes, edges: list[int]) -> tuple[dict[int, tuple[int, int]], bool]:
+        """Where the messages' own words start and end in each run, and whether every trained one was found.
+
+        A stretch is known by the place of its start in `edges`, so gaps are even and runs are odd.
+        """
+        words: dict[int, tuple[int, int]] = {}
+        trained, all_found, gap, last_gap = set(claim.trained), True, 0, len(edges) - 2
+        for i, message in enumerate(claim.messages):
+            is_trained = i in trained
+            usual = furthest = gap + 1 if is_trained and gap < last_gap else gap
+            for piece in _texts_of(message):
+                data = piece.encode(errors="replace")
+                if not data:
+                    continue
+                stretch, at = usual, text.find(data[:_OPENING_BYTES], edges[usual], edges[usual + 1])
+                if at >= 0 and not text.startswith(data, at, edges[usual + 1]):
+                    at = text.find(data, at, edges[usual + 1])
+                if at < 0 or stretch % 2 != is_trained:
+                    if (at := self._locate(claim, i, piece, text, edges)) < 0:
+                        all_found = all_found and not is_trained
+                        continue
+                    stretch = bisect_right(edges, at) - 1
+                    if stretch % 2 != is_trained or stretch != bisect_left(edges, at + len(data)) - 1:
+                        verdict = "is not wholly trained" if is_trained else "is trained"
+                        raise _Fault(f"message {i + 1} ({message['role']}) {verdict}")
+                if is_trained:
+                    again = text.rfind(data, at + len(data), edges[stretch + 1])
+                    end = (at if again < 0 else again) + len(data)
+                    if stretch in words:
+                        at, end = min(at, words[stretch][0]), max(end, words[stretch][1])
+                    words[stretch] = at, end
+                    if stretch > furthest:
+                        furthest = stretch
+            if is_trained:
+                gap = min(furthest + 1, last_gap)
+        return words, all_found
+
+    def _locate(self, claim: MaskClaim, i: int, piece: str, text: bytes, edges: list[int]) -> int:
+        """For words that are not where they usually are. -1 if they are not in the example as they were written."""
+        data = piece.encode(errors="replace")
+        if text.find(data, edges[0], edges[-1]) < 0:
+            return -1
+        if (number := _which_occurrence(self._template, claim.messages, claim.context, i, piece)) is None:
+            return -1
+        return next(islice(_occurrences(text, data, edges[0], edges[-1]), number, None), -1)
+
+
+def _any_words(claim: MaskClaim, text: bytes, start: int, end: int) -> tuple[int, int]:
+    """For a run whose words were taken for those of another run. (end, start) if it has none."""
+    pieces = [piece.encode(errors="replace") for i in claim.trained for piece in _texts_of(claim.messages[i]) if piece]
+    inside = [piece for piece in pieces if text.find(piece, start, end) >= 0]
+    first = min((text.find(piece, start, end) for piece in inside), default=end)
+    return first, max((text.rfind(piece, start, end) + len(piece) for piece in inside), default=start)
+
+
+def _check_start(markers: AuditMarkers, text: bytes, gap_start: int, start: int, first_word: int) -> None:
+    """A turn may hold headers of its own once it has begun, as gpt-oss's does."""
+    if not markers.header_pattern:
+        return
+    begin = max(gap_start, start - len(markers.header) - _HEADER_ROOM)
+    for found in markers.header_pattern.finditer(text, begin, first_word):
+        if found.end() == start:
+            return
+        if found.end() > start:
+            raise _Fault("a role header is trained")
+
+
+def _check_end(markers: AuditMarkers, tail: bytes, following: bytes) -> None:
+    """For a run that does not end on a token where the model stops. `tail` is its part after the message's words."""
+    stops = [found for found in markers.controls.finditer(tail) if found[0] in markers.stops]
+    if stops:
+        rest = tail[stops[-1].end() :]
+        if not markers.controls.fullmatch(rest.lstrip()) or rest.lstrip() in markers.header:
+            raise _Fault(f"text after {stops[-1][0].decode()} is trained")
+        return
+    while found := markers.controls.match(following := following.lstrip()):
+        if found[0] in markers.stops:
+            raise _Fault(f"the {found[0].decode()} that ends a turn is not trained")
+        following = following[found.end() :]
+
+
+def _laid_out_apart(message: Message) -> bool:
+    """Some templates write a request's instruction and input in the place of its text."""
+    return message["role"] == "user" and all(isinstance(message.get(key), str) for key in ("instruction", "input"))
+
+
+def _texts_of(message: Message) -> list[str]:
+    """Its text, reasoning and calls, cut where templates lay them out anew."""
+    content = message["content"]
+    if len(message) == 2 and "think>" not in content:
+        return [content.strip()]
+    if _laid_out_apart(message):
+        return [message["instruction"].strip(), message["input"].strip()]
+    texts = _TAGS.split(content)
+    texts += [message[key] for key in spellings.REASONING if isinstance(message.get(key), str)]
+    for call in message.get("tool_calls", ()):
+        texts += _leaves(call["function"])
+    return [text.strip() for text in texts]
+
+
+def _leaves(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+
+
+def _flagged(value: object, piece: str) -> object:
+    """With a flag after the piece, wherever it is a whole string or a whole part of one."""
+    if isinstance(value, dict):
+        return {key: item if key in ("role", "type", "id") else _flagged(item, piece) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_flagged(item, piece) for item in value]
+    if not isinstance(value, str):
+        return value
+    parts = re.split(f"({_TAGS.pattern})", value)
+    return "".join(part.replace(piece, piece + _FLAG) if part.strip() == piece else part for part in parts)
+
+
+def _occurrences(text: bytes, piece: bytes, start: int, end: int) -> Iterator[int]:
+    while (start := text.find(piece, start, end)) >= 0:
+        yield start
+        start += 1
+
+
+def _which_occurrence(
+    template: ChatTemplate, messages: list[Message], context: RenderContext, i: int, piece: str
+) -> int | None:
+    """A short text such as "Yes" may stand in a render many times. This says which of them is that of message i.
+
+    None if the template leaves it out or rewrites it.
+    """
+    altered = [_flagged(message, piece) if number == i else message for number, message in enumerate(messages)]
+    try:
+        text = template.render(altered, context)  # type: ignore[arg-type]
+    except DroppedRow:
+        return None
+    before, flag, _ = text.partition(piece + _FLAG)
+    data = (before + piece).encode(errors="replace")
+    return sum(1 for _ in _occurrences(data, piece.encode(errors="replace"), 0, len(data))) - 1 if flag else None

@@ -1,0 +1,139 @@
+"""Marks threaded through a conversation's text, which show where each message lands once it is rendered.
+
+A mark is a run of digits, since those pass unchanged through trimming, letter case, `tojson` and `repr`.
+A render with marks is used only if, with them taken out, it equals the render without.
+"""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tokenkiln.chat import spellings
+from tokenkiln.chat.messages import Message
+from tokenkiln.chat.template import RenderContext
+from tokenkiln.chat.tokenizer import Tokenizer
+
+_TAG = "90718263545"
+_MARK = re.compile(rf"{_TAG}([0-4])(\d{{7}})")
+OPEN, CLOSE, CALL, REASONING, LITERAL = range(5)
+TEXT_KEYS = ("content", "instruction", "input")
+
+
+class Event(NamedTuple):
+    kind: int
+    owner: int  # a message's index. For a call, that times 1000 plus the call's number
+    position: int
+
+    @property
+    def message(self) -> int:
+        return self.owner // 1000 if self.kind == CALL else self.owner
+
+
+@dataclass(frozen=True)
+class Style:
+    """Templates that inspect a message's text can be upset by marks in it. Each field gives up some marks."""
+
+    parse_reasoning_tags: bool = False
+    mark_system: bool = True
+    mark_answer_starts: bool = True
+    mark_call_names: bool = True
+    mark_text_beside_calls: bool = True
+
+
+def mark(kind: int, number: int) -> str:
+    return f"{_TAG}{kind}{number:07d}"
+
+
+def strings(value: object) -> Iterator[str]:
+    """Every string in a JSON value, keys included."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from strings([*value.keys(), *value.values()])
+    elif isinstance(value, list):
+        for item in value:
+            yield from strings(item)
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {change(key): _map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _wrap(text: str, before: str, after: str) -> str:
+    """Inside the outer whitespace, so that a template still trims what it would have."""
+    core = text.strip()
+    start = len(text) - len(text.lstrip()) if core else 0
+    return f"{text[:start]}{before}{core}{after}{text[start + len(core) :]}"
+
+
+class Marker:
+    """Marks one conversation, and reads the marks back out of its renders."""
+
+    def __init__(self, tokenizer: Tokenizer, style: Style, parseable: frozenset[str]) -> None:
+        self._tokenizer, self._style, self._parseable = tokenizer, style, parseable
+        self._literals: dict[str, int] = {}
+        self.owners: list[int] = []
+
+    def thread(self, messages: list[Message], context: RenderContext) -> tuple[list[Message], RenderContext]:
+        firsts: dict[str, int] = {}
+        for i, message in enumerate(messages):
+            # Equal messages stay equal, for templates that compare them.
+            self.owners.append(i if message["role"] == "assistant" else firsts.setdefault(repr(message), i))
+        marked = [self._message(message, owner) for message, owner in zip(messages, self.owners, strict=True)]
+        tools, variables = _map_strings([context.tools, context.variables], self._escape)
+        return marked, dataclasses.replace(context, tools=tools, variables=variables)
+
+    def _escape(self, text: str, spare: frozenset[str] = frozenset()) -> str:
+        left = set(spare)
+
+        def replace(found: re.Match[str]) -> str:
+            if found[0] in left:
+                left.remove(found[0])
+                return found[0]
+            return mark(LITERAL, self._literals.setdefault(found[0], len(self._literals)))
+
+        # Data that spells a mark's own tag is escaped like a special token.
+        text = text.replace(_TAG, mark(LITERAL, self._literals.setdefault(_TAG, len(self._literals))))
+        return self._tokenizer.control_pattern.sub(replace, text) if self._tokenizer.holds_control(text) else text
+
+    def _message(self, original: Message, owner: int) -> Message:
+        style, role = self._style, original["role"]
+        message = _map_strings(original, self._escape)
+        if role == "assistant" and style.parse_reasoning_tags:
+            message["content"] = self._escape(original["content"], self._parseable)
+        if role == "system" and not style.mark_system:
+            return message
+        opening = mark(OPEN, owner) if role != "assistant" or style.mark_answer_starts else ""
+        if style.mark_text_beside_calls or "tool_calls" not in message:
+            for key in TEXT_KEYS:
+                if isinstance(message.get(key), str) and (message[key].strip() or role == "tool"):
+                    message[key] = _wrap(message[key], opening, mark(CLOSE, owner))
+        for key in spellings.REASONING:
+            if isinstance(message.get(key), str) and message[key].strip():
+                message[key] = _wrap(message[key], mark(REASONING, owner), "")
+        if style.mark_call_names:
+            for number, call in enumerate(message.get("tool_calls", ())):
+                call["function"]["name"] += mark(CALL, owner * 1000 + number)
+        return message
+
+    def read(self, rendered: str) -> tuple[str, list[Event], frozenset[int]]:
+        """The text without marks, where the marks were, and where data spelled a special token."""
+        spelled = list(self._literals)
+        first, *rest = _MARK.split(rendered)
+        parts, position = [first], len(first)
+        events, literals = [], set()
+        for kind, number, following in zip(map(int, rest[::3]), map(int, rest[1::3]), rest[2::3], strict=True):
+            if kind == LITERAL:
+                literals.add(position)
+                following = spelled[number] + following
+            else:
+                events.append(Event(kind, number, position))
+            parts.append(following)
+            position += len(following)
+        return "".join(parts), events, frozenset(literals)

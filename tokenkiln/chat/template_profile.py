@@ -1,0 +1,173 @@
+"""Learns how a template opens and closes an assistant's turn, by rendering a few made-up conversations.
+
+Finds the marks in a template that were meant as single tokens, and that this tokenizer would spell out.
+"""
+
+import os
+import re
+from dataclasses import dataclass
+
+from tokenkiln.chat import spellings
+from tokenkiln.chat.messages import Message
+from tokenkiln.chat.template import ChatTemplate, sample_context
+from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.core.errors import DroppedRow
+
+_Q1, _A1, _Q2, _A2, _NAME, _RESULT, _THOUGHT = (f"8152937460{i}" for i in range(7))
+_CALL = {"id": "call00000", "type": "function", "function": {"name": _NAME, "arguments": {}}}
+_CHAT: list[Message] = [
+    {"role": "user", "content": _Q1},
+    {"role": "assistant", "content": _A1},
+    {"role": "user", "content": _Q2},
+    {"role": "assistant", "content": _A2},
+]
+_CALLING: list[Message] = [
+    _CHAT[0],
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": _RESULT, "tool_call_id": "call00000", "name": "tool"},
+    _CHAT[1],
+]
+REASONING_TAG = re.compile(r"<[^<>\s]*think[^<>\s]*>", re.IGNORECASE)
+
+_LOOKS_LIKE_ONE = re.compile(r"<[|\uff5c][^<>\s]+>|<[^<>\s]+\|>|<[a-z]+_of_[a-z]+>|</s>|<extra_id_\d+>")
+
+
+@dataclass(frozen=True)
+class TemplateProfile:
+    """The comments show what they are for ChatML."""
+
+    stops: frozenset[str]  # what ends the last turn or a call, and so ends generation: <|im_end|>
+    terminators: frozenset[str]  # what ends any turn: <|im_end|>
+    call_terminators: frozenset[str]  # what ends a call where none of those does: nothing
+    prompt: str  # what follows a user's text when an answer is asked for: <|im_end|>\n<|im_start|>assistant\n
+    headers: tuple[str, ...]  # the ends of that, longest first, by which a header is recognised elsewhere
+    unasked_header: str  # the assistant's header, if the template ignores add_generation_prompt
+    parseable: frozenset[str]  # special tokens that it looks for inside an answer, such as reasoning tags
+    reasoning_keys: tuple[str, ...]  # under which it shows a message's reasoning
+    around_reasoning: tuple[str, str]  # what the model writes before it, and between it and the answer
+    before_answer: str  # what the model writes before an answer that has no reasoning: nothing
+    writes_calls: bool
+
+
+class _Prober:
+    def __init__(self, template: ChatTemplate, with_tools: bool) -> None:
+        self._template = template
+        self.context = sample_context(with_tools)
+
+    def text(self, messages: list[Message], ask: bool = False) -> str:
+        for context in (self.context, *self.context.other_spellings()):
+            try:
+                text = self._template.render(messages, context, ask)
+            except DroppedRow:
+                continue
+            if _NAME in text or not any("tool_calls" in message for message in messages):
+                return text
+        return ""
+
+    def between(self, messages: list[Message], after: str, before: str = "", ask: bool = False) -> str:
+        rest = self.text(messages, ask).partition(after)[2]
+        return rest.partition(before)[0] if before else rest
+
+
+def profile_template(template: ChatTemplate, tokenizer: Tokenizer, with_tools: bool) -> TemplateProfile:
+    probe, pattern = _Prober(template, with_tools), tokenizer.control_pattern
+    last, earlier = probe.between(_CHAT[:2], _A1), probe.between(_CHAT, _A1, _Q2)
+    opening = probe.between(_CHAT, _Q1, _A1)
+    unasked, asked = probe.between(_CHAT[:1], _Q1), probe.between(_CHAT[:1], _Q1, ask=True)
+
+    stops, others = _closers(last, earlier, opening if asked == unasked else "", opening, pattern)
+    by_next_role = not (stops or others) and _next_role(earlier, opening, pattern)
+    stops = by_next_role or stops
+    after_calls = _call_closers(probe, stops | others, bool(by_next_role), pattern)
+
+    unasked_header = opening[len(unasked) :].rstrip(" ") if asked == unasked and opening.startswith(unasked) else ""
+    structure = {*pattern.findall(opening + earlier + last), *stops, *after_calls}
+    keys = tuple(key for key in spellings.REASONING if _shows_reasoning(probe, key))
+    thinking = [_CHAT[0], _CHAT[1] | dict.fromkeys(keys[:1], _THOUGHT)]
+    before_thought = probe.between(thinking, _Q1, _THOUGHT) if _THOUGHT in probe.text(thinking) else ""
+    before_answer = probe.between(_CHAT[:2], _Q1, _A1)
+    return TemplateProfile(
+        stops=frozenset(stops | after_calls),
+        terminators=frozenset(stops | others),
+        call_terminators=frozenset(after_calls),
+        prompt=asked + unasked_header,
+        headers=_headers(asked + unasked_header, opening, earlier, pattern),
+        unasked_header=unasked_header,
+        parseable=frozenset(pattern.findall(template.source(with_tools))) - structure,
+        reasoning_keys=keys,
+        around_reasoning=(_after(asked, before_thought), probe.between(thinking, _THOUGHT, _A1)),
+        before_answer=_after(asked + unasked_header, before_answer),
+        writes_calls=bool(probe.text(_CALLING[:2]) or probe.text(_CALLING)),
+    )
+
+
+def _after(prompt: str, text: str) -> str:
+    return text[len(prompt) :] if text.startswith(prompt) else ""
+
+
+def _closers(
+    last: str, earlier: str, unasked: str, opening: str, pattern: re.Pattern[str]
+) -> tuple[set[str], set[str]]:
+    """From the text after the last answer and after an earlier one: what ends the last, and what else ends a turn.
+
+    Some templates end every conversation with a new header, asked or not. Then `unasked` shows its tokens.
+    """
+    in_last, in_earlier = pattern.findall(last), pattern.findall(earlier)
+    openers = [token for token in pattern.findall(unasked)[1:] if "end_of" not in token.lower()]
+    shared: list[str] = []
+    for ours, theirs in zip(in_last, in_earlier, strict=False):
+        if ours != theirs or (shared and ours in openers):
+            break
+        shared.append(ours)
+    if shared:
+        return {shared[-1]}, set()
+    if in_last and len(in_earlier) > 1 and in_earlier[:1] == pattern.findall(opening)[:1]:
+        return {in_last[0]}, {in_earlier[0]}  # earlier turns end as a user's does
+    common = os.path.commonprefix([last, earlier])
+    if common != last:
+        common = re.sub(r"\S*\Z", "", common)
+    written = {common.rstrip() or common} - {""}  # a terminator made of ordinary text
+    if common.strip():
+        return written, set()
+    return set(in_last[:1]) or written or {last} - {""}, written
+
+
+def _next_role(earlier: str, opening: str, pattern: re.Pattern[str]) -> set[str]:
+    """GLM writes nothing after an answer, and stops on the <|user|> that follows, which no other role has."""
+    found = pattern.match(earlier.lstrip())
+    return {found[0]} if found and found[0] not in opening else set()
+
+
+def _call_closers(probe: _Prober, closers: set[str], by_next_role: bool, pattern: re.Pattern[str]) -> set[str]:
+    as_last, before_result = probe.between(_CALLING[:2], _NAME), probe.between(_CALLING, _NAME, _RESULT)
+    if any(closer in as_last for closer in closers):
+        return set()
+    opens_result = pattern.findall(before_result.removeprefix(as_last))
+    return set(opens_result[:1] if by_next_role and opens_result else pattern.findall(as_last)[-1:])
+
+
+def _headers(prompt: str, opening: str, earlier: str, pattern: re.Pattern[str]) -> tuple[str, ...]:
+    """Each starts at a special token or a word, and is no part of a user's header."""
+    header = REASONING_TAG.split(prompt)[0]
+    if not opening.startswith(header):
+        header = whole_words(os.path.commonprefix([header, opening]), pattern)
+    starts = [found.start() for found in re.finditer(rf"{pattern.pattern}|[^\s<\[]+|[<\[][^\s<\[]*", header)]
+    ends = (header[start:] for start in starts)
+    return tuple(end for end in ends if re.search(r"[^\W\d]", end) and end.strip() not in earlier)
+
+
+def whole_words(text: str, controls: re.Pattern[str]) -> str:
+    """The text up to the end of its last special token or whitespace."""
+    ends = [found.end() for found in controls.finditer(text)]
+    return text[: max([len(re.sub(r"\S*\Z", "", text)), *ends])]
+
+
+def _shows_reasoning(probe: _Prober, key: str) -> bool:
+    """Some templates show it only beside a call."""
+    return any(_THOUGHT in probe.text([_CHAT[0], answer | {key: _THOUGHT}]) for answer in (_CHAT[1], _CALLING[1]))
+
+
+def missing_special_tokens(profile: TemplateProfile, tokenizer: Tokenizer) -> list[str]:
+    marks = _LOOKS_LIKE_ONE.findall(" ".join([profile.prompt, *sorted(profile.terminators)]))
+    unknown = [mark for mark in dict.fromkeys(marks) if mark not in tokenizer.controls]
+    return [mark for mark in unknown if mark.encode() not in tokenizer.pieces]

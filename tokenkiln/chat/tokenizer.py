@@ -1,0 +1,255 @@
+"""tokenizer/: what is stored about a tokenizer. `tokenization.tokenizer.Tokenizer` reads it.
+
+A resolved tokenizer, as the `tokenizer` stage saves it.
+
+The libraries that turn text into ids. Each is the reference for fastokens' version of it.
+"""
+
+import base64
+import codecs
+import json
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import fastokens
+import msgspec
+import numpy as np
+
+from tokenkiln.core.artifact import Artifact, Manifest
+from tokenkiln.core.errors import KilnError
+
+_CROSS_CHECKED_CHARS = 1000  # of each of three texts in every batch
+
+if TYPE_CHECKING:
+    import tiktoken
+    import tokenizers
+
+
+class TokenizerManifest(Manifest, kw_only=True):
+    fingerprint: str  # of all that decides ids; the chat template does not
+    vocab_size: int
+
+
+class SpecialToken(NamedTuple):
+    """A special token, and whether it swallows the whitespace on either side."""
+
+    id: int
+    lstrip: bool
+    rstrip: bool
+
+
+class TokenizerTraits(msgspec.Struct, kw_only=True):
+    """spec.json"""
+
+    tiktoken_pattern: str | None
+    named_tokens: dict[str, str]  # such as eos_token → </s>
+    controls: dict[str, SpecialToken]
+    bos_id: int | None  # None unless the tokenizer starts every text with it
+    type_id: int | None  # None unless the tokenizer gives token_type_ids
+    pieces_are_exact: bool  # joining the ids' bytes gives the text back, as it does not for WordPiece
+    prefix_after_control: bool  # text after a special token is encoded as the start of a text is
+    eos_id: int
+    pad_id: int
+    chat_templates: dict[str, str]
+
+
+# Parsing takes up to seconds, and the stages of a run read the same few files in one process.
+@lru_cache(maxsize=6)
+def _parse(text: str, controls_as_text: bool) -> "tokenizers.Tokenizer":
+    import tokenizers
+
+    loaded = tokenizers.Tokenizer.from_str(text)
+    loaded.encode_special_tokens = controls_as_text
+    return loaded
+
+
+@lru_cache(maxsize=3)
+def _parse_fast(text: str) -> fastokens.Tokenizer:
+    return fastokens.Tokenizer.from_json_str(text)
+
+
+class HuggingFace:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @cached_property
+    def _whole(self) -> "tokenizers.Tokenizer":
+        return _parse(self._path.read_text(encoding="utf-8"), False)
+
+    @cached_property
+    def _opening(self) -> "tokenizers.Tokenizer":
+        return _parse(self._path.read_text(encoding="utf-8"), True)
+
+    @cached_property
+    def _inner(self) -> "tokenizers.Tokenizer":
+        """For text in the middle of other text, where a SentencePiece prefix space would be a stray one."""
+        graph = json.loads(self._path.read_bytes())
+        steps = {name: _without_prefix(graph[name]) for name in ("normalizer", "pre_tokenizer")}
+        same = all(graph[name] == step for name, step in steps.items())
+        return self._opening if same else _parse(json.dumps(graph | steps), True)
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._whole.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_text(self, text: str, opening: bool) -> list[int]:
+        return (self._opening if opening else self._inner).encode(text, add_special_tokens=False).ids
+
+    def normalize(self, text: str) -> str:
+        return self._inner.normalizer.normalize_str(text) if self._inner.normalizer else text
+
+    def decode(self, ids: list[int]) -> str:
+        return self._whole.decode(ids, skip_special_tokens=False)
+
+    def fast(self) -> fastokens.Tokenizer:
+        return _parse_fast(self._path.read_text(encoding="utf-8"))
+
+
+def _without_prefix(step: Any) -> Any:
+    """A part of tokenizer.json, less each of the three ways in which it can put a space before a text."""
+    if isinstance(step, list):
+        return [_without_prefix(item) for item in step if not _prepends(item)]
+    if not isinstance(step, dict):
+        return step
+    if _prepends(step):
+        return None
+    off = {"prepend_scheme": "never", "add_prefix_space": False}
+    return {key: off[key] if key in off else _without_prefix(value) for key, value in step.items()}
+
+
+def _prepends(step: object) -> bool:
+    return isinstance(step, dict) and step.get("type") == "Prepend"
+
+
+class Tiktoken:
+    def __init__(self, path: Path, pattern: str, controls: dict[str, int]) -> None:
+        self._path, self._pattern, self._controls = path, pattern, controls
+
+    @cached_property
+    def _encoding(self) -> "tiktoken.Encoding":
+        import tiktoken
+
+        words = self._path.read_bytes().split()
+        ranks = dict(zip(map(base64.b64decode, words[::2]), map(int, words[1::2]), strict=True))
+        return tiktoken.Encoding("saved", pat_str=self._pattern, mergeable_ranks=ranks, special_tokens=self._controls)
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        return [self._encoding.encode(text, allowed_special="all") for text in texts]
+
+    def encode_text(self, text: str, opening: bool) -> list[int]:
+        return self._encoding.encode_ordinary(text)
+
+    def normalize(self, text: str) -> str:
+        return text
+
+    def decode(self, ids: list[int]) -> str:
+        return self._encoding.decode(ids)
+
+    def fast(self) -> fastokens.Tokenizer:
+        # fastokens recognises gpt2's pattern, and scans it without a regex, in its tokenizer.json form.
+        if (twin := self._path.with_name("tokenizer.json")).exists():
+            return _parse_fast(twin.read_text(encoding="utf-8"))
+        return fastokens.Tokenizer.from_tiktoken(str(self._path), self._pattern, self._controls)
+
+
+class FastTokenizerDiffers(Exception):
+    """fastokens and the reference disagree on a sample, so none of its output can be trusted."""
+
+
+class Tokenizer(Artifact[TokenizerManifest]):
+    manifest_type = TokenizerManifest
+
+    def __init__(self, path: Path, verify: bool = True, fast: bool = True, cross_check: bool = True) -> None:
+        super().__init__(path, verify)
+        self._use_fast, self._cross_checks = fast, cross_check
+        self.spec = msgspec.convert(json.loads(self.file("spec.json").read_bytes()), TokenizerTraits)
+        self.fingerprint, self.vocab_size = self.manifest.fingerprint, self.manifest.vocab_size
+        self.named_tokens, self.controls = self.spec.named_tokens, self.spec.controls
+        self.eos_id, self.pad_id, self.bos_id = self.spec.eos_id, self.spec.pad_id, self.spec.bos_id
+        self.control_ids = {control.id for control in self.controls.values()}
+        self.control_pattern = re.compile("|".join(map(re.escape, sorted(self.controls, key=len, reverse=True))))
+        self.control_starts = {text[0] for text in self.controls}
+
+    @cached_property
+    def backend(self) -> HuggingFace | Tiktoken:
+        if pattern := self.spec.tiktoken_pattern:
+            controls = {text: control.id for text, control in self.controls.items()}
+            return Tiktoken(self.file("ranks.tiktoken"), pattern, controls)
+        return HuggingFace(self.file("tokenizer.json"))
+
+    @cached_property
+    def _fast(self) -> fastokens.Tokenizer | None:
+        try:
+            return self.backend.fast() if self._use_fast else None
+        except ValueError:
+            return None
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        """The bytes that each id stands for."""
+        blob = self.file("pieces.bin").read_bytes()
+        return [blob[start:end] for start, end in pairwise(self.array("piece_offsets.bin", "<i8").tolist())]
+
+    def holds_control(self, text: str) -> bool:
+        # Looking for a single character is many times faster than the regular expression.
+        for start in self.control_starts:
+            if (at := text.find(start)) >= 0 and self.control_pattern.search(text, at):
+                return True
+        return False
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Special tokens are shown, never skipped."""
+        if not self.spec.pieces_are_exact:
+            return self.backend.decode([int(token) for token in ids])
+        return b"".join(self.pieces[token] for token in ids).decode(errors="replace")
+
+    def token_texts(self, ids: Iterable[int]) -> list[str]:
+        """Each token's text. A character that is spread over several tokens stands with the last of them."""
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        return [decoder.decode(self.pieces[token]) for token in ids]
+
+    def decode_flat(self, ids: np.ndarray) -> tuple[memoryview, np.ndarray]:
+        """The bytes of all ids, and where each id's bytes start, with no Python object for a token."""
+        import pyarrow as pa
+
+        offsets, blob = self.array("piece_offsets.bin", "<i8"), self.array("pieces.bin", "u1")
+        table = pa.Array.from_buffers(pa.large_binary(), self.vocab_size, [None, *map(pa.py_buffer, (offsets, blob))])
+        ids = np.ascontiguousarray(ids, np.uint32)
+        _, starts, joined = table.take(
+            pa.Array.from_buffers(pa.uint32(), len(ids), [None, pa.py_buffer(ids)])
+        ).buffers()
+        starts = np.frombuffer(starts, np.int64, len(ids) + 1)
+        return memoryview(joined).cast("B")[: starts[-1]], starts
+
+    def encode_flat(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """All ids in one array, and len(texts) + 1 offsets. Special tokens are parsed, and none is added."""
+        if self._fast and texts:
+            try:
+                ids, offsets = self._fast.encode_batch_flat(texts)
+            except ValueError:
+                pass  # it refuses some bytes that the vocabulary lacks
+            else:
+                if self._cross_checks:
+                    self._cross_check(self._fast, texts)
+                return np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")
+        lists = self.backend.encode_batch(texts)
+        return np.fromiter(chain.from_iterable(lists), "<u4"), np.cumsum([0, *map(len, lists)])
+
+    def _cross_check(self, fast: fastokens.Tokenizer, texts: Sequence[str]) -> None:
+        unusual = next((text for text in texts if not text.isascii()), texts[len(texts) // 2])
+        sample = [text[:_CROSS_CHECKED_CHARS] for text in (texts[0], unusual, texts[-1])]
+        expected = list(chain.from_iterable(self.backend.encode_batch(sample)))
+        if np.frombuffer(fast.encode_batch_flat(sample)[0], "<u4").tolist() != expected:
+            raise FastTokenizerDiffers
+
+    def require_same_ids(self, other: "Tokenizer", key: str) -> None:
+        """Refuse a model whose tokenizer gives another meaning to any id that both know."""
+        for token, (ours, theirs) in enumerate(zip(self.pieces, other.pieces, strict=False)):
+            if ours != theirs:
+                raise KilnError(
+                    f"{key}: its tokenizer is not the data's. Id {token} is {ours.decode(errors='replace')!r} in "
+                    f"the data and {theirs.decode(errors='replace')!r} to the model. Set tokenizer to the model's."
+                )

@@ -1,0 +1,100 @@
+"""Saves the workspace's tokenizer, so that later stages need neither the Hub nor torch."""
+
+import dataclasses
+import json
+import shutil
+
+from tokenkiln.chat.config import DEFAULT_TOKENIZER, TokenizerConfig, TokenizerOptions, TokenizerPlan
+from tokenkiln.chat.tokenizer import TokenizerManifest
+from tokenkiln.chat.tokenizer_loading import resolve_tokenizer
+from tokenkiln.core import hub
+from tokenkiln.core.artifact import write_artifact
+from tokenkiln.core.context import RunContext
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.files import digest, write_atomic
+from tokenkiln.core.pins import Pinned, Pins, model_files
+from tokenkiln.core.settings import Origin, project
+from tokenkiln.core.stage import PlanContext, Stage
+from tokenkiln.core.terminal import say
+
+# tiktoken's own download host is often unreachable; this repository holds the same two files.
+_GPT2_FILES = Origin(repo="openai-community/gpt2", revision="607a30d783dfa663caf39e06633721c8d4cfcd7e")
+
+
+def plan_tokenizer(key: str, config: TokenizerConfig, pins: Pins) -> TokenizerPlan:
+    """Pin a tokenizer's files, and its chat template's if that is a file of its own."""
+    lister = model_files(hub.TOKENIZER_FILES)
+    origin = pins.pin(key, _GPT2_FILES if config.tiktoken in ("gpt2", "r50k_base") else config, "model", lister)
+    template = None
+    if config.chat_template:
+        template = pins.pin(f"{key}.chat_template", Origin(path=config.chat_template), "model", lister)
+    return TokenizerPlan(origin, project(TokenizerOptions, config), template)
+
+
+def _plans(ctx: PlanContext) -> list[TokenizerPlan]:
+    config = ctx.section("tokenizer", TokenizerConfig)
+    if not (config.repo or config.path or config.tiktoken or config.char):
+        config = dataclasses.replace(config, repo=DEFAULT_TOKENIZER)
+    if "tokenizer" not in ctx.mistakes.entries:
+        with ctx.mistakes.noting("tokenizer"):
+            return [plan_tokenizer("tokenizer", config, ctx.pins)]
+    # A stand-in lets the other stages be planned, so that their mistakes are found too.
+    return [TokenizerPlan(Pinned("tokenizer"), TokenizerOptions(char=True))]
+
+
+def workspace_tokenizer(ctx: PlanContext) -> TokenizerPlan:
+    """Return the plan for the tokenizer of the training data."""
+    return ctx.plans_of(TokenizerPlan)[0]
+
+
+def save_tokenizer(plan: TokenizerPlan, ctx: RunContext) -> None:
+    tokenizer = resolve_tokenizer(plan, ctx)
+    with write_artifact(ctx, "tokenizer") as draft:
+        for name in tokenizer.manifest.files:
+            shutil.copyfile(tokenizer.file(name), draft.path / name)
+        draft.manifest = TokenizerManifest(fingerprint=tokenizer.fingerprint, vocab_size=tokenizer.vocab_size)
+    template = "a" if tokenizer.spec.chat_templates else "no"
+    say(
+        f"tokenizer: {tokenizer.vocab_size:,} tokens, {template} chat template, "
+        f"fingerprint {tokenizer.fingerprint[:12]} → {ctx.shown('tokenizer')}"
+    )
+
+
+def require_workspace_vocabulary(key: str, own: TokenizerPlan | None, ctx: PlanContext) -> None:
+    """Refuse a teacher or a student with another tokenizer than the data's, before any data is prepared.
+
+    Each pair is compared once in a workspace. `logits` and `train` compare them again.
+    """
+    data = workspace_tokenizer(ctx)
+    if not own or "tokenizer" in ctx.mistakes.entries or (own.origin.repo and own.origin.commit == data.origin.commit):
+        return
+    compared = ctx.run_context.work / "tokenizers" / digest([dataclasses.asdict(data), dataclasses.asdict(own)])
+    if not compared.exists():
+        _compare(key, data, own, ctx.run_context)
+        write_atomic(compared, b"")
+
+
+def _compare(key: str, data: TokenizerPlan, own: TokenizerPlan, ctx: RunContext) -> None:
+    try:
+        if (vocabulary := _vocabulary(data, ctx)) and vocabulary == _vocabulary(own, ctx):
+            return
+        ours, theirs = resolve_tokenizer(data, ctx), resolve_tokenizer(own, ctx)
+    except KilnError:  # a teammate who only pulls results may not have the model, or access to it
+        return
+    ours.require_same_ids(theirs, key)
+
+
+def _vocabulary(plan: TokenizerPlan, ctx: RunContext) -> object:
+    """None without a tokenizer.json. Within a family these are mostly equal, which is quick to see."""
+    if not (plan.origin.repo or "tokenizer.json" in plan.origin.files):
+        return None
+    try:
+        graph = json.loads((ctx.locate(plan.origin, ["tokenizer.json"]) / "tokenizer.json").read_bytes())
+        return graph["model"]["vocab"], [(token["id"], token["content"]) for token in graph["added_tokens"]]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+STAGE = Stage(
+    name="tokenizer", version=1, folder="tokenizer", plan_type=TokenizerPlan, plans=_plans, run=save_tokenizer
+)

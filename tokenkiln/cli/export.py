@@ -1,0 +1,66 @@
+"""`tokenkiln export`: a data set for another trainer, or a student as a model that needs nothing else."""
+
+import json
+import shutil
+from pathlib import Path
+
+from tokenkiln.core.errors import KilnError, choose
+from tokenkiln.core.files import new_folder
+from tokenkiln.core.terminal import counted, say, warn
+from tokenkiln.pipeline.configure import plan_run
+from tokenkiln.training.config import TrainPlan
+from tokenkiln.training.exports import EXPORTERS
+from tokenkiln.training.exports.base import Selection, write_dataset
+from tokenkiln.training.records import TrainedStudent
+
+
+def export_rows(selection: Selection, layout: str, out: Path) -> None:
+    layout = choose("--format", layout, EXPORTERS)
+    table = EXPORTERS[layout](selection)
+    say(f"export: {counted(write_dataset(table, out), 'row')} of {', '.join(table.schema.names)} → {out}")
+    if table.settings:
+        say(f"Give {layout} these settings:\n\n{table.settings.replace('FOLDER', json.dumps(str(out.absolute())))}\n")
+    for loss in sorted(table.losses):
+        warn(loss)
+
+
+def export_student(root: Path, name: str, out: Path) -> None:
+    from tokenkiln.cli.status import why_stale
+
+    name = choose("--student", name, sorted(path.parent.name for path in root.glob("data/students/*/model")))
+    student = TrainedStudent(root / "data/students" / name)
+    student.check("model/")
+    with new_folder(out) as folder:
+        if student.manifest.base:
+            _merge(root, student, folder)
+        for file in (student.path / "model").iterdir():
+            if not file.name.startswith("adapter_"):
+                folder.mkdir(exist_ok=True)
+                shutil.copyfile(file, folder / file.name)
+    say(f"export: {name}{', with its adapter merged' if student.manifest.base else ''} → {out}")
+    if reasons := why_stale(root, f"train@{name}"):
+        warn(f"{name} is as it was last trained, and may be out of date: {'; '.join(reasons)}.")
+
+
+def _merge(root: Path, student: TrainedStudent, folder: Path) -> None:
+    import torch
+
+    from tokenkiln.models.generation import model_end_ids
+    from tokenkiln.models.loading import load_weights, merge_adapter, pick_dtype, with_adapter
+
+    planned, key = plan_run(root), f"students.{student.path.name}"
+    plan = planned.plans.get(("train", student.path.name))
+    if not isinstance(plan, TrainPlan) or plan.model.base_key() != student.manifest.base:
+        raise KilnError(
+            f"{key}: params.yaml no longer names the model that its adapter was trained on. Run `dvc repro`."
+        )
+    model = load_weights(
+        plan.model, planned.ctx.locate_model(plan.model.base or plan.model.origin), torch.float32, None
+    )
+    if getattr(model, "is_quantized", False):
+        model = model.dequantize()  # merging into few bits would round the adapter away
+    model = merge_adapter(with_adapter(key, model, student.path / "model"))
+    model.config.get_text_config().eos_token_id = model_end_ids(student.path / "model")[0]
+    model.to(pick_dtype(plan.model.loading.dtype, torch.device("cpu"))).save_pretrained(folder)
+    for file in folder.glob("*.safetensors"):  # which only their owner could read
+        shutil.copymode(folder / "config.json", file)

@@ -1,1 +1,0 @@
-"""Typed settings, and the plans that are cut from them."""

@@ -1,0 +1,1 @@
+"""What every feature builds on: settings, plans, artifacts, DVC, the Hub, errors and the terminal."""

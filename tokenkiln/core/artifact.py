@@ -1,0 +1,282 @@
+"""What every artifact's manifest.json holds. Each kind of artifact adds fields of its own in a subclass.
+
+An artifact is a folder with a manifest of checksums. It appears whole or not at all.
+"""
+
+import copyreg
+import json
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+import msgspec
+import numpy as np
+
+from tokenkiln.core.context import RunContext
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.files import digest, file_sha256, to_json, user_cache, write_atomic
+from tokenkiln.core.ownership import MANIFEST, entries, first_link, remove_artifact
+
+FORMAT_VERSION = 1
+
+# Manifests travel to a DataLoader's workers. To pickle UNSET, Python would search every loaded module for that name,
+# and the search makes transformers 5.17 import torchvision, which may be missing.
+copyreg.pickle(msgspec.UnsetType, lambda _: (msgspec.UnsetType, ()))
+T = TypeVar("T")
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import DTypeLike
+_HASHING_THREADS = 4
+Line = TypeVar("Line", bound=msgspec.Struct)
+
+Reader = TypeVar("Reader")
+
+
+class FileSum(msgspec.Struct):
+    bytes: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> "FileSum":
+        return cls(path.stat().st_size, file_sha256(path))
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    """A stage leaves these fields to `drafting`. A subclass's are stored in the order in which it lists them."""
+
+    format_version: int = FORMAT_VERSION
+    kind: str = ""
+    private_files: dict[str, FileSum] | None = None  # those that lie in the user's cache
+    files: dict[str, FileSum] = {}
+    checksum: str = ""  # of all other fields
+
+    def stored(self) -> dict[str, object]:
+        """As manifest.json has it."""
+        own = msgspec.to_builtins(self)
+        for shared in Manifest.__struct_fields__:
+            own.pop(shared, None)
+        values = {"format_version": self.format_version, "kind": self.kind, **own}
+        if self.private_files is not None:
+            values["private_files"] = msgspec.to_builtins(self.private_files)
+        values["files"] = msgspec.to_builtins(self.files)
+        if self.checksum:
+            values["checksum"] = self.checksum
+        return values
+
+
+SomeManifest = TypeVar("SomeManifest", bound=Manifest)
+
+
+def mapped(path: Path) -> "np.ndarray":
+    """A file's bytes, read-only. Unlike numpy's, pyarrow's map holds no file descriptor, of which a process has few."""
+    import numpy as np  # `configure` imports this module too, and is quicker without these
+    import pyarrow as pa
+
+    with pa.memory_map(str(path)) as file:
+        return np.frombuffer(file.read_buffer(), "u1")
+
+
+def json_lines(records: Iterable[msgspec.Struct]) -> bytes:
+    plain = (msgspec.to_builtins(record, enc_hook=float) for record in records)  # a row's numbers are a kind of float
+    text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in plain)
+    return text.encode(errors="backslashreplace")  # a lone surrogate has no UTF-8 form, but its escape is valid JSON
+
+
+def _side_by_side(hashing: Callable[[str], T], names: list[str]) -> list[T]:
+    """Hashing a file leaves Python free, so threads do take several cores."""
+    if len(names) < 2:
+        return list(map(hashing, names))
+    with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+        return list(pool.map(hashing, names))
+
+
+def _checksums(folder: Path, known: dict[str, FileSum]) -> dict[str, FileSum]:
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return dict(
+        zip(names, _side_by_side(lambda name: known.get(name) or FileSum.of(folder / name), names), strict=True)
+    )
+
+
+def _private_folder(files: dict[str, FileSum]) -> Path:
+    return user_cache("private") / digest(msgspec.to_builtins(files))
+
+
+@dataclass
+class Draft:
+    """An artifact being written. Text that a private task must not share goes under `secret`."""
+
+    path: Path
+    secret: Path
+    manifest: Manifest = field(default_factory=Manifest)
+    checksums: dict[str, FileSum] = field(default_factory=dict)  # those that the writer already knows
+
+
+@contextmanager
+def draft_artifact(target: Path, staging: Path, kind: str, private: bool = False) -> Iterator[Draft]:
+    hidden = user_cache("private") / f"draft-{digest(str(staging))}"
+    draft = Draft(staging, hidden if private else staging)
+    for folder in (draft.path, draft.secret):
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+    try:
+        yield draft
+        manifest = draft.manifest
+        manifest.kind, manifest.checksum = kind, ""
+        if private:
+            manifest.private_files = _checksums(hidden, {})
+            _replace(_private_folder(manifest.private_files), hidden)
+        manifest.files = _checksums(staging, draft.checksums)
+        manifest.checksum = digest(json.loads(to_json(manifest.stored())))
+        (staging / MANIFEST).write_bytes(to_json(manifest.stored()))
+        _replace(target, staging)
+    finally:
+        for folder in (draft.path, draft.secret):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _replace(target: Path, source: Path) -> None:
+    remove_artifact(target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if not target.exists():
+        shutil.move(source, target)
+        return
+    # DVC leaves some folders in place, and a user may have put a file there while the stage ran.
+    for name in sorted(entries(source), key=lambda name: name == MANIFEST):
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (target / name).unlink(missing_ok=True)  # it may be a link into DVC's cache
+        shutil.move(source / name, target / name)
+
+
+@contextmanager
+def write_artifact(ctx: RunContext, *parts: str, private: bool = False) -> Iterator[Draft]:
+    """Write data/PARTS in a side folder, and move it into place once its manifest is there."""
+    target = ctx.output(*parts)
+    refuse_links(ctx, target)
+    with draft_artifact(target, ctx.work / "drafts" / "-".join(parts), parts[0], private) as draft:
+        yield draft
+    _note_written(ctx, target)
+
+
+def put_in_place(ctx: RunContext, parts: tuple[str, ...], finished: Path) -> None:
+    """Move a whole artifact, such as an earlier result, to data/PARTS."""
+    target = ctx.output(*parts)
+    refuse_links(ctx, target)
+    _replace(target, finished)
+    _note_written(ctx, target)
+
+
+def _note_written(ctx: RunContext, target: Path) -> None:
+    if not ctx.scratch:
+        write_atomic(ctx.receipt(target), file_sha256(target / MANIFEST).encode())
+
+
+def refuse_links(ctx: RunContext, output: Path) -> None:
+    if link := first_link(ctx.data, output):
+        raise KilnError(
+            f"{link.relative_to(ctx.root)} is a link, and writing {output.relative_to(ctx.root)} would delete what "
+            "it points to. Remove the link. To keep results on another disk, make data/ itself the link."
+        )
+
+
+class Artifact(Generic[SomeManifest]):
+    """Reads an artifact. Each file's size, and with `verify` its checksum, is checked on first use."""
+
+    manifest_type: type[SomeManifest]
+
+    def __init__(self, path: Path, verify: bool = True) -> None:
+        self.path, self._verify = path, verify
+        self._checked: set[str] = set()
+        self._maps: dict[str, np.ndarray] = {}
+        self.manifest = self._read_manifest()
+
+    def _read_manifest(self) -> SomeManifest:
+        if not (self.path / MANIFEST).is_file():
+            raise KilnError(f"{self.path} is missing. Run `dvc repro` to make it, or `dvc pull` to fetch it.")
+        try:
+            stored = json.loads((self.path / MANIFEST).read_bytes())
+            version = int(stored["format_version"])
+        except (ValueError, KeyError, TypeError):
+            raise self.damaged(MANIFEST, "it cannot be parsed") from None
+        if version > FORMAT_VERSION:
+            raise KilnError(
+                f"{self.path} has format version {version}, and this tokenkiln reads up to {FORMAT_VERSION}. "
+                "A newer release wrote it: upgrade tokenkiln."
+            )
+        if stored.get("checksum") != digest({key: value for key, value in stored.items() if key != "checksum"}):
+            raise self.damaged(MANIFEST, "its checksum differs")
+        try:
+            return msgspec.convert(stored, self.manifest_type)
+        except msgspec.ValidationError as error:
+            raise self.damaged(MANIFEST, f"it describes another kind of artifact ({error})") from None
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_maps": {}}  # a DataLoader worker maps the files again, and gets no copy of them
+
+    @property
+    def private(self) -> bool:
+        return self.manifest.private_files is not None
+
+    def damaged(self, name: str, how: str) -> KilnError:
+        return KilnError(f"{self.path / name} is damaged: {how}. Run `tokenkiln verify --repair`.")
+
+    def file(self, name: str, trusted: bool = False) -> Path:
+        """`trusted` says that another process has checked its checksum."""
+        secret = self.manifest.private_files or {}
+        path = _private_folder(secret) / name if name in secret else self.path / name
+        if name in self._checked:
+            return path
+        expected = secret.get(name) or self.manifest.files[name]
+        if name in secret and not (path.is_file() and FileSum.of(path) == expected):
+            raise KilnError(
+                f"{self.path} belongs to a private task, and this user's cache does not hold its text. "
+                f"With the task's file at hand, run `dvc repro --force --downstream task@{self.path.name}`."
+            )
+        if not path.is_file():
+            raise KilnError(f"{path} is missing. Run `dvc pull`, or `dvc repro` to make it again.")
+        if path.stat().st_size != expected.bytes:
+            raise self.damaged(name, f"it has {path.stat().st_size:,} bytes, not {expected.bytes:,}")
+        if self._verify and not trusted and file_sha256(path) != expected.sha256:
+            raise self.damaged(name, "its checksum differs")
+        self._checked.add(name)
+        return path
+
+    def check(self, prefix: str = "") -> None:
+        """Check the files now, for readers that open them by other means."""
+        _side_by_side(self.file, [name for name in self.manifest.files if name.startswith(prefix)])
+
+    def array(self, name: str, dtype: "DTypeLike") -> "np.ndarray":
+        """A read-only memory map."""
+        if name not in self._maps:
+            self._maps[name] = mapped(self.file(name)).view(dtype)
+        return self._maps[name]
+
+    def copy_of(self, name: str, dtype: "DTypeLike", start: int = 0, end: int | None = None) -> "np.ndarray":
+        """A copy of these elements. Unlike the pages of a map, it stops counting as memory once it is dropped."""
+        import numpy as np
+
+        count = -1 if end is None else end - start
+        return np.fromfile(self.file(name), dtype, count, offset=start * np.dtype(dtype).itemsize)
+
+    def lines(self, name: str, kind: type[Line]) -> Iterator[Line]:
+        with self.file(name).open("rb") as lines:
+            for line in lines:
+                yield msgspec.convert(json.loads(line), kind)  # msgspec's own parser refuses lone surrogates
+
+
+class AnyArtifact(Artifact[Manifest]):
+    """For checking the files of an artifact of any kind."""
+
+    manifest_type = Manifest
+
+
+def open_if_present(reader: Callable[[Path, bool], Reader], path: Path) -> Reader | None:
+    """After a partial pull, what is absent cannot be compared with. What is damaged is reported in its own turn."""
+    try:
+        return reader(path, False)
+    except KilnError:
+        return None

@@ -1,0 +1,228 @@
+"""What DVC has recorded of stages' outputs. This reads its files without importing DVC, which takes a second.
+
+DVC's cache and default remote, where each file lies under its MD5, and a folder as a list of its files.
+
+DVC has no public way to read an object by its hash. So this module, and no other, uses DVC's internals, and
+pyproject.toml allows only the minor release that is tested.
+"""
+
+import hashlib
+import json
+import logging
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tokenkiln.core.context import RunContext
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.files import copy_atomic, read_cached_json, to_json, write_atomic
+
+Recorded = tuple[str, str]  # an output's path, and the hash under which DVC stores it
+_REMEMBERED, _COMMITS = 500, 30
+
+_OBJECT = re.compile(r"[0-9a-f]{32}(\.dir)?")
+
+
+def _outputs(stage: object) -> Iterator[Recorded]:
+    if isinstance(stage, dict):
+        yield from ((out["path"], out["md5"]) for out in stage.get("outs", ()) if "md5" in out)
+
+
+def _load(content: bytes) -> dict[str, object]:
+    loaded = yaml.load(content, getattr(yaml, "CBaseLoader", yaml.BaseLoader))  # every value stays text
+    return loaded if isinstance(loaded, dict) else {}
+
+
+def _stages_in(content: bytes) -> dict[str, Any]:
+    stages = _load(content).get("stages")
+    return stages if isinstance(stages, dict) else {}
+
+
+def _in_lock(stages: dict[str, Any]) -> dict[str, str]:
+    return dict(out for stage in stages.values() for out in _outputs(stage))
+
+
+def read_stages(file: Path) -> dict[str, Any]:
+    """Return the entries of a dvc.yaml or a dvc.lock by name, with every value as text."""
+    try:
+        return _stages_in(file.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except yaml.YAMLError as error:
+        raise KilnError(f"{file.name} is not valid YAML ({error}). Restore it from git.") from None
+
+
+def locked_outputs(root: Path) -> dict[str, str]:
+    """Return the hash of each output in dvc.lock, which keeps the entries of stages that are gone too."""
+    return _in_lock(read_stages(root / "dvc.lock"))
+
+
+def committed_outputs(root: Path, prefix: str) -> Iterator[Recorded]:
+    """From the last commits of dvc.lock, the newest first. Only these tell a new teammate of replaced results."""
+
+    def git(*arguments: str) -> bytes:
+        return subprocess.run(["git", *arguments], cwd=root, capture_output=True).stdout
+
+    if not shutil.which("git"):
+        return
+    for commit in git("rev-list", f"--max-count={_COMMITS}", "HEAD", "--", "dvc.lock").decode().split():
+        with suppress(yaml.YAMLError):  # a merge conflict that was committed
+            outputs = _in_lock(_stages_in(git("show", f"{commit}:./dvc.lock")))
+            yield from (out for out in outputs.items() if out[0].startswith(prefix))
+
+
+def run_cache_outputs(folder: Path, prefix: str) -> Iterator[Recorded]:
+    """The newest first."""
+    for file in sorted(folder.glob("*/*/*"), key=lambda file: -file.stat().st_mtime):
+        if prefix.encode() in (content := file.read_bytes()):
+            try:
+                yield from (out for out in _outputs(_load(content)) if out[0].startswith(prefix))
+            except yaml.YAMLError:
+                continue  # DVC discards such an entry too
+
+
+def outputs_seen(ctx: RunContext, prefixes: tuple[str, ...]) -> list[Recorded]:
+    """Those in dvc.lock now, then those that it held at the start of earlier runs."""
+    earlier = read_cached_json(ctx.work / "outputs_seen.json", list[Recorded]) or []
+    return [out for out in dict.fromkeys([*locked_outputs(ctx.root).items(), *earlier]) if out[0].startswith(prefixes)]
+
+
+def remember_outputs(ctx: RunContext, prefixes: tuple[str, ...]) -> None:
+    """One stage can overwrite the entry that a later one needs, as when a source is split in two."""
+    write_atomic(ctx.work / "outputs_seen.json", to_json(outputs_seen(ctx, prefixes)[:_REMEMBERED]))
+
+
+class RemoteUnreachable(KilnError):
+    pass
+
+
+def file_md5(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+
+
+def is_intact(path: Path, md5: str) -> bool:
+    return path.is_file() and file_md5(path) == md5.removesuffix(".dir")
+
+
+class DvcStore:
+    def __init__(self, root: Path, repo: Any) -> None:
+        self._root, self._repo = root, repo
+        self.objects, self.runs = Path(repo.cache.local.path), Path(repo.stage_cache.cache_dir)
+
+    def cached(self, md5: str) -> Path:
+        return Path(self._repo.cache.local.oid_to_path(md5))
+
+    def damaged_objects(self) -> list[str]:
+        """DVC itself trusts every object that is read-only."""
+        named = {path.parent.name + path.name: path for path in sorted(self.objects.glob("??/*"))}
+        return [md5 for md5, path in named.items() if _OBJECT.fullmatch(md5) and not is_intact(path, md5)]
+
+    def put(self, md5: str, source: Path) -> None:
+        copy_atomic(source, self.cached(md5))
+        self.cached(md5).chmod(0o444)
+
+    def fetch(self, md5: str, target: Path, remote: bool) -> bool:
+        """Copies an intact object from the cache or else, if allowed, from the remote. False if neither has one."""
+        if is_intact(self.cached(md5), md5):
+            shutil.copyfile(self.cached(md5), target)
+            return True
+        return remote and self._download(md5, target) and is_intact(target, md5)
+
+    def read(self, md5: str, remote: bool) -> bytes | None:
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder) / "object"
+            return copy.read_bytes() if self.fetch(md5, copy, remote) else None
+
+    def listing(self, md5: str, remote: bool) -> dict[str, str]:
+        """The hash of each file of a folder. Empty if that list cannot be had."""
+        return {entry["relpath"]: entry["md5"] for entry in json.loads(self.read(md5, remote) or "[]")}
+
+    @cached_property
+    def locked(self) -> dict[str, str]:
+        return locked_outputs(self._root)
+
+    def locked_files(self, folder: Path, remote: bool = False) -> dict[str, str]:
+        """The hash of each file that dvc.lock has below this folder, by its name there."""
+        files: dict[str, str] = {}
+        for path, md5 in self.locked.items():
+            output = self._root / path
+            if not (output.is_relative_to(folder) or folder.is_relative_to(output)):
+                continue
+            inside = self.listing(md5, remote) if md5.endswith(".dir") else {"": md5}
+            for name, own in inside.items():
+                if (output / name).is_relative_to(folder):
+                    files[(output / name).relative_to(folder).as_posix()] = own
+        return files
+
+    def other_size_on_remote(self, md5: str) -> bool:
+        """Finds a truncated copy without downloading it."""
+        with self._reaching():
+            try:
+                return self._remote.fs.size(self._remote.odb.oid_to_path(md5)) != self.cached(md5).stat().st_size
+            except FileNotFoundError:
+                return False
+
+    def mend_remote(self, md5: str) -> bool:
+        """Replaces the remote's copy with the cache's, if the remote has a damaged one."""
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder) / "object"
+            if not self._download(md5, copy) or is_intact(copy, md5):
+                return False
+        with self._reaching():
+            place = self._remote.odb.oid_to_path(md5)
+            self._remote.fs.rm_file(place)
+            self._remote.fs.put_file(str(self.cached(md5)), place)
+        return True
+
+    @property
+    def has_remote(self) -> bool:
+        return bool(self._repo.config["core"].get("remote"))
+
+    @cached_property
+    def _remote(self) -> Any:
+        return self._repo.cloud.get_remote()
+
+    def _download(self, md5: str, target: Path) -> bool:
+        with self._reaching():
+            if not self.has_remote:
+                return False
+            try:
+                self._remote.fs.get_file(self._remote.odb.oid_to_path(md5), str(target))
+            except FileNotFoundError:
+                # Where a share is not mounted, there is an empty folder or none.
+                if not (self._remote.fs.exists(self._remote.path) and self._remote.fs.ls(self._remote.path)):
+                    raise
+                return False
+        return True
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each kind of remote fails in its own way. Its text may hold a signed address
+            name = self._repo.config["core"].get("remote")
+            cause = "it is empty or absent" if isinstance(error, FileNotFoundError) else type(error).__name__
+            raise RemoteUnreachable(f'DVC\'s remote "{name}" cannot be reached ({cause})') from None
+
+
+def open_store(root: Path) -> DvcStore | None:
+    """None for a folder in which DVC has never run."""
+    if not ((root / "dvc.lock").exists() or (root / ".dvc/cache").exists()):
+        return None
+    from dvc.exceptions import NotDvcRepoError
+    from dvc.repo import Repo
+
+    logging.getLogger("dvc").setLevel(logging.CRITICAL)
+    try:
+        return DvcStore(root, Repo(str(root)))
+    except NotDvcRepoError:
+        return None

@@ -1,0 +1,70 @@
+"""The keys that say where a source's or a task's rows are and how to read them."""
+
+import codecs
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from tokenkiln.core.errors import KilnError, nearest
+from tokenkiln.core.pins import Pinned
+from tokenkiln.core.settings import Choice, Count, Many, Natural, Origin, Range, Settings, require_one_origin
+
+FileType = Choice[Literal["json", "jsonl", "csv", "tsv", "parquet", "arrow", "txt"]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SyntheticConfig(Settings):
+    n: Annotated[int, Range(1, 10_000_000)] = 200
+    families: Many[Choice[Literal["sum", "reverse", "sort", "chain"]]] = field(
+        default_factory=lambda: ["sum", "reverse", "sort", "chain"]
+    )
+    templates: Many[Choice[Literal["terse", "question", "command"]]] = field(
+        default_factory=lambda: ["terse", "question", "command"]
+    )
+    depths: Many[Annotated[int, Range(1, 20)]] = field(default_factory=lambda: [1, 2, 3])
+    seed: Natural = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingConfig(Settings):
+    name: str | None = None
+    split: str | None = None
+    limit: Count | None = None
+    file_type: FileType | None = None
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    columns: Many[str] = field(default_factory=list)
+    rows_at: str | None = None
+    sample_by: Choice[Literal["line", "paragraph", "document"]] = "line"
+    synthetic: SyntheticConfig | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowsConfig(Origin, ReadingConfig):
+    pass
+
+
+@dataclass(frozen=True)
+class RowsPlan:
+    origin: Pinned
+    reading: ReadingConfig
+    columns: list[list[str]]  # a row must have every column of one of these lists
+    renamed: dict[str, str] = field(default_factory=dict)  # a field → its column, which some row must have
+    in_where: list[str] = field(default_factory=list)  # more columns that some row must have
+    keys_in_where: list[str] = field(default_factory=list)  # and keys inside those
+
+
+def validate_rows(key: str, rows: RowsConfig) -> None:
+    require_one_origin(key, rows, "repo", "path", "synthetic")
+    try:
+        codecs.lookup(rows.encoding)
+    except LookupError:
+        common = ["utf-8", "utf-16", "cp1252", "latin-1", "shift_jis", "gb18030"]
+        raise KilnError(f'{key}.encoding: "{rows.encoding}" is not known. {nearest(rows.encoding, common)}') from None
+    if rows.delimiter is not None and len(rows.delimiter) != 1:
+        raise KilnError(f'{key}.delimiter: must be one character, such as ";" or "\\t" in double quotes.')
+    if len(set(rows.columns)) < len(rows.columns):
+        raise KilnError(f"{key}.columns: a name stands twice.")
+    if rows.name and not rows.repo:
+        raise KilnError(f"{key}.name: names a subset of a Hub data set, so it applies only with repo.")
+    if (made := rows.synthetic) and not (made.families and made.templates and made.depths):
+        raise KilnError(f"{key}.synthetic: families, templates and depths each need at least one entry.")

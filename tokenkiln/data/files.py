@@ -1,0 +1,188 @@
+"""Which files a path means, and what kind each one is.
+
+Compressed files, by their endings.
+
+What to tell a user whose file does not fit its settings. Each sentence continues one that names the file.
+"""
+
+import bz2
+import glob
+import gzip
+import json
+import lzma
+import re
+import sys
+import zlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import IO, cast
+
+from tokenkiln.core.errors import KilnError, nearest
+from tokenkiln.core.json_values import find_column, missing_columns
+from tokenkiln.core.settings import project
+from tokenkiln.core.stage import PlanContext
+from tokenkiln.core.terminal import quoted, warn
+from tokenkiln.data.config import ReadingConfig, RowsConfig, RowsPlan
+from tokenkiln.data.formats import FORMATS
+
+_TYPES = {name: name for name in ("json", "jsonl", "csv", "tsv", "parquet", "arrow", "txt")}  # by a file's ending
+_TYPES |= {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet", "feather": "arrow", "text": "txt", "md": "txt"}
+_SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+_NAMES_SHOWN = 10
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?)(\.|$)|~\$", re.IGNORECASE)
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+# Large dumps are packed with `zstd --long=31`, which readers refuse by default. pyarrow's cannot be told to accept it.
+_open_zstd = partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
+
+_DECOMPRESSORS: dict[str, Callable[[IO[bytes]], object]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+}
+DECOMPRESSION_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError, lzma.LZMAError)
+
+
+def uncompressed(name: str) -> PurePosixPath:
+    path = PurePosixPath(name)
+    return path.with_suffix("") if path.suffix.lower() in _DECOMPRESSORS else path
+
+
+def file_type(name: str, reading: ReadingConfig) -> str | None:
+    return reading.file_type or _TYPES.get(uncompressed(name).suffix.lower()[1:])
+
+
+def is_archive(name: str) -> bool:
+    return name.lower().endswith(".zip")
+
+
+def files_with_rows(key: str, holder: str, names: list[str], reading: ReadingConfig) -> list[str]:
+    """Of the files in a folder or an archive, those to read. The user is told of the others, unless they are hidden."""
+    chosen: list[str] = []
+    skipped: list[str] = []
+    for name in names:
+        path = PurePosixPath(name)
+        if any(part.startswith((".", "__MACOSX")) for part in path.parts):
+            continue
+        readable = file_type(name, reading) and not (is_archive(name) or path.suffix.lower() in _SPREADSHEETS)
+        (chosen if readable and not _ABOUT_THE_DATA.match(path.name) else skipped).append(name)
+    listed = ", ".join(skipped[:_NAMES_SHOWN])
+    if len(skipped) > _NAMES_SHOWN:
+        listed += f" and {len(skipped) - _NAMES_SHOWN:,} more"
+    ending = PurePosixPath(skipped[0]).suffix if skipped else ""
+    advice = (
+        "To read such files, unpack it."
+        if is_archive(holder)
+        else f'To read such files, match them as in "{holder}/*{ending}".'
+    )
+    if not chosen:
+        raise KilnError(
+            f"{holder} holds no file of a known kind" + (f" (it has: {listed}). {advice}" if skipped else ".")
+        )
+    if skipped:
+        warn(f"{key}: skipped in {holder}, as no rows or of no known kind: {listed}. {advice}")
+    return chosen
+
+
+def list_files(
+    path: Path, key: str, reading: ReadingConfig, is_output: Callable[[Path, Path], bool]
+) -> tuple[Path, list[Path]]:
+    """A folder, and the data files under it in reading order. `is_output(file, folder)` leaves a match out."""
+    if (path / "dataset_dict.json").is_file():
+        splits = json.loads((path / "dataset_dict.json").read_bytes())["splits"]
+        split = reading.split or (splits[0] if len(splits) == 1 else "train")
+        if split not in splits:
+            raise KilnError(f'{path} has no split "{split}". Set split. {nearest(split, splits)}')
+        return path, _saved_to_disk(path / split)
+    if reading.split and path.exists():
+        raise KilnError(f"split applies to Hub data sets and saved DatasetDicts, and {path.name} is neither.")
+    if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
+        return path, _saved_to_disk(path)
+    if path.is_file():
+        folder, files = path.parent, [path]
+    elif path.is_dir():
+        names = [file.relative_to(path).as_posix() for file in _matching(path, "**/*") if not is_output(file, path)]
+        folder, files = path, [path / name for name in files_with_rows(key, path.name, names, reading)]
+    else:
+        folder = next(parent for parent in path.parents if parent.is_dir() or not glob.has_magic(str(parent)))
+        files = [file for file in _matching(folder, str(path.relative_to(folder))) if not is_output(file, folder)]
+    for file in files:
+        if uncompressed(file.name).suffix.lower() in (".tar", ".tgz"):
+            raise KilnError(f"{file.name} is a tar archive, which is not read. Unpack it, and name its files.")
+        if uncompressed(file.name).suffix.lower() in _SPREADSHEETS:
+            raise KilnError(f'{file.name} is a spreadsheet. Save its sheet as "CSV UTF-8", and name that file.')
+        if not (file_type(file.name, reading) or is_archive(file.name)):
+            raise KilnError(
+                f"{file.name} is of no known kind. Set file_type to one of {', '.join(sorted(set(_TYPES.values())))}."
+            )
+    return folder, files
+
+
+def _saved_to_disk(folder: Path) -> list[Path]:
+    return [folder / entry["filename"] for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]]
+
+
+def _matching(folder: Path, pattern: str) -> list[Path]:
+    names = sorted(glob.glob(pattern, root_dir=folder, recursive=True))
+    return [folder / name for name in names if (folder / name).is_file()]
+
+
+def decompressed(name: str, file: IO[bytes]) -> IO[bytes]:
+    opener = _DECOMPRESSORS.get(PurePosixPath(name).suffix.lower())
+    return cast(IO[bytes], opener(file)) if opener else file
+
+
+def list_columns(columns: list[str]) -> str:
+    return quoted(", ".join(column[:40] for column in columns), f"{len(columns)} other names") or "nothing"
+
+
+def advise_on_columns(name: str, columns: list[str], plan: RowsPlan) -> str:
+    key, column = plan.origin.key, missing_columns(columns, plan.columns)[0]
+    problem = f'has no "{column}" (it has: {list_columns(columns)}).'
+    if file_type(name, plan.reading) == "txt":
+        return f"{problem}\nIt is read as plain text. {_if_a_table(key)}{_other_formats(columns, key)}"
+    field = next((field for field, renamed in plan.renamed.items() if renamed == column), column)
+    return f"{problem}\nSet {key}.fields.{field} to the right column.{_other_formats(columns, key)}"
+
+
+def _other_formats(columns: list[str], key: str) -> str:
+    if not key.startswith("sources."):
+        return ""
+    fitting = [name for name, kind in FORMATS.items() if not missing_columns(columns, kind.required_columns({}))]
+    if find_column(columns, "messages") or find_column(columns, "conversations"):
+        fitting = [name for name in fitting if find_column(columns, FORMATS[name].fields[0])]
+    return f" These columns fit format: {' or '.join(fitting)}." if fitting else ""
+
+
+def advise_on_encoding(name: str, plan: RowsPlan, after_others: bool) -> str:
+    key, encoding = plan.origin.key, plan.reading.encoding
+    if after_others:
+        return f"is not {encoding} text, though the files before it are. Convert this one file to {encoding}."
+    advice = (
+        f'Set {key}.encoding, such as cp1252, utf-16 (Excel\'s "Unicode text") or utf-16-le (the same with no BOM).'
+    )
+    if len(plan.origin.files) > 1:
+        advice = f"Convert this file to {encoding}. Or, if all the files are alike: {advice}"
+    if file_type(name, plan.reading) == "txt" and missing_columns(["text"], plan.columns):
+        advice += f" {_if_a_table(key)}"
+    return f"is not {encoding} text. {advice}"
+
+
+def _if_a_table(key: str) -> str:
+    return f"If it is a table, set {key}.file_type to tsv or csv."
+
+
+def plan_rows(
+    key: str, config: RowsConfig, columns: list[list[str]], renamed: dict[str, str], ctx: PlanContext
+) -> RowsPlan:
+    """Pin the files or the Hub data set of a source or a task. `columns` and `renamed` say what a row must have."""
+    lister = partial(list_files, key=key, reading=config, is_output=ctx.is_output)
+    origin = ctx.pins.pin(key, config, "dataset", lister, config.split or "")
+    return RowsPlan(origin, project(ReadingConfig, config), columns, renamed)

@@ -1,0 +1,123 @@
+"""What a row format is given, and what it gives back."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Annotated, Any, Literal
+
+from tokenkiln.chat import spellings
+from tokenkiln.chat.messages import Chat, Message
+from tokenkiln.core.errors import DroppedRow
+from tokenkiln.core.json_values import Row, text_of
+from tokenkiln.core.settings import Choice, Count, Many, Options, Range, Settings
+
+CHAT_FIELDS = ("system", "tools", "chat_template_kwargs", "documents", "label")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContinuationConfig(Settings):
+    cut: Choice[Literal["tokens", "words"]] = "tokens"
+    prompt_fraction: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = 0.3
+    min_tokens: Annotated[int, Range(2)] = 8
+    min_words: Count = 50
+    max_words: Count = 1000
+    instruction: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FormattingConfig(ContinuationConfig):
+    format: str
+    fields: dict[str, str] = field(default_factory=dict)
+    ignore_columns: Many[str] = field(default_factory=list)
+    system: str | None = None
+    train_on: Choice[Literal["assistant", "last", "all"]] = "assistant"
+    split_turns: bool = False
+    special_tokens: Choice[Literal["text", "parse"]] = "text"
+    reasoning_as: str | None = None
+    template_args: Options = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Document:
+    """Text that is trained as it is."""
+
+    text: str
+
+
+@dataclass(slots=True)
+class Passage:
+    """Text that is still to be cut, by tokens, into a prompt and its continuation. Those will end `chat`."""
+
+    text: str
+    chat: Chat = field(default_factory=lambda: Chat([]))
+
+
+Sample = Chat | Document | Passage | DroppedRow
+
+
+class Fields:
+    """A row, read by a format's own field names. A column that the format never asks for is reported as unread."""
+
+    __slots__ = ("_columns", "_row", "open_answer", "options", "taken", "unread")
+
+    def __init__(
+        self, row: Row, columns: Mapping[str, list[str]], options: FormattingConfig, open_answer: bool
+    ) -> None:
+        """`columns` has those of the row's columns that can stand for each field."""
+        self._row, self._columns, self.options = row, columns, options
+        self.open_answer = open_answer  # a model will write it, so the row needs none
+        self.taken: set[str] = set()
+        self.unread: set[str] = set()  # keys inside the columns that were taken
+
+    def column(self, name: str) -> str | None:
+        for column in self._columns.get(name, ()):
+            if self._row[column] is not None:
+                return column
+        return None
+
+    def get(self, name: str) -> Any:
+        for column in self._columns.get(name, ()):
+            if (value := self._row[column]) is not None:
+                self.taken.add(column)
+                return value
+        return None
+
+    def put_back(self, name: str) -> None:
+        """For a field that was read, and turns out to have no use."""
+        self.taken.discard(self.column(name) or "")
+
+    def text(self, name: str, needed: bool = True) -> str:
+        return text_of(self.get(name), name, needed)
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    fields: tuple[str, ...]
+    required: tuple[tuple[str, ...], ...]  # a row must have every field of one of these
+    convert: Callable[[Fields], Iterable[Sample]]
+    makes_chats: bool = True  # then a row may have the fields in `CHAT_FIELDS` too
+    answer_fields: tuple[str, ...] | None = None  # that `generate` makes optional. None if it has no prompts for that
+
+    @property
+    def all_fields(self) -> tuple[str, ...]:
+        return (*self.fields, *CHAT_FIELDS) if self.makes_chats else self.fields
+
+    def required_columns(self, renamed: Mapping[str, str], open_answer: bool = False) -> list[list[str]]:
+        """Each set of columns that is enough, the usual one first."""
+        optional = (self.answer_fields or ()) if open_answer else ()
+        required = [[name for name in fields if name not in optional] for fields in self.required]
+        options = (product(*(column_names(name, renamed) for name in fields)) for fields in required)
+        return [list(columns) for option in options for columns in option]
+
+
+def column_names(name: str, renamed: Mapping[str, str]) -> tuple[str, ...]:
+    return (renamed[name],) if name in renamed else (name, *spellings.COLUMNS.get(name, ()))
+
+
+def exchange(instruction: str, given: str, answer: str) -> list[Message]:
+    """One user turn and its answer. The built-in templates lay out `instruction` and `input` themselves."""
+    if instruction.strip() and given and not given.isspace():
+        user = {"role": "user", "content": f"{instruction}\n\n{given}", "instruction": instruction, "input": given}
+    else:
+        user = {"role": "user", "content": instruction if instruction.strip() else given}
+    return [user, {"role": "assistant", "content": answer}]

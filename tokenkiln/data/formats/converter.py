@@ -1,0 +1,132 @@
+"""Turns a source's rows into samples, and finds what is left over in each row."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tokenkiln.chat import spellings
+from tokenkiln.chat.messages import NOT_TEXT, Chat, read_parts
+from tokenkiln.chat.tools import read_tools, without_padding
+from tokenkiln.core.errors import DroppedRow
+from tokenkiln.core.json_values import (
+    MALFORMED,
+    Row,
+    as_flag,
+    find_column,
+    is_empty,
+    normalize_name,
+    text_of,
+    unwrap_json,
+)
+from tokenkiln.data.formats import FORMATS
+from tokenkiln.data.formats.base import CHAT_FIELDS, Fields, FormattingConfig, Passage, Sample, column_names
+
+REJECTED = "labelled as a bad answer"
+_MOST_LAYOUTS = 1000
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """What each column of a row is for. Most files have one set of columns, so this is worked out once."""
+
+    fields: dict[str, list[str]]
+    reported: list[str]  # all but those in `ignore_columns`
+    media: list[str]
+    has_chat_fields: bool
+
+
+class Converter:
+    def __init__(self, options: FormattingConfig, open_answer: bool = False) -> None:
+        self._options, self._format, self._open_answer = options, FORMATS[options.format], open_answer
+        self._ignored = {normalize_name(name) for name in options.ignore_columns}
+        self._layouts: dict[tuple[str, ...], _Layout] = {}
+
+    def __call__(self, row: Row) -> tuple[list[Sample], set[str]]:
+        """The row's samples, and the names of its columns and keys that none of them uses."""
+        layout = self._layouts.get(tuple(row)) or self._lay_out(tuple(row))
+        fields, samples = Fields(row, layout.fields, self._options, self._open_answer), []
+        try:
+            is_simple = not (layout.media or layout.has_chat_fields)
+            for sample in self._format.convert(fields) if is_simple else self._samples(row, fields, layout):
+                samples.append(sample)
+        except DroppedRow as dropped:
+            samples.append(dropped)
+        for column in layout.reported:
+            if column not in fields.taken and not is_empty(row[column]):
+                fields.unread.add(column)
+        return samples, fields.unread
+
+    def is_ignored(self, name: str) -> bool:
+        return normalize_name(name) in self._ignored
+
+    def _lay_out(self, columns: tuple[str, ...]) -> _Layout:
+        renamed = self._options.fields
+        free = [column for column in columns if not self.is_ignored(column)]
+        reported, fields = list(free), {}
+        # A column serves one field, and goes first to a field that the user has given it to.
+        for name in dict.fromkeys((*renamed, *self._format.all_fields)):
+            among = columns if name in renamed else free
+            found = [find_column(among, spelling) for spelling in column_names(name, renamed)]
+            fields[name] = [column for column in found if column is not None]
+            free = [column for column in free if column not in fields[name]]
+        media = [column for column in free if normalize_name(column) in spellings.MEDIA and self._format.makes_chats]
+        layout = _Layout(fields, reported, media, any(fields.get(name) for name in CHAT_FIELDS))
+        if len(self._layouts) < _MOST_LAYOUTS:
+            self._layouts[columns] = layout
+        return layout
+
+    def _samples(self, row: Row, fields: Fields, layout: _Layout) -> Iterator[Sample]:
+        for column in layout.media:
+            if not is_empty(row[column]) and row[column] != "[]":
+                raise DroppedRow(NOT_TEXT, f"it has {column}. If the text stands alone, add that to ignore_columns")
+        if layout.has_chat_fields:
+            _refuse_bad_answer(fields)
+        for sample in self._format.convert(fields):
+            if layout.has_chat_fields and isinstance(sample, Chat | Passage):
+                chat = sample if isinstance(sample, Chat) else sample.chat
+                _add_system(fields, chat)
+                _add_tools(fields, chat)
+                _add_variables(fields, chat)
+            yield sample
+
+
+def _refuse_bad_answer(row: Fields) -> None:
+    """KTO's label is true or false. A `label` of 0 or 1 is as likely to be a class, so it decides nothing."""
+    column, value = row.column("label"), row.get("label")
+    may_be_a_class = normalize_name(column or "") == "label" and "label" not in row.options.fields
+    if as_flag(value) is None or (may_be_a_class and str(value).strip()[0].isdigit()):
+        row.put_back("label")
+    elif not as_flag(value):
+        raise DroppedRow(REJECTED, f"{column} is false. If that means something else, add it to ignore_columns")
+
+
+def _add_system(row: Fields, chat: Chat) -> None:
+    value = row.get("system")
+    if isinstance(value, dict):  # a message, as in Gemini's API
+        value = next((value[key] for key in spellings.CONTENT if key in value), value)
+    system = read_parts(value, row.unread).text if isinstance(value, list) else text_of(value, "system", needed=False)
+    if not system.strip():
+        return
+    if not (chat.messages and chat.messages[0]["role"] == "system"):
+        chat.messages.insert(0, {"role": "system", "content": system})
+    elif chat.messages[0]["content"].strip() != system.strip():
+        row.put_back("system")
+
+
+def _add_tools(row: Fields, chat: Chat) -> None:
+    bare = row.options.format == "sharegpt" or normalize_name(row.column("tools") or "") == "functions"
+    if tools := read_tools(row.get("tools"), wrap_bare=bare):
+        chat.tools = without_padding(tools, chat.messages)
+
+
+def _add_variables(row: Fields, chat: Chat) -> None:
+    variables = unwrap_json(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+    if not isinstance(variables, dict):
+        raise DroppedRow(MALFORMED, "chat_template_kwargs is not an object")
+    chat.variables = {name: value for name, value in variables.items() if value is not None}
+    documents = row.get("documents")
+    if isinstance(documents, str) and documents.startswith("["):
+        documents = unwrap_json(documents, "documents")
+    if not isinstance(documents, list):
+        row.put_back("documents")
+    elif documents:
+        chat.variables["documents"] = documents

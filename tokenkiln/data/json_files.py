@@ -1,0 +1,260 @@
+"""Walks through JSON text of any size, holding one value at a time.
+
+The standard library parses each value. Streaming parsers such as ijson turn 1e-05 into 0.00001 and refuse pandas' NaN,
+so a row would not reach the tokens as it was written.
+
+JSON Lines, and JSON documents that hold an array of rows.
+"""
+
+import json
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any, TextIO
+
+from tokenkiln.core.errors import KilnError, nearest
+from tokenkiln.core.json_values import (
+    EXACT_DECODER,
+    MAX_ROW_CHARS,
+    TOO_DEEP,
+    TOO_LARGE,
+    Located,
+    Row,
+    missing_columns,
+    parse,
+)
+from tokenkiln.core.terminal import quoted, warn
+from tokenkiln.data.config import RowsPlan
+from tokenkiln.data.files import list_columns
+from tokenkiln.data.text_files import lines
+
+_FIRST_READ = 2**16
+_MARGIN = 32  # characters. An error or a number this near the end of what was read may be due to the cut
+_SPACE = re.compile(r"[ \t\n\r\ufeff]*")
+
+
+class TooLarge(KilnError):
+    """The stream still stands before that value."""
+
+
+def broken_json(error: Exception, line: int) -> KilnError:
+    if isinstance(error, RecursionError):
+        return KilnError(f"line {line} {TOO_DEEP}")
+    if isinstance(error, json.JSONDecodeError):
+        return KilnError(f"line {line} is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}.")
+    return KilnError(f"line {line} is not valid JSON: {error}.")
+
+
+class JsonStream:
+    def __init__(self, file: TextIO) -> None:
+        self._file, self._text, self._at, self._ended = file, "", 0, False
+        self._line, self._counted = 1, 0  # the line on which the character at `_counted` stands
+        self._column = 0  # characters of the first line of `_text` that have been let go
+
+    @property
+    def line(self) -> int:
+        self._line += self._text.count("\n", self._counted, self._at)
+        self._counted = self._at
+        return self._line
+
+    def _read_more(self) -> None:
+        """Lets go of what has been parsed, and doubles the rest."""
+        newline = self._text.rfind("\n", 0, self._at)
+        self._line, self._column = self.line, self._at - newline - 1 + (self._column if newline < 0 else 0)
+        rest = self._text[self._at :]
+        more = self._file.read(max(_FIRST_READ, min(len(rest), MAX_ROW_CHARS - len(rest))))
+        self._text, self._at, self._counted, self._ended = rest + more, 0, 0, not more
+
+    def peek(self) -> str:
+        """The next character that is not a space. Empty at the end."""
+        while True:
+            self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._text) or self._ended:
+                return self._text[self._at : self._at + 1]
+            self._read_more()
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = EXACT_DECODER.raw_decode(self._text, self._at)
+                if self._ended or end < len(self._text) - _MARGIN:
+                    self._at = end
+                    return value
+            except json.JSONDecodeError as error:
+                may_be_cut = error.pos >= len(self._text) - _MARGIN or error.msg.startswith("Unterminated string")
+                if self._ended or not may_be_cut:
+                    raise self._broken(error.msg, error.pos) from None
+            except (ValueError, RecursionError) as error:
+                raise broken_json(error, self.line) from None
+            if len(self._text) - self._at > MAX_ROW_CHARS + _MARGIN:
+                raise TooLarge(f"line {self.line} {TOO_LARGE}")
+            self._read_more()
+
+    def _broken(self, message: str, position: int) -> KilnError:
+        error = json.JSONDecodeError(message, self._text, position)
+        if error.lineno == 1:
+            error.colno += self._column
+        return broken_json(error, self.line + self._text.count("\n", self._at, position))
+
+    def _take(self, allowed: str) -> str:
+        if not (found := self.peek()) or found not in allowed:
+            raise self._broken(f"Expecting {' or '.join(map(repr, allowed))}", self._at)
+        self._at += 1
+        return found
+
+    def _members(self, brackets: str) -> Iterator[None]:
+        self._take(brackets[0])
+        if self.peek() == brackets[1]:
+            self._at += 1
+            return
+        yield
+        while self._take("," + brackets[1]) == ",":
+            yield
+
+    def elements(self) -> Iterator[Any]:
+        """Of the array that starts here."""
+        for _ in self._members("[]"):
+            yield self.value()
+
+    def keys(self) -> Iterator[str]:
+        """Of the object that starts here. The caller reads or skips each one's value."""
+        for _ in self._members("{}"):
+            if self.peek() != '"':
+                self._take('"')
+            key = self.value()
+            self._take(":")
+            yield key
+
+    def skip(self) -> None:
+        if self.peek() == "{":
+            for _ in self.keys():
+                self.skip()
+        elif self.peek() == "[":
+            for _ in self.elements():
+                pass
+        else:
+            self.value()
+
+
+def read_jsonl(file: TextIO, plan: RowsPlan) -> Iterator[Located]:
+    for number, line in enumerate(lines(file), 1):
+        if line.startswith("["):
+            raise KilnError(f"line {number} starts an array, not a row. If the file is one array, set file_type: json.")
+        if not line.isspace():
+            try:
+                yield f"line {number}", parse(line.rstrip("\n"))
+            except (ValueError, RecursionError) as error:
+                raise broken_json(error, number) from None
+
+
+def read_json(file: TextIO, plan: RowsPlan) -> Iterator[Located]:
+    """One document, or several in a row: many tools write JSON Lines under the name .json."""
+    stream, count = JsonStream(file), 0
+    path = plan.reading.rows_at.split(".") if plan.reading.rows_at else []
+    while first := stream.peek():
+        line = stream.line
+        if first == "[" and not plan.reading.rows_at:
+            rows = stream.elements()
+        else:
+            try:
+                document = stream.value()
+            except TooLarge:
+                if first != "{":
+                    raise
+                rows = _rows_of_a_large_object(stream, path, plan)
+            else:
+                if (count or stream.peek()) and not plan.reading.rows_at:
+                    count += 1
+                    yield f"line {line}", document
+                    continue
+                rows = _rows_of(document, plan)
+        for row in rows:
+            is_squad = isinstance(row, dict) and "paragraphs" in row and missing_columns(row, plan.columns)
+            for each in _squad_questions(row) if is_squad else [row]:
+                count += 1
+                yield f"row {count}", each
+
+
+def _rows_of(document: Any, plan: RowsPlan) -> Iterator[Any]:
+    if plan.reading.rows_at:
+        for key in plan.reading.rows_at.split("."):
+            if not isinstance(document, dict) or key not in document:
+                raise _no_such_key(key, document if isinstance(document, dict) else ())
+            document = document[key]
+    elif isinstance(document, dict):
+        document = _unwrapped(document, plan)
+    return iter(document if isinstance(document, list) else [document])
+
+
+def _unwrapped(document: Row, plan: RowsPlan) -> object:
+    """An object is one row, or holds the array of rows."""
+    arrays = [
+        key for key, value in document.items() if value and isinstance(value, list) and isinstance(value[0], dict)
+    ]
+    if not missing_columns(document, plan.columns):
+        if fitting := [quoted(key, "KEY") for key in arrays if not missing_columns(document[key][0], plan.columns)]:
+            raise KilnError(
+                f'could be one row, or hold its rows in "{fitting[0]}". '
+                f"Set rows_at: {fitting[0]}, or put [ ] around the one row."
+            )
+        return document
+    if len(arrays) > 1:
+        raise _several_arrays(arrays)
+    if not arrays:
+        return document
+    _say_skipped([key for key in document if key != arrays[0]], arrays[0], plan)
+    return document[arrays[0]]
+
+
+def _rows_of_a_large_object(stream: JsonStream, path: list[str], plan: RowsPlan) -> Iterator[Any]:
+    """It is past the limit for a row, so it must hold the rows: under `path`, or else in its only array of objects."""
+    line, keys, found = stream.line, [], None
+    for key in stream.keys():  # noqa: SIM118
+        keys.append(key)
+        if len(path) > 1 and key == path[0] and stream.peek() == "{":
+            found = key
+            yield from _rows_of_a_large_object(stream, path[1:], plan)
+        elif stream.peek() == "[" and path in ([], [key]):
+            elements = stream.elements()
+            if isinstance(first := next(elements, None), dict):
+                if found is not None:
+                    raise _several_arrays([found, key])
+                found = key
+                yield from chain([first], elements)
+            deque(elements, maxlen=0)  # the rest of an array that holds no rows
+        else:
+            stream.skip()
+    if found is None:
+        raise _no_such_key(path[0], keys) if path else KilnError(f"line {line} {TOO_LARGE}")
+    if not plan.reading.rows_at:
+        _say_skipped([key for key in keys if key != found], found, plan)
+
+
+def _no_such_key(key: str, keys: Iterable[str]) -> KilnError:
+    return KilnError(f'has no "{key}" for rows_at. {quoted(nearest(key, keys), "")}')
+
+
+def _several_arrays(keys: list[str]) -> KilnError:
+    return KilnError(f"holds several arrays ({quoted(', '.join(keys))}). Set rows_at to the one with the rows.")
+
+
+def _say_skipped(keys: list[str], array: str, plan: RowsPlan) -> None:
+    if keys := [key for key in keys if key != "version"]:
+        warn(
+            f"{plan.origin.key}: only the rows in {quoted(array)} are read, and not {list_columns(keys[:10])} beside "
+            "them. Set rows_at to say that this is meant."
+        )
+
+
+def _squad_questions(article: Row) -> Iterator[Row]:
+    """A row for each question, with the columns of the Hub's copy of SQuAD."""
+    try:
+        for paragraph in article["paragraphs"]:
+            for qa in paragraph["qas"]:
+                answers = {"text": [answer["text"] for answer in qa["answers"]]}
+                about = {"id": qa.get("id"), "title": article.get("title"), "context": paragraph["context"]}
+                yield about | {"question": qa["question"], "answers": answers}
+    except (KeyError, TypeError) as error:
+        raise KilnError(f'has "paragraphs" as SQuAD files do, but not their layout ({quoted(repr(error))}).') from None

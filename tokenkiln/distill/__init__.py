@@ -1,0 +1,1 @@
+"""Stores a teacher's most likely tokens: the stages `logits` and `assign`."""

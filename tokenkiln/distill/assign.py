@@ -1,0 +1,55 @@
+"""Notes which teacher rows a student learns from, so that it is trained again only when those change.
+
+dvc.yaml cannot name one student's teacher. So this quick stage depends on all teachers, and `train` on its output.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tokenkiln.core.artifact import write_artifact
+from tokenkiln.core.context import RunContext
+from tokenkiln.core.files import digest, to_json
+from tokenkiln.core.settings import Settings
+from tokenkiln.core.stage import PlanContext, Stage, for_each
+from tokenkiln.core.terminal import say
+from tokenkiln.distill.shards import TeacherLogits
+
+
+@dataclass(frozen=True)
+class AssignPlan:
+    student: str
+    teacher: str | None
+    sources: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AssignConfig(Settings):
+    """The key of a student's entry that names its teacher."""
+
+    teacher: str | None = None
+
+
+def _plan(name: str, student: AssignConfig, ctx: PlanContext) -> Iterator[AssignPlan]:
+    yield AssignPlan(name, student.teacher, ctx.names("sources") if student.teacher else [])
+
+
+def assign(plan: AssignPlan, ctx: RunContext) -> None:
+    shards = {}
+    if plan.teacher:
+        for source in plan.sources:
+            manifest = TeacherLogits(ctx.input("logits", plan.teacher, source)).manifest
+            shards[source] = digest([manifest.files[shard.file].sha256 for shard in manifest.shards])
+    with write_artifact(ctx, "assigned", plan.student) as draft:
+        (draft.path / "teacher_rows.json").write_bytes(to_json(shards))
+    say(f"assign {plan.student}: {plan.teacher or 'no teacher'} → {ctx.shown('assigned', plan.student)}")
+
+
+STAGE = Stage(
+    name="assign",
+    version=1,
+    folder="assigned",
+    per=("student",),
+    plan_type=AssignPlan,
+    plans=for_each("students", AssignConfig, _plan),
+    run=assign,
+)

@@ -1,0 +1,57 @@
+"""The `teachers` keys of params.yaml, their rules, and the plans for a teacher's pass."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from tokenkiln.chat.config import TokenizerPlan
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.settings import Choice, Count, Many, Range, Settings, require_one_origin
+from tokenkiln.models.config import WeightsConfig, validate_serving
+from tokenkiln.models.ref import ModelRef
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopKConfig(Settings):
+    top_k: Count = 100
+    min_prob: Annotated[float, Range(0, 1, open_high=True)] = 0.0
+    temperature: Annotated[float, Range(0, open_low=True)] = 1.0
+    positions: Choice[Literal["targets", "all"]] = "targets"
+    store_dtype: Choice[Literal["float16", "bfloat16", "float32"]] = "float16"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeacherConfig(WeightsConfig, TopKConfig):
+    sources: Many[str] | None = None
+    limit: Count | None = None
+    shard_rows: Annotated[int, Range(2)] = 100
+
+
+@dataclass(frozen=True)
+class TeacherPlan:
+    model: ModelRef
+    tokenizer: TokenizerPlan | None
+    storing: TopKConfig
+    limit: int | None
+    shard_rows: int
+
+
+@dataclass(frozen=True)
+class LogitsPlan:
+    teacher: str
+    source: str
+    scoring: TeacherPlan | None  # None: this teacher leaves this source out
+
+
+def validate_teacher(key: str, teacher: TeacherConfig) -> None:
+    require_one_origin(key, teacher, "repo", "path")
+    validate_serving(key, teacher)
+    if teacher.engine == "openai":
+        raise KilnError(
+            f"{key}.engine: such a server gives no log-probabilities for given text. Use vllm or transformers, or let "
+            "it write answers with a source's generate."
+        )
+    if teacher.engine == "vllm" and teacher.temperature != 1:
+        raise KilnError(
+            f"{key}.temperature: vLLM gives a prompt's log-probabilities at temperature 1 only, and its top k cannot "
+            "be rescaled exactly. Set it to 1, or use engine: transformers."
+        )

@@ -1,0 +1,250 @@
+"""Stores a teacher's rows for one source, computing only the shards that exist nowhere yet.
+
+How fast each teacher has been on this machine, for `tokenkiln status`.
+"""
+
+import dataclasses
+import os
+import platform
+import shutil
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.chat.tokenizer_loading import require_same_tokenizer
+from tokenkiln.chat.tokenizer_stage import require_workspace_vocabulary
+from tokenkiln.core.artifact import FileSum, write_artifact
+from tokenkiln.core.context import RunContext, RuntimeConfig
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.files import digest, read_cached_json, to_json, user_cache, write_atomic
+from tokenkiln.core.settings import project
+from tokenkiln.core.stage import PlanContext, Stage, for_each
+from tokenkiln.core.terminal import counted, duration, progress, say, size
+from tokenkiln.distill.config import LogitsPlan, TeacherConfig, TeacherPlan, TopKConfig
+from tokenkiln.distill.reuse import PartialShards, ShardReuse
+from tokenkiln.distill.shard_parts import ShardInput
+from tokenkiln.distill.shards import LeftOutManifest, Shard, ShardEntry, TeacherManifest
+from tokenkiln.distill.verify import verify_logits
+from tokenkiln.models.engine import Probe
+from tokenkiln.models.open import open_engine
+from tokenkiln.models.pinning import as_first_pinned, own_tokenizer, pin_model
+from tokenkiln.models.ref import ModelRef
+from tokenkiln.prepare.config import MixConfig
+from tokenkiln.prepare.records import Examples, token_dtype
+
+_ENOUGH_S = 60  # a shorter pass says less than a longer one before it
+
+_ROW_BYTES = 10  # beside a row's entries: its count, its log-sum-exp and its real token's log-probability
+_HEADER_BYTES = 1000
+
+
+def _plan(name: str, teacher: TeacherConfig, ctx: PlanContext) -> Iterator[LogitsPlan]:
+    model = pin_model(f"teachers.{name}", teacher, ctx.pins)
+    tokenizer = own_tokenizer(model)
+    if teacher.path:
+        model = as_first_pinned(teacher.path, model, ctx.pins)
+    scoring = TeacherPlan(model, tokenizer, project(TopKConfig, teacher), teacher.limit, teacher.shard_rows)
+    sources = ctx.entries("sources", MixConfig)
+    covered = (
+        [source for source in sources if sources[source].weight != 0] if teacher.sources is None else teacher.sources
+    )
+    if covered:
+        require_workspace_vocabulary(f"teachers.{name}", tokenizer, ctx)
+    for source in sources:
+        yield LogitsPlan(name, source, scoring if source in covered else None)
+
+
+def store_logits(plan: LogitsPlan, ctx: RunContext) -> None:
+    parts, label = ("logits", plan.teacher, plan.source), f"logits {plan.teacher}-{plan.source}"
+    if not plan.scoring:
+        with write_artifact(ctx, *parts) as draft:
+            draft.manifest = LeftOutManifest()
+        say(f"{label}: this teacher leaves the source out → {ctx.shown(*parts)}")
+        return
+    examples, tokenizer = Examples(ctx.input("formatted", plan.source)), Tokenizer(ctx.input("tokenizer"))
+    reuse = ShardReuse(plan, ctx, examples, tokenizer.vocab_size)
+    works, side = reuse.works, reuse.side
+    side.begin(plan.scoring.storing)
+    reuse.gather(label)
+    if computed := reuse.missing():
+        probes = _stored_probes(reuse) if plan.scoring.model.serving else []
+        scoring = dataclasses.replace(plan.scoring, model=plan.scoring.model.deciding())
+        _compute(label, computed, scoring, ctx, tokenizer, side, probes)
+
+    with write_artifact(ctx, *parts) as draft:
+        for name in {work.file for work in works}:
+            _link(side.shards[name], draft.path / name)
+            draft.checksums[name] = FileSum(side.shards[name].stat().st_size, side.checksum(name))
+        draft.manifest = made = _summarise(draft.path, works, plan.scoring, examples, tokenizer.vocab_size)
+    shutil.rmtree(side.path)
+    n_bytes = sum(path.stat().st_size for path in ctx.output(*parts).iterdir())
+    say(
+        f"{label}: {counted(made.targets, 'target')} in {counted(len(works), 'shard')} ({len(computed)} computed), "
+        f"mass covered {made.mass:.2%}, teacher's loss {made.loss:.3f}, "
+        f"{n_bytes / max(made.targets, 1):.1f} bytes a target, {size(n_bytes)} → {ctx.shown(*parts)}"
+    )
+
+
+def _link(source: Path, target: Path) -> None:
+    """Moving would lose the shard if the stage died before its manifest was written."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def _stored_probes(reuse: ShardReuse) -> list[Probe]:
+    """From this run's shards and from all earlier results. The engine heeds those of its own model."""
+    found = [*(Shard(path).facts.probe for _, path in sorted(reuse.side.shards.items())), *reuse.probes]
+    distinct: list[Probe] = []
+    for probe in found:
+        if isinstance(probe, Probe) and probe not in distinct:
+            distinct.append(probe)
+    return distinct
+
+
+def _compute(
+    label: str,
+    works: list[ShardInput],
+    plan: TeacherPlan,
+    ctx: RunContext,
+    tokenizer: Tokenizer,
+    side: PartialShards,
+    probes: list[Probe],
+) -> None:
+    from tokenkiln.distill.compute import ShardMaker, shard_job
+    from tokenkiln.models.loading import pick_device
+    from tokenkiln.models.ray import run_on_ray
+
+    key, runtime = plan.model.origin.key, ctx.runtime
+    if not (runtime.uses_ray or plan.model.serving):
+        pick_device(runtime.device)
+
+    def sink(work: ShardInput, content: bytes) -> None:
+        side.add(work.file, content)
+        advance(len(work.tokens))
+
+    with open_engine(plan.model, ctx, tokenizer) as engine:
+        own = require_same_tokenizer(tokenizer, plan.tokenizer, ctx, key)
+        largest = max(int(work.tokens.max()) for work in works)
+        if own and largest >= own.vocab_size:  # a padded embedding would take the id, and give noise
+            raise KilnError(
+                f"{key}: the data holds {tokenizer.decode([largest])!r}, which its tokenizer lacks. Use a teacher that "
+                "knows that token, or let this one write answers with a source's generate."
+            )
+        for work in works:
+            if (lengths := np.diff(work.offsets)).max() > engine.context:
+                raise KilnError(
+                    f"{key}: row {work.rows[lengths.argmax()]} has {lengths.max():,} tokens, and the teacher's context "
+                    f"is {engine.context:,}. Set format.max_tokens to {engine.context} or less{engine.longer_context}."
+                )
+        on_ray = runtime.uses_ray and not plan.model.serving
+        if not on_ray:
+            engine.start(min(plan.storing.top_k, tokenizer.vocab_size), probes).report(label)
+            engine.require_known_ids(largest)
+        start = time.monotonic()
+        with progress(label, sum(len(work.tokens) for work in works), "tokens") as advance:
+            if on_ray:
+                job = partial(shard_job, plan.storing, tokenizer.vocab_size)
+                for work, content, _ in run_on_ray(label, plan.model, ctx, job, works, ShardInput.described):
+                    sink(work, content)
+            else:
+                ShardMaker(engine, plan.storing, tokenizer.vocab_size).run(works, sink)
+        _save_rate(plan.model, runtime, sum(len(work.tokens) for work in works), time.monotonic() - start)
+
+
+def _summarise(
+    folder: Path, works: list[ShardInput], plan: TeacherPlan, examples: Examples, vocab: int
+) -> TeacherManifest:
+    facts = [Shard(folder / work.file).facts for work in works]
+    targets = sum(fact.targets for fact in facts)
+    mass: dict[str, float] = {}
+    for fact in facts:
+        for k, covered in fact.mass.items():
+            mass[k] = mass.get(k, 0) + covered
+    coverage = {k: round(total / targets, 6) for k, total in mass.items()}
+    n_bytes = sum((folder / work.file).stat().st_size for work in works)
+    return TeacherManifest(
+        tokens_hash=examples.tokens_hash,
+        engine=plan.model.serving.engine if plan.model.serving else "transformers",
+        top_k=min(plan.storing.top_k, vocab),
+        asked_top_k=plan.storing.top_k if plan.storing.top_k > vocab else msgspec.UNSET,
+        min_prob=plan.storing.min_prob,
+        temperature=plan.storing.temperature,
+        positions=plan.storing.positions,
+        store_dtype=plan.storing.store_dtype,
+        route=", ".join(sorted({fact.route for fact in facts if fact.route})) or None,
+        probe=next((fact.probe for fact in facts if fact.probe), msgspec.UNSET),
+        examples=sum(len(work.rows) for work in works),
+        targets=targets,
+        loss=round(sum(fact.loss for fact in facts) / max(targets, 1), 6),
+        mass=max(coverage.values(), default=0.0),
+        mass_by_k=coverage,
+        shard_bytes_per_target=round(n_bytes / max(targets, 1), 2),
+        shards=[ShardEntry(work.file, len(work.rows), fact.dtype) for work, fact in zip(works, facts, strict=True)],
+    )
+
+
+def _rate_file(model: ModelRef, runtime: RuntimeConfig) -> Path:
+    where = [platform.node(), runtime.device, runtime.device_map, runtime.threads, runtime.engine, runtime.ray_address]
+    return user_cache("rates") / digest([model.deciding().key_parts, runtime.servers if model.serving else where])
+
+
+def _save_rate(model: ModelRef, runtime: RuntimeConfig, tokens: int, seconds: float) -> None:
+    earlier = read_cached_json(_rate_file(model, runtime), tuple[int, float])
+    if not earlier or seconds >= min(earlier[1], _ENOUGH_S):
+        write_atomic(_rate_file(model, runtime), to_json([tokens, seconds]))
+
+
+def _saved_rate(model: ModelRef, runtime: RuntimeConfig) -> float | None:
+    earlier = read_cached_json(_rate_file(model, runtime), tuple[int, float])
+    return earlier[0] / earlier[1] if earlier and earlier[1] > 0 else None
+
+
+def _estimate(plan: LogitsPlan, ctx: RunContext) -> str:
+    assert plan.scoring
+    vocab_size, storing = Tokenizer(ctx.input("tokenizer")).vocab_size, plan.scoring.storing
+    reuse = ShardReuse(plan, ctx, Examples(ctx.input("formatted", plan.source)), vocab_size)
+    reuse.look()
+    works, needed = reuse.works, reuse.missing()
+    tokens = sum(len(work.tokens) for work in needed)
+    n_bytes = sum(_shard_bytes(work, storing, vocab_size) for work in needed)
+    rows = len({row for work in needed for row in work.rows.tolist()})
+    rate, takes = _saved_rate(plan.scoring.model, ctx.runtime), ""
+    if rate and tokens:
+        takes = f". That takes about {duration(tokens / rate)}, at an earlier pass's {rate:,.0f} tokens a second"
+    return (
+        f"teacher pass: {len(needed):,} of {counted(len(works), 'shard')}, {counted(rows, 'row')}, {tokens:,} tokens, "
+        f"{'at most' if storing.min_prob else 'about'} {size(n_bytes)} on disk, and as much again in DVC's cache{takes}"
+    )
+
+
+def _shard_bytes(work: ShardInput, storing: TopKConfig, vocab_size: int) -> int:
+    rows = len(work.tokens) - len(work.rows) if storing.positions == "all" else int(np.count_nonzero(work.mask))
+    entry_bytes = token_dtype(vocab_size).itemsize + (4 if storing.store_dtype == "float32" else 2)
+    return rows * (min(storing.top_k, vocab_size) * entry_bytes + _ROW_BYTES) + _HEADER_BYTES
+
+
+STAGE = Stage(
+    name="logits",
+    version=1,
+    folder="logits",
+    per=("teacher", "source"),
+    plan_type=LogitsPlan,
+    plans=for_each("teachers", TeacherConfig, _plan),
+    run=store_logits,
+    verify=verify_logits,
+    is_costly=lambda plan: bool(plan.scoring),
+    estimate=_estimate,
+    # Stored plans of version 1 spell these out. With other bytes, DVC would copy and hash every shard again.
+    always_stored=(
+        *("repo", "commit", "files", "dtype", "trust_remote_code", "engine", "served_as"),
+        *("tiktoken", "char", "eos_token", "pad_token", "chat_template"),
+        *("top_k", "min_prob", "temperature", "positions", "store_dtype"),
+    ),
+)

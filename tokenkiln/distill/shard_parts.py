@@ -1,0 +1,39 @@
+"""A shard that is still to be computed.
+
+A teacher shard's header. It stands apart from the reader, since the GPU check writes shards without msgspec.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from tokenkiln.models.engine import Probe
+
+
+@dataclass(frozen=True)
+class ShardInput:
+    """One shard's input: all that a worker on another machine needs."""
+
+    file: str  # named by the hash of everything that decides its content
+    tokens: np.ndarray
+    mask: np.ndarray
+    offsets: np.ndarray
+    rows: np.ndarray
+
+    def described(self) -> str:
+        return f"the shard from row {self.rows[0]}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardFacts:
+    dtype: str  # that the teacher computed in
+    route: str | None = None  # the first release did not record it
+    targets: int
+    loss: float  # the sum over its examples' targets
+    mass: dict[str, float]  # k → the probability in the first k entries, summed over its targets
+    probe: Probe | None = None
+
+    def to_json(self) -> str:
+        values = {name: value for name, value in asdict(self).items() if value is not None}
+        return json.dumps(values, separators=(",", ":"))

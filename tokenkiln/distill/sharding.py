@@ -1,0 +1,97 @@
+"""Cuts a source into shards at boundaries that its content decides, so that an edit disturbs only nearby shards."""
+
+import hashlib
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from tokenkiln.distill.config import TeacherPlan
+from tokenkiln.distill.shard_parts import ShardInput
+from tokenkiln.prepare.records import Examples
+
+# Every shard's name holds this. Raise it, with the stage's version, only if stored shards must be computed again.
+SHARD_VERSION = 1
+
+# A shard's results are held in memory until it is written.
+_MAX_TOKENS, _MAX_ENTRIES = 2**18, 2**25
+
+Span = tuple[int, int]  # a shard's first example, and the one after its last
+
+
+def boundaries(groups: np.ndarray, shard_rows: int) -> list[int]:
+    """Where shards start, and the end. `groups` holds a hash for each example.
+
+    A shard starts at each example whose hash is the lowest within half a shard on either side. That depends only on
+    its neighbours, so adding a row far away moves no cut. Neighbours with one hash, such as questions on one context,
+    stay together.
+    """
+    if not len(groups):
+        return [0]
+    starts = np.flatnonzero(np.append(True, groups[1:] != groups[:-1]))
+    highest = np.iinfo(np.uint64).max
+    reach = min(shard_rows // 2, len(groups))
+    keys = np.full(len(groups) + 2 * reach, highest, np.uint64)
+    keys[starts + reach] = groups[starts]
+    lowest, width = keys, 1
+    while width <= 2 * reach:  # the minimum of each window, by doubling its width
+        step = min(width, 2 * reach + 1 - width)
+        lowest, width = np.minimum(lowest[:-step], lowest[step:]), width + step
+    cuts = [0]
+    for cut in starts[groups[starts] == lowest[starts]].tolist():
+        if reach < cut < len(groups) - reach and cut - cuts[-1] > reach:  # rows that repeat would tie
+            cuts.append(cut)
+    return [*cuts, len(groups)]
+
+
+def covered(examples: Examples, plan: TeacherPlan) -> int:
+    return int(np.searchsorted(examples.rows, plan.limit, side="right")) if plan.limit else len(examples)
+
+
+def salt_of(plan: TeacherPlan, vocab_size: int) -> bytes:
+    """Every stored shard's name depends on this. A new setting may join it only where it is not at its default."""
+    model, storing = plan.model, plan.storing
+    stored = {
+        "top_k": storing.top_k,
+        "min_prob": storing.min_prob,
+        "temperature": storing.temperature,
+        "positions": storing.positions,
+        "store_dtype": storing.store_dtype,
+    }
+    return model.shard_salt(SHARD_VERSION, [stored, vocab_size])
+
+
+def spans(examples: Examples, plan: TeacherPlan, vocab_size: int) -> Iterator[Span]:
+    offsets, most = examples.offsets, min(_MAX_TOKENS, _MAX_ENTRIES // min(plan.storing.top_k, vocab_size))
+    for first, last in pairwise(boundaries(examples.groups[: covered(examples, plan)], plan.shard_rows)):
+        while first < last:
+            fitting = int(np.searchsorted(offsets, offsets[first] + most, side="right")) - 1
+            end = min(max(fitting, first + 1), last, first + 4 * plan.shard_rows)
+            yield first, end
+            first = end
+
+
+class Sharder:
+    """Makes the shards of one source. Their tokens are hashed once, however many salts are tried."""
+
+    def __init__(self, examples: Examples) -> None:
+        self._examples = examples
+        self._hashes: dict[Span, bytes] = {}
+
+    def _arrays(self, first: int, end: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        examples, offsets = self._examples, self._examples.offsets
+        tokens = slice(offsets[first], offsets[end])
+        return examples.tokens[tokens], examples.mask[tokens], offsets[first : end + 1] - offsets[first]
+
+    def name(self, span: Span, salt: bytes) -> str:
+        if span not in self._hashes:
+            self._hashes[span] = b"".join(hashlib.sha256(array.data).digest() for array in self._arrays(*span))
+        return f"{hashlib.sha256(salt + self._hashes[span]).hexdigest()[:32]}.safetensors"
+
+    def work(self, span: Span, salt: bytes) -> ShardInput:
+        return ShardInput(self.name(span, salt), *self._arrays(*span), self._examples.rows[slice(*span)])
+
+
+def shards(examples: Examples, plan: TeacherPlan, vocab_size: int) -> Iterator[ShardInput]:
+    sharder, salt = Sharder(examples), salt_of(plan, vocab_size)
+    return (sharder.work(span, salt) for span in spans(examples, plan, vocab_size))

@@ -1,0 +1,197 @@
+"""logits/T/S: shards of a teacher's most likely tokens. A shard is a safetensors file, read by memory map."""
+
+import json
+import uuid
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from tokenkiln.core.artifact import Artifact, Manifest, mapped
+from tokenkiln.core.errors import KilnError
+from tokenkiln.distill.shard_parts import ShardFacts
+from tokenkiln.models.engine import Probe
+
+_DTYPES = {"U8": "u1", "U16": "<u2", "U32": "<u4", "I64": "<i8", "F16": "<f2", "BF16": "<u2", "F32": "<f4"}
+_OPEN_SHARDS = 4096  # in the whole process, which Linux allows 65,530 memory maps
+
+
+class ShardEntry(msgspec.Struct):
+    file: str
+    examples: int
+    dtype: str
+
+
+class TeacherManifest(Manifest, kw_only=True):
+    """The defaults stand for what a `LeftOutManifest`, or one from the first release, does not say."""
+
+    tokens_hash: str = ""
+    engine: str = "transformers"
+    top_k: int = 0
+    asked_top_k: int | msgspec.UnsetType = msgspec.UNSET  # if that was more than the vocabulary has
+    min_prob: float = 0.0
+    temperature: float = 1.0
+    positions: str = "targets"
+    store_dtype: str = "float16"
+    route: str | None = None
+    probe: Probe | msgspec.UnsetType = msgspec.UNSET  # only from a server
+    examples: int
+    targets: int = 0
+    loss: float = 0.0  # like the next three, the mean over targets
+    mass: float = 0.0
+    mass_by_k: dict[str, float] = {}
+    shard_bytes_per_target: float = 0.0
+    shards: list[ShardEntry]
+
+
+class LeftOutManifest(Manifest, kw_only=True):
+    """For a source that the teacher does not cover."""
+
+    examples: int = 0
+    shards: list[ShardEntry] = []
+
+
+class Shard:
+    """`ids` and `logprobs` hold a value for each entry. docs/artifacts.md lists the arrays for rows and examples."""
+
+    def __init__(self, path: Path) -> None:
+        raw = mapped(path)
+        start = 8 + int(raw[:8].view("<u8")[0])
+        header = json.loads(raw[8:start].tobytes())
+        self.facts = msgspec.json.decode(header.pop("__metadata__")["tokenkiln"], type=ShardFacts)
+        self._bfloat16 = header["logprobs"]["dtype"] == "BF16"
+        self.arrays = {
+            name: raw[start:][slice(*spec["data_offsets"])].view(_DTYPES[spec["dtype"]])
+            for name, spec in header.items()
+        }
+
+    def logprobs(self, start: int = 0, end: int | None = None) -> np.ndarray:
+        stored = self.arrays["logprobs"][start:end]
+        return (stored.astype(np.uint32) << 16).view(np.float32) if self._bfloat16 else stored.astype(np.float32)
+
+
+@dataclass(frozen=True)
+class TeacherDistributions:
+    """One example's rows. Row j describes its j-th target, and was computed at the position before that token."""
+
+    flat_ids: np.ndarray
+    flat_logprobs: np.ndarray
+    counts: np.ndarray
+    logsumexp: np.ndarray | None  # raw logit = temperature * (log-probability + logsumexp). None from a server
+    loss: float  # the teacher's mean loss on this example's targets
+    actual: np.ndarray | None = None  # each row's real token's log-probability at temperature 1. None in older shards
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    @property
+    def ids(self) -> np.ndarray | list[np.ndarray]:
+        """`ids[j]`, most likely first: a matrix, or a list of arrays where `min_prob` left rows of unequal length."""
+        return self._rows(self.flat_ids)
+
+    @property
+    def logprobs(self) -> np.ndarray | list[np.ndarray]:
+        return self._rows(self.flat_logprobs)
+
+    @property
+    def tail(self) -> np.ndarray:
+        """The probability that each row leaves out."""
+        starts = np.cumsum(self.counts) - self.counts
+        return np.maximum(0, 1 - np.add.reduceat(np.exp(self.flat_logprobs), starts))
+
+    def _rows(self, flat: np.ndarray) -> np.ndarray | list[np.ndarray]:
+        if (self.counts == self.counts[0]).all():
+            return flat.reshape(len(self), -1)
+        return np.split(flat, np.cumsum(self.counts[:-1]))
+
+    def dense(self, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """Matrices of `width` columns. Short rows are filled with id 0 and a log-probability of -inf."""
+        if len(self.flat_ids) == len(self) * width:
+            return self.flat_ids.reshape(-1, width), self.flat_logprobs.reshape(-1, width)
+        filled = np.arange(width) < self.counts[:, None]
+        ids, logprobs = np.zeros(filled.shape, self.flat_ids.dtype), np.full(filled.shape, -np.inf, np.float32)
+        ids[filled], logprobs[filled] = self.flat_ids, self.flat_logprobs
+        return ids, logprobs
+
+
+@lru_cache(maxsize=_OPEN_SHARDS)
+def _open_shard(reader: uuid.UUID, folder: Path, name: str) -> Shard:
+    """Each reader has its own, since a later one may find other files in the same place."""
+    return Shard(folder / name)
+
+
+class TeacherLogits(Artifact[TeacherManifest]):
+    """The rows of the first `len(self)` examples of a source."""
+
+    manifest_type = TeacherManifest
+
+    def __init__(self, path: Path, verify: bool = True) -> None:
+        super().__init__(path, verify)
+        self._identity = uuid.uuid4()
+        self._firsts = list(accumulate((shard.examples for shard in self.manifest.shards), initial=0))
+        # One for each shard, set once its checksum has been checked. A dataset shares them with its workers.
+        self.checked: Any = np.zeros(len(self.manifest.shards), bool)
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def __iter__(self) -> Iterator[TeacherDistributions]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> TeacherDistributions:
+        index = range(len(self))[index]
+        number = bisect_right(self._firsts, index) - 1
+        shard, local = self.shard(number), index - self._firsts[number]
+        rows = slice(*shard.arrays["row_offsets"][local : local + 2])
+        start, end = shard.arrays["entry_offsets"][local : local + 2]
+        return TeacherDistributions(
+            shard.arrays["ids"][start:end],
+            shard.logprobs(start, end),
+            shard.arrays["counts"][rows].astype(np.int64),
+            shard.arrays["logsumexp"][rows] if "logsumexp" in shard.arrays else None,
+            float(shard.arrays["losses"][local]),
+            shard.arrays["actual"][rows] if "actual" in shard.arrays else None,
+        )
+
+    def shard(self, number: int) -> Shard:
+        name = self.manifest.shards[number].file
+        if name not in self._checked:
+            trusted, self.checked[number] = bool(self.checked[number]), True
+            try:
+                self.file(name, trusted)
+            except KilnError:
+                self.checked[number] = False
+                raise
+        try:
+            return _open_shard(self._identity, self.path, name)
+        except (ValueError, KeyError):  # only without `verify`
+            raise self.damaged(name, "its header cannot be read") from None
+
+    def losses(self) -> np.ndarray:
+        """Return the teacher's mean loss on each example. Without `verify`, it reads only a few bytes of each shard."""
+        parts = []
+        for entry in self.manifest.shards:
+            try:
+                with safe_open(self.file(entry.file), "numpy") as shard:
+                    parts.append(shard.get_tensor("losses"))
+            except SafetensorError:
+                raise self.damaged(entry.file, "its header cannot be read") from None
+        return np.concatenate(parts)
+
+    def row_positions(self, mask: np.ndarray) -> np.ndarray:
+        """Which token each row of an example with this mask describes."""
+        return np.arange(1, len(mask)) if self.manifest.positions == "all" else np.flatnonzero(mask)
+
+    def require_tokens(self, tokens_hash: str) -> None:
+        if len(self) and self.manifest.tokens_hash != tokens_hash:
+            raise KilnError(
+                f"{self.path} belongs to other tokens than the ones it is read with. "
+                "Run `dvc repro`, or `dvc pull` both from the same commit."
+            )

@@ -1,0 +1,194 @@
+"""The `tasks` and `models` keys of params.yaml, their rules, and the plan for a task."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from tokenkiln.chat.config import TokenizerConfig, validate_tokenizer
+from tokenkiln.core.errors import KilnError, choose
+from tokenkiln.core.pins import Pinned
+from tokenkiln.core.settings import (
+    Choice,
+    Count,
+    Many,
+    Natural,
+    Options,
+    Range,
+    Settings,
+    non_default_keys,
+    require_one_origin,
+)
+from tokenkiln.data.config import RowsConfig, RowsPlan, validate_rows
+from tokenkiln.evaluation.records import RequestKind
+from tokenkiln.evaluation.scorers import SCORERS, require_scorer_installed
+from tokenkiln.evaluation.scorers.base import ScoringConfig, validate_scoring
+from tokenkiln.models.config import (
+    LocalWeightsConfig,
+    SamplingConfig,
+    WeightsConfig,
+    validate_sampling,
+    validate_serving,
+)
+
+Mode = Choice[Literal["auto", "chat", "plain", "raw", "train"]]
+_WITH_LM_EVAL = (
+    *("lm_eval", "lm_eval_path", "metric", "allow_code", "fewshot", "seed", "limit", "subset", "system", "mode"),
+    *("template_args", "max_new_tokens", "stop", "temperature", "top_p", "top_k", "too_long", "window"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ItemsConfig(Settings):
+    fields: dict[str, str] = field(default_factory=dict)
+    description: str = ""
+    prompt: str = "{{ prompt }}"
+    answer: str = "{{ answer }}"
+    choices: str = "{{ choices }}"
+    text: str = "{{ text }}"
+    system: str | None = None
+    answer_is: Choice[Literal["auto", "text", "index", "index_from_1", "letter"]] = "auto"
+    family: str | None = None
+    group_by: Many[str] = field(default_factory=list)
+    fewshot: Natural | None = None  # None: as many as a task of lm-eval's names, and otherwise none
+    fewshot_sampler: Choice[Literal["fixed", "first", "per_item"]] = "fixed"
+    subset: Count | None = None
+    seed: Natural = 1234
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodingConfig(Settings):
+    max_new_tokens: Count = 32
+    stop: Many[str] = field(default_factory=list)
+    too_long: Choice[Literal["error", "wrong", "truncate"]] = "error"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LmEvalConfig(Settings):
+    lm_eval: str | None = None
+    lm_eval_path: str | None = None
+    metric: str | None = None
+    allow_code: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskConfig(RowsConfig, ItemsConfig, DecodingConfig, ScoringConfig, SamplingConfig, LmEvalConfig):
+    max_new_tokens: Count | None = None  # type: ignore[assignment]  # None: the score's default, or lm-eval's
+    samples: Annotated[int, Range(1, 1024)] = 1
+    window: Annotated[int, Range(2)] | None = None
+    preset: str | None = None
+    fewshot_from: RowsConfig | None = None
+    mode: Mode = "auto"
+    answer_prefix: str | None = None
+    template_args: Options = field(default_factory=dict)
+    private: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(WeightsConfig):
+    tokenizer: TokenizerConfig | None = None
+    mode: Mode | None = None
+    template_args: Options = field(default_factory=dict)
+    generator: Options | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoredStudentConfig(LocalWeightsConfig):
+    """The keys of a student's entry that decide how it is loaded and prompted for scoring."""
+
+    mode: Mode = "train"
+    lora: Options | None = None
+
+
+@dataclass(frozen=True)
+class LmEvalPlan:
+    """A task, group or tag of lm-eval's."""
+
+    key: str
+    name: str
+    version: str  # of lm-eval, from pins.json
+    folders: list[str]  # those of lm-eval's own that define it
+    tags: dict[str, list[str]]  # each tag that it names, with its tasks
+    own_folder: Pinned | None
+    own_settings: str  # a hash of the user's task files, with all that they include
+    data: list[Pinned]
+    allow_code: bool
+    fewshot: int | None
+    seed: int
+    limit: int | None
+    subset: int | None
+    system: str | None
+    generation: Options  # laid over each task's generation_kwargs
+    needs_likelihoods: bool
+    starts_answers: bool  # its prompts end inside the assistant's turn
+
+
+@dataclass(frozen=True)
+class TaskPlan:
+    task: str
+    rows: RowsPlan | None  # None for a task of lm-eval's
+    shots: RowsPlan | None
+    items: ItemsConfig
+    request: RequestKind
+    private: bool
+    calls: bool = False  # its gold answers are tool calls
+    lm_eval: LmEvalPlan | None = None
+    chat: bool = False  # some model needs lm-eval's requests as conversations
+
+
+def validate_task(key: str, task: TaskConfig) -> None:
+    validate_sampling(key, task, task.samples, task.stop)
+    if task.lm_eval:
+        _validate_lm_eval_task(key, task)
+        return
+    for name in non_default_keys(task, LmEvalConfig):
+        raise KilnError(f"{key}.{name}: applies only with lm_eval.")
+    validate_rows(key, task)
+    if task.fewshot_from:
+        validate_rows(f"{key}.fewshot_from", task.fewshot_from)
+    score = choose(f"{key}.score", task.score, SCORERS)
+    require_scorer_installed(f"{key}.score", score)
+    validate_scoring(key, task)
+    request = SCORERS[score].request
+    if request != "generate" and (task.samples > 1 or task.temperature):
+        raise KilnError(f"{key}: score {score} generates nothing, so samples and temperature do not apply.")
+    if task.too_long == "truncate":
+        raise KilnError(f"{key}.too_long: truncate applies only with lm_eval. Set it to error or wrong.")
+    if request != "documents" and (task.window or task.text != TaskConfig.text):
+        raise KilnError(f"{key}.{'window' if task.window else 'text'}: applies only with score: perplexity.")
+    if request == "documents":
+        for name in sorted(
+            {"prompt", "answer", "description", "system", "fewshot"} & {*non_default_keys(task, ItemsConfig)}
+        ):
+            raise KilnError(f'{key}.{name}: perplexity scores whole documents. Name them in text, as "{{{{ body }}}}".')
+    if score == "tool_call" and task.fewshot:
+        raise KilnError(f"{key}.fewshot: does not apply to tool calls. Put examples among each row's messages.")
+
+
+def _validate_lm_eval_task(key: str, task: TaskConfig) -> None:
+    for name in non_default_keys(task, TaskConfig):
+        if name not in _WITH_LM_EVAL:
+            instead = {"path": " For a folder of task files, use lm_eval_path.", "score": " To pick one, use metric."}
+            raise KilnError(
+                f"{key}.{name}: does not apply with lm_eval, whose task file decides the data, the prompts and the "
+                f"metrics.{instead.get(name, '')}"
+            )
+    if task.limit and task.subset:
+        raise KilnError(f"{key}: set limit or subset, not both.")
+    if task.mode == "plain":
+        raise KilnError(f"{key}.mode: lm-eval's prompts are given as they are, or with chat or train in a template.")
+    if task.too_long == "wrong":
+        raise KilnError(f"{key}.too_long: lm-eval's metrics need every response. Set it to error or truncate.")
+
+
+def validate_model(key: str, model: ModelConfig) -> None:
+    is_named = (model.generator and model.tokenizer) or (model.engine == "openai" and model.served_as)
+    require_one_origin(key, model, "repo", "path", required=not is_named)
+    validate_serving(key, model)
+    if model.generator and model.engine != "transformers":
+        raise KilnError(f"{key}: set generator or engine, not both.")
+    if model.engine == "openai" and (model.tokenizer or model.mode not in (None, "auto", "chat")):
+        name = "tokenizer" if model.tokenizer else "mode"
+        raise KilnError(f"{key}.{name}: with engine openai, the server applies its own tokenizer and chat template.")
+    if model.tokenizer:
+        validate_tokenizer(f"{key}.tokenizer", model.tokenizer)
+    if model.generator is not None and not isinstance(model.generator.get("_target_"), str):
+        raise KilnError(f"{key}.generator: needs a _target_, such as my_module.MyGenerator.")

@@ -1,0 +1,300 @@
+"""A task's Jinja templates over its rows. The row's values are data, and are never themselves rendered.
+
+One row → its items, each with an id, a prompt, gold answers, choices and groups.
+
+A task's row as a conversation, read as a source's rows are.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import PurePosixPath
+
+from jinja2 import StrictUndefined, TemplateError, meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokenkiln.chat.messages import Chat, Message, as_question
+from tokenkiln.chat.tools import read_call, split_calls
+from tokenkiln.core.errors import DroppedRow, KilnError
+from tokenkiln.core.json_values import EXACT_DECODER, Row, as_text, cell, find_column, is_empty, objects, to_json_text
+from tokenkiln.core.terminal import quoted
+from tokenkiln.data.formats.base import FormattingConfig
+from tokenkiln.data.formats.converter import Converter
+from tokenkiln.data.reader import ReadRow
+from tokenkiln.evaluation.config import ItemsConfig, TaskPlan
+from tokenkiln.evaluation.records import RequestKind, TaskItem
+
+CHAT_FIELDS = ("messages", "system", "tools", "chat_template_kwargs", "documents")  # of a task's row
+_EXPRESSION = re.compile(r"\{\{((?:(?!\{\{|\}\}).)*)\}\}", re.DOTALL)
+
+_USUAL_GROUPS = ("template", "depth")
+_LIST_OF_TEXTS = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*""", re.DOTALL)
+_LIST_OF_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"\s*:.*"(role|content|value)"\s*:.*\]\s*', re.DOTALL)
+_PLAIN_COLUMN = re.compile(r"\{\{\s*(\w+)\s*\}\}")
+
+
+def _finalize(value: object) -> object:
+    """Jinja would print null as None, and true as True."""
+    return as_text(value) if value is None or isinstance(value, bool) else value
+
+
+_JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_finalize)
+
+
+_JINJA.filters["from_json"] = lambda value: EXACT_DECODER.decode(value) if isinstance(value, str) else value
+
+
+def _compile(source: str) -> Callable[..., object]:
+    if sole := _EXPRESSION.fullmatch(source):
+        return _JINJA.compile_expression(sole[1], undefined_to_none=False)
+    return _JINJA.from_string(source).render
+
+
+class RowTemplate:
+    """Gives text or, if the template is a single {{ expression }}, that value as it is: a list stays a list."""
+
+    def __init__(self, key: str, source: str, renamed: dict[str, str]) -> None:
+        try:
+            names = meta.find_undeclared_variables(_JINJA.parse(source))
+            self._run = _compile(source)
+        except TemplateError as error:
+            raise KilnError(f"{key}: not a valid Jinja template: {error}") from None
+        self._key = key
+        self.columns = {name: renamed.get(name, name) for name in sorted(names - {"subtask"})}
+
+    def __call__(self, row: Row, subtask: str) -> object:
+        values = {name: cell(row, column) for name, column in self.columns.items()}
+        try:
+            value = self._run(subtask=subtask, **values)
+            return str(value) if isinstance(value, StrictUndefined) else value
+        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
+            raise KilnError(f"cannot fill {self._key}: {quoted(error, type(error).__name__)}") from None
+
+
+def row_templates(key: str, items: ItemsConfig, request: RequestKind) -> dict[str, RowTemplate]:
+    names = ["text"] if request == "documents" else ["prompt", "answer", "description"]
+    if request == "choices":
+        names.append("choices")
+    if items.family:
+        names.append("family")
+    if items.system and request != "documents":
+        names.append("system")
+    return {name: RowTemplate(f"{key}.{name}", getattr(items, name), items.fields) for name in names}
+
+
+def conversation_columns(items: ItemsConfig) -> list[str]:
+    """Those that may hold a row's prompt as messages, if the task has no template of its own for the prompt."""
+    if items.prompt != ItemsConfig.prompt:
+        return []
+    return [items.fields["messages"]] if "messages" in items.fields else ["messages", "conversations"]
+
+
+def required_columns(key: str, items: ItemsConfig, request: RequestKind) -> list[list[str]]:
+    """Each set of columns that is enough, the usual one first."""
+    templates = row_templates(key, items, request)
+    used = {name: column for template in templates.values() for name, column in template.columns.items()}
+    for name in items.fields:
+        if name not in {*used, "id", "family", *items.group_by, *CHAT_FIELDS}:
+            raise KilnError(f"{key}.fields.{name}: no template uses it. They use: {', '.join(used)}.")
+
+    def columns(*unneeded: str) -> list[str]:
+        named = (each for name in templates if name not in unneeded for each in templates[name].columns.values())
+        return list(dict.fromkeys([*named, *(items.fields.get(name, name) for name in items.group_by)]))
+
+    # A conversation may end with its own answer.
+    others = columns("prompt", "answer") if items.answer == ItemsConfig.answer else columns("prompt")
+    chats = [] if request == "documents" else [[column, *others] for column in conversation_columns(items)]
+    return [columns(), *chats]
+
+
+class ItemMaker:
+    def __init__(self, plan: TaskPlan) -> None:
+        self._plan, self._settings, self._key = plan, plan.items, f"tasks.{plan.task}"
+        self._templates = row_templates(self._key, plan.items, plan.request)
+        self._read_chat = ChatReader()
+        # A column that a template or group_by names has its use already.
+        taken = {*plan.items.group_by, *(name for template in self._templates.values() for name in template.columns)}
+        self._chat_fields = [name for name in CHAT_FIELDS if name not in {*taken, "messages"}]
+        self.warnings: dict[str, None] = {}
+
+    def __call__(self, read: ReadRow, number: int) -> list[TaskItem]:
+        """Mostly one. An empty document gives none, and a conversation one for each turn with calls."""
+        try:
+            return self._make(read, number)
+        except DroppedRow as error:
+            problem = f"{error.reason}{f': {quoted(error.detail)}' if error.detail else ''}."
+            raise KilnError(f"{self._key}: {read.file} {read.place}: {problem}") from None
+        except KilnError as error:
+            raise KilnError(f"{self._key}: {read.file} {read.place}: {error}") from None
+
+    def question_texts(self, read: ReadRow, item: TaskItem) -> list[str]:
+        """The row's own texts that its prompt is made from, without the template's wording."""
+        if item.messages:
+            return [message["content"] for message in item.messages if message["role"] == "user"]
+        template = self._templates.get("prompt") or self._templates["text"]
+        values = (cell(read.row, column) for column in template.columns.values())
+        return [value for value in values if isinstance(value, str)]
+
+    def _column(self, row: Row, name: str) -> object:
+        return cell(row, self._settings.fields.get(name, name))
+
+    def _fill(self, name: str, read: ReadRow) -> object:
+        subset = self._plan.rows and self._plan.rows.reading.name
+        return self._templates[name](read.row, subset or PurePosixPath(read.file).name.partition(".")[0])
+
+    def _make(self, read: ReadRow, number: int) -> list[TaskItem]:
+        def column(name: str) -> str:
+            return _text(self._column(read.row, name), name)
+
+        family = _text(self._fill("family", read), "family") if "family" in self._templates else column("family")
+        named = {name: column(name) for name in (*_USUAL_GROUPS, *self._settings.group_by) if name != "family"}
+        groups = {name: value for name, value in ({"family": family} | named).items() if value}
+        name = column("id") or column("uid") or str(number)
+        if self._plan.request == "documents":
+            text = _text(self._fill("text", read), "the text")
+            return [TaskItem(id=name, description="", prompt=text, groups=groups, answers=[""])] if text else []
+
+        description, items = _text(self._fill("description", read), "the description"), []
+        questions = self._questions(read)
+        for turn, (chat, gold, is_conversation) in enumerate(questions, 1):
+            item = TaskItem(
+                id=f"{name}.{turn}" if len(questions) > 1 else name,
+                description=description,
+                prompt=next(message["content"] for message in reversed(chat.messages) if message["role"] == "user"),
+                groups=groups,
+                answers=[],
+                tools=chat.tools or [],
+                variables=chat.variables,
+            )
+            if chat.messages[0]["role"] == "system":
+                item.system = chat.messages.pop(0)["content"]
+            elif "system" in self._templates:
+                item.system = _text(self._fill("system", read), "the system prompt")
+            item.messages = chat.messages if is_conversation else []
+            self._add_answers(item, read, gold)
+            items.append(item)
+        return items
+
+    def _questions(self, read: ReadRow) -> list[tuple[Chat, Message | None, bool]]:
+        """Each prompt, the answer that the conversation gives it, and whether the row holds it as messages."""
+        row, prompt = read.row, self._fill("prompt", read)
+        beside = {name: value for name in self._chat_fields if not is_empty(value := self._column(row, name))}
+        if "tools" not in beside and self._plan.calls and not is_empty(cell(row, "functions")):
+            beside["functions"] = cell(row, "functions")
+        messages = next(filter(None, (cell(row, name) for name in conversation_columns(self._settings))), None)
+        stands_alone = not (is_empty(prompt) or is_empty(self._column(row, "answer")))
+        if messages and (not stands_alone or "messages" in self._settings.fields):
+            prompt = messages
+        elif not (isinstance(prompt, list) or (isinstance(prompt, str) and _LIST_OF_MESSAGES.fullmatch(prompt))):
+            return [(self._single_turn(row, _text(prompt, "the prompt"), beside), None, False)]
+        at_each_call = self._plan.calls and not self._gives_answer(row)
+        return [(chat, gold, True) for chat, gold in questions_in(self._read_chat(prompt, beside), at_each_call)]
+
+    def _single_turn(self, row: Row, prompt: str, beside: Row) -> Chat:
+        values = [cell(row, name) for name in self._templates["prompt"].columns.values()]
+        if not prompt.strip() or (values and all(value is None or not str(value).strip() for value in values)):
+            raise KilnError("the prompt is empty.")
+        messages = [{"role": "user", "content": prompt}]
+        if not self._plan.calls:  # elsewhere these may be ordinary columns
+            is_plain = self._settings.prompt == ItemsConfig.prompt
+            meant = {"system", "tools"} if is_plain else set()
+            beside = {name: value for name, value in beside.items() if name in meant or name in self._settings.fields}
+        try:
+            return self._read_chat(messages, beside) if beside else Chat(messages)
+        except DroppedRow as error:
+            if self._plan.calls or beside.keys() & self._settings.fields.keys():
+                raise
+            self.warnings[f"{' and '.join(beside)} of some rows are left out, since {quoted(error.detail)}"] = None
+            return Chat(messages)
+
+    def _gives_answer(self, row: Row) -> bool:
+        return self._settings.answer != ItemsConfig.answer or not is_empty(self._column(row, "answer"))
+
+    def _add_answers(self, item: TaskItem, read: ReadRow, gold: Message | None) -> None:
+        is_own = gold is not None and not self._gives_answer(read.row)
+        answer = gold if is_own else self._fill("answer", read)
+        if self._plan.calls:
+            if answer is None or answer == "":
+                raise KilnError("it has no right call. End messages with it, or give an answer, which is [] for none.")
+            item.calls = calls_in(answer)
+            item.answers = [to_json_text(item.calls)]
+            return
+        if gold and is_own:
+            if "tool_calls" in gold:
+                raise KilnError(f"its answer is a tool call. Set {self._key}.score: tool_call.")
+            answer = gold["content"]
+        else:
+            self._look_for_a_list(answer)
+        listed = answer if isinstance(answer, list) else [answer]
+        texts = [each.get("content") if isinstance(each, dict) and "role" in each else each for each in listed]
+        item.answers = [text for each in texts if (text := _text(each, "the answer")).strip()]
+        if not item.answers:
+            has_column = find_column(read.row, self._settings.fields.get("answer", "answer")) or not item.messages
+            raise KilnError(
+                "the answer is empty." if has_column else "it has no answer, in a column or as a last turn."
+            )
+        if "choices" in self._templates:
+            item.choices = read_choices(self._fill("choices", read))
+
+    def _look_for_a_list(self, answer: object) -> None:
+        """A CSV cell such as ["UK", "England"] may be two answers, or one that is a list. Only the user knows."""
+        plain = _PLAIN_COLUMN.fullmatch(self._settings.answer)
+        if plain and isinstance(answer, str) and _LIST_OF_TEXTS.fullmatch(answer):
+            self.warnings[
+                "an answer looks like a list, and is taken as one text. For several gold answers, set "
+                f'{self._key}.answer to "{{{{ {plain[1]} | from_json }}}}". For one, "{{{{ {plain[1]} | string }}}}"'
+            ] = None
+
+
+def _text(value: object, name: str) -> str:
+    if (text := as_text(value)) is None:
+        raise KilnError(f"{name} is a list or an object, not text.")
+    return text
+
+
+class ChatReader:
+    def __init__(self) -> None:
+        self._converters = {name: Converter(FormattingConfig(format=name)) for name in ("messages", "sharegpt")}
+
+    def __call__(self, messages: object, beside: Row) -> Chat:
+        """`beside` has the row's system prompt, tools and variables."""
+        is_sharegpt = any("from" in message for message in objects(messages, "messages"))
+        name, column = ("sharegpt", "conversations") if is_sharegpt else ("messages", "messages")
+        (sample,), _ = self._converters[name]({column: messages, **beside})
+        if isinstance(sample, DroppedRow):
+            raise sample
+        assert isinstance(sample, Chat)
+        return sample
+
+
+def questions_in(chat: Chat, at_each_call: bool) -> list[tuple[Chat, Message | None]]:
+    """Each prompt with its gold answer: the last one, or each one that calls a tool."""
+    ends = [end for end, message in enumerate(chat.messages, 1) if at_each_call and "tool_calls" in message]
+    if not ends or chat.messages[-1]["role"] == "user":
+        ends = [len(chat.messages)]
+    return [as_question(replace(chat, messages=chat.messages[:end]), None) for end in ends]
+
+
+def calls_in(answer: object) -> list[Row]:
+    """From a call, a list of calls or an assistant's message, or from the JSON text of any of these."""
+    if is_empty(answer):
+        return []
+    given = split_calls(answer)[1]
+    if given and all("role" in each or "tool_calls" in each for each in given):
+        given = [call for message in given for call in objects(message.get("tool_calls"), "tool_calls")]
+    return [read_call(call, set())["function"] for call in given]
+
+
+def read_choices(value: object) -> list[str]:
+    try:
+        value = EXACT_DECODER.decode(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, list) or len(value) < 2:
+        raise KilnError(
+            'choices must give a list of two or more, such as "{{ [a, b] }}" or "{{ options.split(\';\') }}".'
+        )
+    texts = [as_text(choice) for choice in value]
+    if None in texts:
+        raise KilnError("a choice is a list or an object, not text.")
+    return [text or "" for text in texts]

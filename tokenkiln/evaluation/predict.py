@@ -1,0 +1,239 @@
+"""The predictions that a task needs: one for each prompt, or one for each of its samples.
+
+Predictions for tokenized prompts, from an engine or from the user's own generator.
+
+Runs one model on one task. Finished items go to a journal at once, so that a killed run resumes.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokenkiln.chat.messages import Chat
+from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.chat.tokenizer_loading import resolve_tokenizer
+from tokenkiln.core.artifact import AnyArtifact, json_lines, write_artifact
+from tokenkiln.core.context import RunContext
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.files import digest, user_cache
+from tokenkiln.core.stage import Stage
+from tokenkiln.core.terminal import counted, progress, say, warn
+from tokenkiln.evaluation import predicting
+from tokenkiln.evaluation.custom_generator import generate_with, open_generator
+from tokenkiln.evaluation.planning import PredictPlan
+from tokenkiln.evaluation.records import Job, Prediction, PredictionsManifest, Prompts
+from tokenkiln.evaluation.summary import describe_endings
+from tokenkiln.models.engine import Engine, GenerationPrompt, Probe, Setup
+from tokenkiln.models.generation import Endings, model_end_ids, own_end_ids
+from tokenkiln.models.journal import Journal, Keyed
+from tokenkiln.models.open import open_engine
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    index: int  # its line in predictions.jsonl
+    prompt: int
+    sample: int
+    job: Job
+
+
+def _all_queries(plan: PredictPlan, prompts: Prompts) -> list[Query]:
+    runs = [(len(prompts), plan.job)] if plan.job else prompts.manifest.jobs
+    jobs = [job for count, job in runs for _ in range(count)]
+    each = [(prompt, sample, job) for prompt, job in enumerate(jobs) for sample in range(job.samples)]
+    return [Query(index, *parts) for index, parts in enumerate(each)]
+
+
+def _group_by_job(wanted: Sequence[Query]) -> list[tuple[Job, list[Query]]]:
+    groups: dict[str, list[Query]] = {}
+    for each in wanted:
+        groups.setdefault(repr(each.job), []).append(each)
+    return [(group[0].job, group) for group in groups.values()]
+
+
+class Predictor:
+    """Makes one task's predictions with the model's engine, or with the user's own generator."""
+
+    def __init__(self, plan: PredictPlan, ctx: RunContext, prompts: Prompts) -> None:
+        self._plan, self._ctx, self._prompts, self._for_lm_eval = plan, ctx, prompts, plan.job is None
+        self.setup: Setup | None = None  # of the engine, once it has started
+        self._tokenizer = resolve_tokenizer(plan.tokenizer, ctx) if prompts.manifest.tokenizer else None
+        self._chats = [] if self._tokenizer else prompts.conversations()
+        if self._tokenizer and self._tokenizer.fingerprint != prompts.manifest.tokenizer:
+            raise KilnError(f"{prompts.path} was made with another tokenizer. Run `dvc repro --force` on its stage.")
+        self._ends = own_end_ids(plan.weights, plan.tokenizer, ctx) if plan.weights else []
+        if plan.weights and plan.weights.output and self._for_lm_eval:  # as lm-eval would, given a student's folder
+            student = AnyArtifact(ctx.input(*plan.weights.output))
+            student.check("model/generation_config.json")
+            self._ends = model_end_ids(student.path / "model")
+
+    def predict(self, waiting: list[Query], probes: list[Probe]) -> predicting.Numbered:
+        """Yield each query's index with its prediction. A server must agree with `probes`."""
+        for_engine = []
+        for job, group in _group_by_job(waiting):
+            if self._plan.generator and job.kind == "generate":
+                yield from ((group[i].index, prediction) for i, prediction in self._with_generator(job, group))
+            else:
+                for_engine += group
+        if for_engine:
+            yield from self._with_engine(for_engine, probes)
+
+    def _endings(self, job: Job, tokenizer: Tokenizer) -> Endings:
+        terminators = self._prompts.manifest.terminators
+        return Endings(tokenizer, job.max_new_tokens, job.stop, terminators, self._ends, self._for_lm_eval)
+
+    def _generation_prompt(self, query: Query) -> GenerationPrompt:
+        if self._tokenizer:
+            ids = self._prompts[query.prompt].input_ids
+            return GenerationPrompt(ids, None, predicting.sample_seed(self._plan.seed, ids.tobytes(), query.sample))
+        stored = self._chats[query.prompt]
+        chat = Chat(stored.messages, stored.tools or None, stored.variables)
+        return GenerationPrompt(None, chat, predicting.sample_seed(self._plan.seed, json_lines([stored]), query.sample))
+
+    def _with_generator(self, job: Job, group: list[Query]) -> predicting.Numbered:
+        plan, ctx, key = self._plan, self._ctx, f"models.{self._plan.model}"
+        assert self._tokenizer
+        with open_generator(key, plan.generator or {}, ctx) as generator:
+            yield from generate_with(
+                key,
+                generator,
+                ctx,
+                [self._prompts[query.prompt].input_ids for query in group],
+                self._tokenizer,
+                self._endings(job, self._tokenizer),
+                job=job,
+                seeds=[self._generation_prompt(query).seed for query in group],
+                model_path=ctx.locate_model(plan.weights.origin) if plan.weights else None,
+            )
+
+    def _with_engine(self, waiting: list[Query], probes: list[Probe]) -> predicting.Numbered:
+        plan = self._plan
+        if not plan.weights:
+            raise KilnError(f"models.{plan.model}: tasks.{plan.task} needs likelihoods, and so a repo or a path.")
+        with open_engine(plan.weights, self._ctx, self._tokenizer) as engine:
+            window = predicting.window_for(engine, plan.window, f"tasks.{plan.task}.window")
+            overlong = self._overlong(engine, waiting) if self._tokenizer else set()
+            if plan.too_long != "truncate":
+                yield from ((index, Prediction(ended="too_long")) for index in sorted(overlong))
+                waiting = [query for query in waiting if query.index not in overlong]
+            self.setup = engine.start(earlier=probes)
+            self.setup.report(f"predict {plan.model}-{plan.task}")
+            if self._tokenizer:
+                engine.require_known_ids(int(self._prompts.array("ids.bin", "<u4").max()))
+            for job, group in _group_by_job(waiting):
+                for number, prediction in self._do_job(engine, job, group, window):
+                    if prediction.ended == "too_long" and plan.too_long != "wrong":
+                        raise self._refused_by_server(group[number])
+                    prediction.truncated = group[number].index in overlong
+                    yield group[number].index, prediction
+
+    def _do_job(self, engine: Engine, job: Job, group: list[Query], window: int) -> predicting.Numbered:
+        tokenizer = self._tokenizer
+        if job.kind == "generate":
+            endings, truncate = self._endings(job, tokenizer) if tokenizer else None, self._plan.too_long == "truncate"
+            return predicting.generations(engine, list(map(self._generation_prompt, group)), job, endings, truncate)
+        assert tokenizer
+        prompts = [self._prompts[query.prompt] for query in group]
+        if job.kind == "likelihood":
+            return predicting.likelihoods(engine, prompts, tokenizer)
+        return predicting.rolling(engine, prompts, window)
+
+    def _refused_by_server(self, query: Query) -> KilnError:
+        plan = self._plan
+        advice = f", or set tasks.{plan.task}.too_long: wrong to count it as wrong" if plan.job else ""
+        return KilnError(
+            f"tasks.{plan.task}: the server of {plan.model} refuses prompt {query.prompt + 1} as too long for its "
+            f"context. Shorten it or max_new_tokens{advice}."
+        )
+
+    def _overlong(self, engine: Engine, waiting: list[Query]) -> set[int]:
+        plan = self._plan
+
+        def needed(each: Query) -> int:
+            return predicting.positions_needed(
+                engine, each.job, self._prompts[each.prompt], plan.too_long == "truncate"
+            )
+
+        overlong = [each for each in waiting if needed(each) > engine.context]
+        if overlong and plan.too_long == "error":
+            unit, count = "prompt" if self._for_lm_eval else "item", len({each.prompt for each in overlong})
+            advice = (
+                "truncate to cut their start as lm-eval does" if self._for_lm_eval else "wrong to count them as wrong"
+            )
+            raise KilnError(
+                f"tasks.{plan.task}: {unit} {overlong[0].prompt + 1} has {needed(overlong[0]):,} tokens, and the "
+                f"context of {plan.model} is {engine.context:,} ({count:,} {unit}s are too long). Shorten them, or "
+                f"set tasks.{plan.task}.too_long: {advice}{engine.longer_context}."
+            )
+        return {each.index for each in overlong}
+
+
+class _Finished(Keyed):
+    """A line of the journal. Its key is the prediction's index."""
+
+    prediction: Prediction
+
+
+def _open_journal(plan: PredictPlan, ctx: RunContext, prompts: Prompts) -> Journal[_Finished]:
+    inputs = [prompts.manifest.checksum]
+    if plan.weights and plan.weights.output:
+        inputs.append(AnyArtifact(ctx.input(*plan.weights.output)).manifest.checksum)
+    key = digest([STAGE.stored_plan(plan, ctx.root), inputs])
+    if plan.private:
+        return Journal(user_cache("private") / f"journal-{digest([key, str(ctx.root)])}", _Finished)
+    return Journal(ctx.work / "resume" / f"predict-{plan.model}-{plan.task}-{key[:16]}", _Finished)
+
+
+def predict(plan: PredictPlan, ctx: RunContext) -> None:
+    prompts, label = Prompts(ctx.input("prompts", plan.model, plan.task)), f"predict {plan.model}-{plan.task}"
+    wanted = _all_queries(plan, prompts)
+    unit = "item" if len(wanted) == len(prompts) and plan.job else "prediction"
+    with _open_journal(plan, ctx, prompts) as journal:
+        resumed = len(journal)
+        if waiting := [query for query in wanted if str(query.index) not in journal]:
+            predictor = Predictor(plan, ctx, prompts)
+            with progress(label, len(waiting), f"{unit}s") as advance:
+                for index, prediction in predictor.predict(waiting, journal.probes):
+                    journal.add(_Finished(prediction, key=str(index)), predictor.setup)
+                    advance(1)
+        predictions = [journal[str(query.index)].prediction for query in wanted]
+    endings = Counter[str](prediction.ended for prediction in predictions if prediction.ended)
+    manifest = PredictionsManifest(
+        count=len(wanted),
+        request=prompts.manifest.request,
+        ended=dict(sorted(endings.items())),
+        samples=plan.job.samples if plan.job else 1,
+        mode=prompts.manifest.mode,
+        warnings=list(prompts.manifest.warnings),
+    )
+    if cut := sum(prediction.truncated for prediction in predictions):
+        manifest.warnings.append(f"{cut:,} of {len(wanted):,} prompts lost their start to fit the context")
+        warn(f"{label}: {manifest.warnings[-1]}.")
+    if setup := journal.setup:
+        manifest.engine, manifest.route, manifest.probe = setup.engine, setup.route, setup.probe
+    with write_artifact(ctx, "predictions", plan.model, plan.task, private=plan.private) as draft:
+        (draft.secret / "predictions.jsonl").write_bytes(json_lines(predictions))
+        draft.manifest = manifest
+    journal.remove()
+
+    if endings["max_new_tokens"]:
+        limits = sorted({each.job.max_new_tokens for each in wanted} - {0})
+        outputs = counted(endings["max_new_tokens"], "output")
+        warn(f"{label}: {outputs} hit max_new_tokens, which is {' or '.join(map(str, limits))}.")
+    summary = counted(manifest.count, unit)
+    if resumed:
+        summary += f", {resumed:,} resumed"
+    if endings:
+        summary += f" ({describe_endings(endings)})"
+    say(f"{label}: {summary} → {ctx.shown('predictions', plan.model, plan.task)}")
+
+
+STAGE: Stage[PredictPlan] = Stage(
+    name="predict",
+    version=1,
+    folder="predictions",
+    per=("model", "task"),
+    plan_type=PredictPlan,
+    run=predict,
+    needs_own_process=lambda plan, ctx: bool(plan.generator),  # which may keep the GPU for as long as its process lives
+)

@@ -1,0 +1,323 @@
+"""tasks/K: the items that models are scored on.
+
+A task as the `task` stage stores it, whether its rows are ours or lm-eval's.
+
+prompts/M/K: a task's prompts as one model's token ids.
+
+predictions/M/K: what one model made of each item of a task.
+
+eval/M/K: how one model did on each item of a task, and on the whole.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from msgspec import UNSET, UnsetType
+
+from tokenkiln.core.artifact import Artifact, Manifest
+from tokenkiln.core.errors import KilnError, choose
+from tokenkiln.core.sampling import covering_subset
+from tokenkiln.models.config import SamplingConfig
+from tokenkiln.models.engine import Ended, Probe
+
+# What a task needs from a model: new text, or the likelihood of its gold answers, of its choices or of whole
+# documents. A task of lm-eval's may mix these.
+RequestKind = Literal["generate", "answers", "choices", "documents", "lm_eval"]
+
+Objects = list[dict[str, Any]]  # messages, tools or calls, as the user wrote them
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a model does with a prompt: write on, or give the likelihood of its continuations or of a document."""
+
+    kind: Literal["generate", "likelihood", "rolling"]
+    max_new_tokens: int = 0
+    stop: list[str] = field(default_factory=list)
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    samples: int = 1
+
+
+class TaskManifest(Manifest, kw_only=True, omit_defaults=True):
+    rows: int
+    items: int
+    warnings: list[str] = []
+    lm_eval: str | None = None  # the version that built its requests
+    jobs: list[Job] = []
+
+
+class LmEvalRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """Requests of lm-eval's that share a context. They become one prompt."""
+
+    job: int  # its place among the manifest's jobs
+    messages: Objects = []  # a chat template renders these before the context
+    context: str = ""  # or the whole document
+    continuations: list[str] = []
+    repeats: int = 1
+
+
+class TaskItem(msgspec.Struct, kw_only=True, omit_defaults=True):
+    id: str
+    description: str  # stands before the few-shot examples
+    prompt: str  # of a conversation, the user's last turn. For perplexity, the document
+    groups: dict[str, str]  # such as family → sum. Scores are broken down by these
+    choices: list[str] = []
+    answers: list[str]  # each of them is right
+    shots: list[tuple[str, str]] = []  # few-shot examples: a prompt and its answer
+
+    system: str = ""
+    messages: Objects = []  # all turns after the system prompt, if the row is a conversation
+    tools: Objects = []
+    variables: dict[str, Any] = {}  # the row's own for the chat template
+    calls: Objects = []  # the right ones, each with a name and arguments
+
+    asks: list[LmEvalRequest] = []  # what lm-eval asks about it without a chat template
+    chat_asks: list[LmEvalRequest] = []  # and with one
+
+
+class TaskItems(Artifact[TaskManifest]):
+    manifest_type = TaskManifest
+
+    def read(self) -> list[TaskItem]:
+        return list(self.lines("items.jsonl", TaskItem))
+
+
+@dataclass(frozen=True)
+class PreparedTask:
+    items: list[TaskItem]
+    # The texts by which `pack` recognises each item. Also of those outside a subset, which a later run may score.
+    questions: list[list[str]]
+    answers: list[list[str]]
+    manifest: TaskManifest
+
+
+def choose_subset(key: str, families: Sequence[str | None], size: int | None, seed: int) -> list[int]:
+    if size and size < len(set(families)):
+        raise KilnError(f"{key}.subset: {size} items cannot cover {len(set(families))} families.")
+    return covering_subset(families, size, seed)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    input_ids: np.ndarray
+    token_type_ids: np.ndarray | None
+    continuations: list[np.ndarray]  # the answers or choices whose likelihood is asked for
+
+
+class Conversation(msgspec.Struct, omit_defaults=True):
+    """A prompt for a server that takes messages."""
+
+    messages: Objects
+    tools: Objects = []
+    variables: dict[str, Any] = {}
+
+
+def write_prompts(folder: Path, sequences: Sequence[np.ndarray], counts: Sequence[int], type_id: int | None) -> None:
+    """`sequences` holds each prompt followed by its continuations; `counts` says how many belong to each item."""
+    ids = np.concatenate(sequences).astype("<u4")
+    (folder / "ids.bin").write_bytes(ids.tobytes())
+    (folder / "offsets.bin").write_bytes(np.cumsum([0, *map(len, sequences)], dtype="<i8").tobytes())
+    (folder / "items.bin").write_bytes(np.cumsum([0, *counts], dtype="<i8").tobytes())
+    if type_id is not None:
+        (folder / "token_type_ids.bin").write_bytes(np.full(len(ids), type_id, "u1").tobytes())
+
+
+class PromptsManifest(Manifest, kw_only=True, omit_defaults=True):
+    count: int
+    total: int  # like the next three, of the prompts' tokens
+    median: float
+    p95: int
+    max: int
+    mode: str
+    request: RequestKind
+    unrepresentable: int  # texts with characters that the tokenizer lacks
+    terminators: list[str]  # texts that end a generation
+    pad_id: int
+    token_type_ids: bool
+    tokenizer: str  # its fingerprint. Empty if the prompts are conversations, and not ids
+    warnings: list[str] = []  # of what the model is not given
+    jobs: list[tuple[int, Job]] = []  # for a task of lm-eval's: how many prompts in a row have each job
+
+
+class Prompts(Artifact[PromptsManifest]):
+    manifest_type = PromptsManifest
+
+    def __len__(self) -> int:
+        return self.manifest.count
+
+    def __iter__(self) -> Iterator[Prompt]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> Prompt:
+        if not self.manifest.tokenizer:
+            raise KilnError(f"{self.path} holds messages and no ids, since its server tokenizes them itself.")
+        index = range(len(self))[index]
+        ids, offsets = self.array("ids.bin", "<u4"), self.array("offsets.bin", "<i8")
+        first, end = self.array("items.bin", "<i8")[index : index + 2]
+        spans = [slice(offsets[i], offsets[i + 1]) for i in range(first, end)]
+        types = self.array("token_type_ids.bin", "u1")[spans[0]] if self.manifest.token_type_ids else None
+        return Prompt(ids[spans[0]], types, [ids[span] for span in spans[1:]])
+
+    def conversations(self) -> list[Conversation]:
+        return list(self.lines("messages.jsonl", Conversation))
+
+    def pad(self, indices: Sequence[int], padding_side: str = "left") -> dict[str, np.ndarray]:
+        """`input_ids`, `attention_mask` and, if the tokenizer gives them, `token_type_ids`, as int64 matrices."""
+        left = choose("padding_side", padding_side, ("left", "right")) == "left"
+        prompts = [self[index] for index in indices]
+        width = max((len(prompt.input_ids) for prompt in prompts), default=0)
+        names = ["input_ids", "attention_mask"]
+        if self.manifest.token_type_ids:
+            names.append("token_type_ids")
+        batch = {name: np.zeros((len(prompts), width), np.int64) for name in names}
+        batch["input_ids"][:] = self.manifest.pad_id
+        for row, prompt in enumerate(prompts):
+            span = slice(width - len(prompt.input_ids), width) if left else slice(len(prompt.input_ids))
+            batch["input_ids"][row, span] = prompt.input_ids
+            batch["attention_mask"][row, span] = 1
+            if prompt.token_type_ids is not None:
+                batch["token_type_ids"][row, span] = prompt.token_type_ids
+        return batch
+
+
+class PredictionsManifest(Manifest, kw_only=True, omit_defaults=True):
+    count: int  # of predictions. The samples of one prompt follow each other
+    request: RequestKind
+    ended: dict[str, int]
+    engine: str | None = None  # None for a user's own generator
+    route: str | None = None
+    probe: Probe | None = None
+    samples: int = 1
+    mode: str | None = None
+    warnings: list[str] = []  # of what the model was not given
+
+
+class Prediction(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """A generated text, or the likelihood of each of an item's answers or choices."""
+
+    text: str | None = None
+    ended: Ended | None = None
+    numbers: dict[str, float] | None = None  # from a user's own generator
+    calls: Objects | None = None  # that a server has taken out of the text
+
+    logprobs: list[float] = []
+    greedy: list[bool] = []  # whether greedy decoding would have given this answer
+    texts: list[str] = []  # the most likely token in the place of each of the answer's
+    tokens: int | None = None  # in a document
+    truncated: bool = False  # the prompt lost its start, as `too_long: truncate` allows
+
+
+class Predictions(Artifact[PredictionsManifest]):
+    manifest_type = PredictionsManifest
+
+    def read(self) -> list[Prediction]:
+        return list(self.lines("predictions.jsonl", Prediction))
+
+
+class Accuracy(msgspec.Struct, kw_only=True):
+    """The mean of the task's main metric, which for most tasks is an accuracy."""
+
+    accuracy: float
+    stderr: float
+    n: int
+
+
+class Headline(msgspec.Struct, kw_only=True):
+    """The task's main metric, by which models are compared."""
+
+    metric: str = "accuracy"
+    value: float
+    stderr: float | None
+    n: int
+    is_share: bool = True  # from 0 to 1, and higher is better
+    pairs: bool = True  # each item has a value of its own, as it has not for BLEU or F1
+
+    @property
+    def column(self) -> str:
+        """Its name in the files that `dvc metrics show` reads."""
+        return "accuracy" if self.is_share else self.metric
+
+
+class ResultsManifest(Manifest, kw_only=True, omit_defaults=True):
+    score: str
+    ended: dict[str, int]
+    breakdowns: dict[str, dict[str, Accuracy]]  # such as family → sum → its accuracy
+    headline: Headline | None = None  # the first release stored none
+    others: dict[str, float] = {}  # more metrics to show beside it
+    warnings: list[str] = []
+
+
+class Outcome(msgspec.Struct, omit_defaults=True):
+    """Enough to pair two models. It is all that a private task shares of an item."""
+
+    id: str
+    correct: bool
+    value: float | None = None  # of the main metric, where `correct` does not say it all
+    weight: float = 1  # in the task's mean
+
+    @property
+    def score(self) -> float:
+        return float(self.correct) if self.value is None else self.value
+
+
+class ScoredSample(msgspec.Struct, kw_only=True, omit_defaults=True):
+    prediction: str
+    correct: bool
+    extracted: str | UnsetType | None = UNSET
+    ended: Ended | None = None
+
+
+class ScoredItem(msgspec.Struct, kw_only=True, omit_defaults=True):
+    id: str
+    prediction: str  # of several samples, the first
+    answer: str  # the first gold one
+    correct: bool
+    value: float | None = None  # as in `Outcome`
+    weight: float = 1
+
+    # What single scorers add.
+    extracted: str | UnsetType | None = UNSET  # None if `extract` matched nothing
+    logprob: float | None = None
+    correct_norm: bool | None = None
+    logprobs: list[float] | None = None
+    correct_name: bool | None = None
+    counts: dict[str, int] | None = None  # a document's tokens, words and bytes
+    metrics: dict[str, Any] | None = None  # lm-eval's
+    warning: str | None = None
+
+    # What the stage adds from the item and its predictions.
+    answers: list[str] | None = None  # if there are several
+    ended: Ended | None = None
+    numbers: dict[str, float] | None = None
+    groups: dict[str, str] | None = None
+    samples: list[ScoredSample] | None = None
+    majority: float | None = None  # 1 if most samples agree on a right answer. A tie gives a part
+
+    @classmethod
+    def of(cls, item: TaskItem, prediction: str, correct: bool) -> "ScoredItem":
+        return cls(id=item.id, prediction=prediction, answer=item.answers[0], correct=correct)
+
+    def outcome(self, name: str | None = None) -> Outcome:
+        return Outcome(name or self.id, self.correct, self.value, self.weight)
+
+
+class Results(Artifact[ResultsManifest]):
+    manifest_type = ResultsManifest
+
+    def metrics(self) -> dict[str, Any]:
+        """Its keys depend on the task's score and groups, and on a generator's own numbers."""
+        return json.loads(self.file("metrics.json").read_bytes())
+
+    def headline(self) -> Headline:
+        if self.manifest.headline:
+            return self.manifest.headline
+        stored = msgspec.convert(self.metrics(), Accuracy)
+        return Headline(value=stored.accuracy, stderr=stored.stderr, n=stored.n)
+
+    def outcomes(self) -> list[Outcome]:
+        return list(self.lines("records.jsonl", Outcome))

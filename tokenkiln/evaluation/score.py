@@ -1,0 +1,210 @@
+"""scores/M: one model's main metric on each task, and what its results under prompts/, predictions/ and eval/ are.
+
+Scores one model on all tasks, with one load of the model. Only the steps that have no earlier result are run.
+
+Runs a step of the `score` stage, or restores its result if the step's plan, code and inputs are unchanged.
+
+DVC deletes all of a model's results before it runs the stage. They stay in DVC's cache and on its remote, and each
+earlier manifest of the stage says which files belong to which step.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tokenkiln.core.artifact import AnyArtifact, Manifest, put_in_place, write_artifact
+from tokenkiln.core.context import RunContext
+from tokenkiln.core.dvc_run import STAGE_VARIABLE
+from tokenkiln.core.dvc_store import DvcStore, file_md5, is_intact, open_store
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.files import copy_atomic, digest, read_cached_json, to_json, write_atomic
+from tokenkiln.core.ownership import MANIFEST, keep_folder, named_files
+from tokenkiln.core.result_cache import cached_versions, fetch_stored
+from tokenkiln.core.scripts import has_edits
+from tokenkiln.core.stage import Stage
+from tokenkiln.core.terminal import counted, say
+from tokenkiln.evaluation import evaluate, predict, pretokenize
+from tokenkiln.evaluation.planning import EvaluatePlan, PredictPlan, PretokenizePlan, ScorePlan, plan_scoring
+from tokenkiln.evaluation.records import Results
+from tokenkiln.models import resident
+
+StepFiles = dict[str, str]  # a file's name → its MD5, under which DVC stores it
+
+StepPlan = PretokenizePlan | PredictPlan | EvaluatePlan
+
+
+class ScoresManifest(Manifest, kw_only=True):
+    steps: dict[str, StepFiles]  # by a hash of the step's plan, code and inputs
+
+
+def score(plan: ScorePlan, ctx: RunContext) -> None:
+    tasks, steps = plan.tasks.values(), Steps(plan.model, ctx)
+    # All prompts come first, so that a mistake in the last task shows before the model is loaded.
+    for task in tasks:
+        steps.make(pretokenize.STAGE, task.pretokenize)
+    with resident.keeping_models():
+        for task in tasks:
+            steps.make(predict.STAGE, task.predict)
+    if any(_may_load_a_model(task.evaluate) for task in tasks):
+        resident.unload()
+    for task in tasks:
+        steps.make(evaluate.STAGE, task.evaluate)
+
+    for step in STAGE.steps:  # DVC needs each of these folders, and warns about an empty one
+        if not (tasks or ctx.scratch):
+            keep_folder(ctx.output(step.folder, plan.model))
+    with write_artifact(ctx, "scores", plan.model) as draft:
+        (draft.path / "metrics.json").write_bytes(to_json({plan.model: _main_metrics(plan, ctx)}))
+        draft.manifest = ScoresManifest(steps=steps.made)
+    steps.finish()
+    summary = f"{counted(len(tasks), 'task')}, predictions made for {steps.computed['predict']:,}"
+    say(f"score {plan.model}: {summary} → {ctx.shown('eval', plan.model)}")
+
+
+def _may_load_a_model(plan: EvaluatePlan) -> bool:
+    """A metric in a user's task file or from the Hub may be a model of its own, as BLEURT is."""
+    return bool(plan.lm_eval and (plan.lm_eval.own_folder or plan.lm_eval.allow_code))
+
+
+def _main_metrics(plan: ScorePlan, ctx: RunContext) -> dict[str, dict[str, float]]:
+    """One figure for each task, since each is a column of `dvc exp show`."""
+    headlines = {task: Results(ctx.output("eval", plan.model, task)).headline() for task in plan.tasks}
+    return {task: {headline.column: headline.value} for task, headline in headlines.items()}
+
+
+class Steps:
+    def __init__(self, model: str, ctx: RunContext) -> None:
+        self._model, self._ctx = model, ctx
+        self.made: dict[str, StepFiles] = {}
+        self.computed = Counter[str]()  # how often each step was run
+        # DVC stores nothing of a stage that fails, so predictions wait here until all tasks are done.
+        self._unfinished = ctx.work / "resume" / f"score-{model}"
+        self._known: dict[str, StepFiles] = {}
+        self._earlier = iter(()) if ctx.dvc_run and ctx.dvc_run.repeats_work else self._earlier_manifests()
+
+    def make(self, stage: Stage[Any], plan: StepPlan) -> None:
+        """Put the step's result in its place under data/."""
+        ctx = self._ctx
+        inputs = [AnyArtifact(ctx.input(*parts)).manifest.checksum for parts in _inputs(plan)]
+        key = digest([stage.stored_plan(plan, ctx.root), inputs])[:32]
+        files = self._find(key)
+        if not (files and self._restore(stage, plan, files)):
+            self._run(stage, plan)
+            self.computed[stage.name] += 1
+            folder = ctx.output(*stage.output(plan))
+            files = {name: file_md5(folder / name) for name in sorted(named_files(folder))}
+            if isinstance(plan, PredictPlan):
+                for name, md5 in files.items():
+                    copy_atomic(folder / name, self._unfinished / md5)
+                write_atomic(self._unfinished / f"{key}.json", to_json(files))
+        self.made[key] = files
+
+    def _run(self, stage: Stage[Any], plan: StepPlan) -> None:
+        """Run the step here or, if the user has edited its script, by that script."""
+        ctx = self._ctx
+        if ctx.scratch or not has_edits(ctx.root / "stages" / f"{stage.name}.py"):
+            stage.execute(plan, ctx)
+            return
+        resident.unload()
+        command = [sys.executable, "-m", f"stages.{stage.name}", stage.run_name(plan)]
+        # Without DVC's variable, the script leaves the run's worker alone. This may be that worker.
+        environment = {name: value for name, value in os.environ.items() if name != STAGE_VARIABLE}
+        if subprocess.run(command, cwd=ctx.root, env=environment, check=False).returncode:
+            raise KilnError(f"`python {' '.join(command[1:])}` failed. It runs by itself, since it has your edits.")
+
+    def finish(self) -> None:
+        """Delete the copies that a failed stage would have resumed from."""
+        shutil.rmtree(self._unfinished, ignore_errors=True)
+
+    def _find(self, key: str) -> StepFiles | None:
+        if files := read_cached_json(self._unfinished / f"{key}.json", StepFiles):
+            return files
+        while key not in self._known and (manifest := next(self._earlier, None)):
+            self._known = manifest.steps | self._known
+        return self._known.get(key)
+
+    def _earlier_manifests(self) -> Iterator[ScoresManifest]:
+        for content in cached_versions(self._ctx, f"data/scores/{self._model}/{MANIFEST}"):
+            try:
+                yield msgspec.convert(json.loads(content), ScoresManifest)
+            except (ValueError, msgspec.ValidationError):
+                continue
+
+    def _restore(self, stage: Stage[Any], plan: StepPlan, files: StepFiles) -> bool:
+        """Return False if a file cannot be had."""
+        parts = stage.output(plan)
+        with tempfile.TemporaryDirectory(dir=self._ctx.work) as scratch:
+            folder = Path(scratch) / "restored"
+            folder.mkdir()
+            for name, md5 in files.items():
+                if "/" in name or not self._fetch(md5, self._ctx.data.joinpath(*parts, name), folder / name):
+                    return False
+            # With a private task's text at hand, the results' own text can be made again where it is missing.
+            if plan.private and _has_text(self._ctx.input("tasks", plan.task)) and not _has_text(folder):
+                return False
+            put_in_place(self._ctx, parts, folder)
+        return True
+
+    def _fetch(self, md5: str, usual_place: Path, target: Path) -> bool:
+        for copy in (usual_place, self._unfinished / md5):
+            if is_intact(copy, md5):
+                shutil.copyfile(copy, target)
+                return True
+        return self._store is not None and fetch_stored(self._store, md5, target, self._ctx.runtime.reuse == "remote")
+
+    @cached_property
+    def _store(self) -> DvcStore | None:
+        return open_store(self._ctx.root)
+
+
+def _inputs(plan: StepPlan) -> Iterator[tuple[str, ...]]:
+    """Yield each artifact that the step reads, as the parts of its path below data/."""
+    if isinstance(plan, PretokenizePlan):
+        yield "tasks", plan.task
+        if not (plan.tokenizer or plan.as_messages):
+            yield ("tokenizer",)
+    elif isinstance(plan, PredictPlan):
+        yield "prompts", plan.model, plan.task
+        if plan.weights and plan.weights.output:
+            yield tuple(plan.weights.output)
+    else:
+        yield "tasks", plan.task
+        yield "predictions", plan.model, plan.task
+
+
+def _has_text(folder: Path) -> bool:
+    """Say whether this user's cache holds the private files of the artifact."""
+    artifact = AnyArtifact(folder)
+    try:
+        for name in artifact.manifest.private_files or ():
+            artifact.file(name)
+    except KilnError:
+        return False
+    return True
+
+
+def _needs_own_process(plan: ScorePlan, ctx: RunContext) -> bool:
+    return any(predict.STAGE.needs_own_process(task.predict, ctx) for task in plan.tasks.values())
+
+
+STAGE: Stage[ScorePlan] = Stage(
+    name="score",
+    version=1,
+    folder="scores",
+    per=("model",),
+    plan_type=ScorePlan,
+    plans=plan_scoring,
+    run=score,
+    steps=(pretokenize.STAGE, predict.STAGE, evaluate.STAGE),
+    needs_own_process=_needs_own_process,
+)

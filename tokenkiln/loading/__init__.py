@@ -1,1 +1,0 @@
-"""Artifacts as a trainer wants them."""

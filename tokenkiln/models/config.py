@@ -1,0 +1,58 @@
+"""The keys that name a model, say how it is loaded or served, and say how it samples."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.settings import Choice, Count, Origin, Range, Settings
+
+Dtype = Choice[Literal["auto", "float32", "bfloat16", "float16"]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadingConfig(Settings):
+    dtype: Dtype = "auto"
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingConfig(Settings):
+    engine: Choice[Literal["transformers", "vllm", "openai"]] = "transformers"
+    served_as: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalWeightsConfig(Origin, LoadingConfig):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightsConfig(LocalWeightsConfig, ServingConfig):
+    edition: Count | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingConfig(Settings):
+    temperature: Annotated[float, Range(0, 100)] | None = None  # None: greedy for one sample, and 1 for several
+    top_p: Annotated[float, Range(0, 1, open_low=True)] = 1.0
+    top_k: Count | None = None
+
+    def for_count(self, samples: int) -> "SamplingConfig":
+        """With its temperature filled in."""
+        usual = 1.0 if samples > 1 else 0.0
+        temperature = usual if self.temperature is None else self.temperature
+        return SamplingConfig(temperature=temperature, top_p=self.top_p, top_k=self.top_k)
+
+
+def validate_serving(key: str, entry: ServingConfig) -> None:
+    if entry.served_as and entry.engine == "transformers":
+        raise KilnError(f"{key}.served_as: applies only with engine: vllm or openai.")
+
+
+def validate_sampling(key: str, entry: SamplingConfig, count: int, stop: list[str]) -> None:
+    if "" in stop:
+        raise KilnError(f"{key}.stop: an empty string would end every answer at once. Write [] for none.")
+    if entry.temperature == 0 and count > 1:
+        raise KilnError(f"{key}.temperature: at 0, all {count} samples would be the same. Raise it, or take one.")
+    if entry.temperature is None and count == 1 and (entry.top_p < 1 or entry.top_k):
+        raise KilnError(f"{key}.temperature: one sample is greedy unless this is set, so top_p and top_k do nothing.")

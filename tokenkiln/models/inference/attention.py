@@ -1,0 +1,231 @@
+"""Our attention, plugged into the model's own forward pass through transformers' attention interface.
+
+Attention over a forest on any device: short runs of nodes, each against the keys that it can see.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from tokenkiln.models.inference.devices import upload
+from tokenkiln.models.inference.forest import Forest
+from tokenkiln.models.inference.layers import Layer, Reach, attention_named
+
+KeysValues = list[tuple[Tensor, Tensor]]  # for each layer, two tensors of [key heads, tokens, head size]
+
+_NAME = "tokenkiln"
+
+_BLOCK_TOKENS = {"cuda": 512, "cpu": 96}  # a GPU pays more for each call, and a CPU for each masked score
+_KEPT_MASK_CELLS = 2**24
+_LONG_TOKENS = 2048  # past this, a sequence on its own is quicker without masks
+
+
+@dataclass(frozen=True)
+class Call:
+    """One layer's request for attention, beside its queries, keys and values."""
+
+    number: int  # of the layer
+    layer: Layer
+    scale: float
+    sinks: Tensor | None = None  # [heads]
+
+    def capped(self, scores: Tensor) -> Tensor:
+        cap = self.layer.softcap
+        return scores.div_(cap).tanh_().mul_(cap) if cap else scores
+
+    def softmax(self, scores: Tensor) -> Tensor:
+        """The weights for float32 scores of [..., key heads, heads for each, queries, keys]."""
+        if self.sinks is None:
+            return scores.softmax(-1)
+        sinks = self.sinks.float().view(*scores.shape[-4:-2], 1, 1).expand(*scores.shape[:-1], 1)
+        return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+
+
+class Attention:
+    """Serves one forward pass, layer after layer. Takes [heads, tokens, size] and gives [tokens, heads, size]."""
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
+        raise NotImplementedError
+
+
+class ForestAttention(Attention):
+    """Each node attends to itself and its ancestors within reach. With `record`, keeps the new keys and values."""
+
+    name = ""
+
+    def __init__(self, forest: Forest, past: KeysValues | None = None, record: bool = False) -> None:
+        self.forest, self._past, self._record = forest, past, record
+        self.recorded: KeysValues = []
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
+        if self._record:
+            self.recorded.append((key, value))
+        if self._past:
+            past_key, past_value = self._past[call.number]
+            key, value = torch.cat([past_key, key], 1), torch.cat([past_value, value], 1)
+        return self.attend(query, key, value, call)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
+        """The keys and values are those of all nodes, and the queries those of the new ones."""
+        raise NotImplementedError
+
+
+@dataclass
+class _Pass:
+    attention: Attention
+    layers: Iterator[tuple[int, Layer]]
+    positions: Tensor
+    heated: Sequence[Any]
+
+
+_active: ContextVar[_Pass] = ContextVar(_NAME)
+
+
+def heated_modules(body: Any) -> list[Any]:
+    """Llama 4's layers that scale each query by its index in the batch, which in a forest is not its position."""
+    return [part for part in body.modules() if getattr(part, "attn_temperature_tuning", False) and not part.use_rope]
+
+
+def _heat(module: Any, query: Tensor, positions: Tensor) -> Tensor:
+    steps = torch.floor((positions.to(query.device).float() + 1) / module.floor_scale)
+    return (query * (torch.log1p(steps) * module.attn_scale + 1)[:, None]).to(query.dtype)
+
+
+def _forward(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    active = _active.get()
+    if module in active.heated:
+        query = _heat(module, query, active.positions)
+    number, layer = next(active.layers)
+    call = Call(number, layer, options.get("scaling") or query.shape[-1] ** -0.5, options.get("s_aux"))
+    return active.attention(query[0], key[0], value[0], call)[None], None
+
+
+AttentionInterface.register(_NAME, _forward)
+
+
+@contextmanager
+def attending(
+    config: Any, attention: Attention, layers: Sequence[Layer], positions: Tensor, heated: Sequence[Any]
+) -> Iterator[None]:
+    """For one forward pass, the model's attention is `attention`."""
+    token = _active.set(_Pass(attention, enumerate(layers), positions, heated))
+    for module in heated:
+        module.attn_temperature_tuning = False
+    try:
+        with attention_named(config, _NAME):
+            yield
+    finally:
+        for module in heated:
+            module.attn_temperature_tuning = True
+        _active.reset(token)
+
+
+@dataclass
+class _Block:
+    queries: slice  # of the new nodes
+    nodes: Tensor  # its keys: some ancestors of its first node, then its own nodes
+    span: slice | None  # the same nodes if they lie side by side, which saves a copy
+    ends: Tensor
+    positions: Tensor
+    kept_mask: Tensor | None = None
+
+    def keys_of(self, tensor: Tensor) -> Tensor:
+        return tensor[:, self.span] if self.span else tensor.index_select(1, self.nodes)
+
+    def mask(self, reach: Reach, dtype: torch.dtype) -> Tensor:
+        """[queries, keys]: 0 where the query sees the key, and -inf elsewhere."""
+        if self.kept_mask is not None:
+            return self.kept_mask
+        size = self.queries.stop - self.queries.start
+        queries, first = self.nodes[-size:, None], reach.first(self.positions[-size:, None])
+        hidden = (self.nodes > queries) | (queries >= self.ends) | (self.positions < first)
+        return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+
+class BlockAttention(ForestAttention):
+    name = "attention in blocks"
+
+    def __init__(self, forest: Forest, past: KeysValues | None = None, record: bool = False) -> None:
+        super().__init__(forest, past, record)
+        self._blocks: dict[tuple[torch.device, Reach], list[_Block]] = {}  # a model may be spread over several cards
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
+        reach = call.layer.reach
+        is_plain = not (call.layer.softcap or call.sinks is not None)
+        is_one_run = len(self.forest.paths) == 1 and not self.forest.past and reach == Reach()
+        if query.is_cpu and is_plain and is_one_run and query.shape[1] > _LONG_TOKENS and value.shape == key.shape:
+            return _fused(query, key, value, None, call).transpose(0, 1)
+        if (query.device, reach) not in self._blocks:
+            self._blocks[query.device, reach] = list(self._cut(reach, query))
+        attend = _fused if is_plain else _written_out
+        output = query.new_empty(query.shape[1], query.shape[0], value.shape[2])
+        for block in self._blocks[query.device, reach]:
+            mask = block.mask(reach, query.dtype)
+            part = attend(query[:, block.queries], block.keys_of(key), block.keys_of(value), mask, call)
+            output[block.queries] = part.transpose(0, 1)
+        return output
+
+    def _cut(self, reach: Reach, like: Tensor) -> Iterator[_Block]:
+        forest = self.forest
+        positions = np.concatenate([np.arange(forest.past), forest.positions])
+        start, cells = forest.past, 0
+        for ancestors, size in _runs(forest, _BLOCK_TOKENS.get(like.device.type, _BLOCK_TOKENS["cpu"])):
+            own = np.arange(start, start + size)
+            keys = np.concatenate([ancestors[reach.first(positions[own]).min() :], own])
+            span = slice(int(keys[0]), start + size) if keys[0] + len(keys) == start + size else None
+            nodes, ends, places = upload(np.stack([keys, forest.ends[keys], positions[keys]]), like.device)
+            block = _Block(slice(start - forest.past, start - forest.past + size), nodes, span, ends, places)
+            cells += size * len(keys)
+            # All masks of a very long example would take memory that grows with the square of its length.
+            if cells <= _KEPT_MASK_CELLS:
+                block.kept_mask = block.mask(reach, like.dtype)
+            yield block
+            start += size
+
+
+def _runs(forest: Forest, most: int) -> Iterator[tuple[np.ndarray, int]]:
+    """Runs of at most `most` new nodes: the ancestors of each run's first node, and the run's length."""
+    ancestors, size = np.empty(0, np.int64), 0
+    for path, added in zip(forest.paths, forest.added, strict=True):
+        if not added:
+            continue
+        for piece in np.array_split(np.arange(len(path) - added, len(path)), math.ceil(added / most)):
+            if size and size + len(piece) > most:
+                yield ancestors, size
+                size = 0
+            if not size:
+                ancestors = path[: piece[0]]
+            size += len(piece)
+    yield ancestors, size
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, call: Call) -> Tensor:
+    """Causal, without a mask."""
+    return torch.nn.functional.scaled_dot_product_attention(
+        query[None],
+        key[None],
+        value[None],
+        mask,
+        is_causal=mask is None,
+        scale=call.scale,
+        enable_gqa=len(key) != len(query),
+    )[0]
+
+
+def _written_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, call: Call) -> Tensor:
+    """For capped scores and sinks, which torch's fused attention lacks."""
+    heads, size, _ = query.shape
+    grouped = (query.float() * call.scale).reshape(len(key), -1, query.shape[2])
+    scores = call.capped(grouped @ key.float().transpose(1, 2)).unflatten(1, (-1, size)).add_(mask)
+    weights = call.softmax(scores).to(value.dtype)
+    return (weights.flatten(1, 2) @ value).view(heads, size, -1)

@@ -1,0 +1,37 @@
+"""What scoring takes and gives, whichever engine does it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+NOT_FINITE = "the model gave logits that are not finite. Try dtype: float32."
+
+
+class Request(NamedTuple):
+    tokens: np.ndarray
+    at: np.ndarray  # the tokens to predict: rising, and never 0
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One row for each entry of each request's `at`, in order."""
+
+    ids: np.ndarray  # [rows, k], most likely first. -1 fills a row that has fewer
+    logprobs: np.ndarray  # [rows, k], at the temperature
+    logsumexp: np.ndarray | None  # of the logits over the temperature. A server does not give it
+    actual: np.ndarray  # the log-probability of the token that is there, at temperature 1
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How to sample. As in transformers, the temperature acts first, then `top_k`, then `top_p`."""
+
+    temperature: float
+    top_p: float
+    top_k: int | None
+    seeds: Sequence[int]  # one for each prompt, below 2**63. It alone decides that prompt's random numbers
+
+    def of(self, chosen: Iterable[int]) -> "SamplingParams":
+        return replace(self, seeds=[self.seeds[i] for i in chosen])

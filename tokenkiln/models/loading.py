@@ -1,0 +1,228 @@
+"""Which device and number type `auto` and the other settings mean on this machine.
+
+The one place that loads a model: from a folder as it was published, and with no code from the network.
+
+Puts an adapter, such as LoRA, on its base model.
+"""
+
+import importlib.util
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+from transformers.utils import logging
+
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.hub import refuse_hub_kernels
+from tokenkiln.models.ref import ModelRef
+
+# What transformers loads each kind of quantised checkpoint with. Its own errors name one package at a time.
+_PACKAGES = {
+    "awq": "gptqmodel",
+    "gptq": "gptqmodel optimum",
+    "bitsandbytes": "bitsandbytes",
+    "compressed-tensors": "compressed-tensors",
+}
+# These compute only with kernels that transformers would fetch from the Hub, unpinned.
+UNPACKED = ("mxfp4", "fp8")
+
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise KilnError(
+            f"runtime.device: {name} was asked for, but torch sees {torch.cuda.device_count()} CUDA devices. "
+            "Use a CUDA build of torch on a machine with a GPU, or set runtime.device to auto or cpu."
+        )
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise KilnError("runtime.device: mps was asked for, but is not available. Set runtime.device to auto or cpu.")
+    return device
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    # Left alone, transformers would take the checkpoint's bfloat16, which is several times slower on most CPUs.
+    if device.type != "cuda":
+        return torch.float32
+    # Cards before Ampere, such as the T4 and V100, only emulate bfloat16.
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@contextmanager
+def _explained(key: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        own_code = f"It needs its own code, which runs only with {key}.trust_remote_code: true."
+        cause = own_code if "trust_remote_code" in str(error) else str(error).strip().partition("\n")[0]
+        raise KilnError(f"{key}: cannot be loaded as a causal language model from safetensors. {cause}") from None
+
+
+def load_config(plan: ModelRef, folder: Path) -> Any:
+    key = plan.origin.key
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        raise KilnError(
+            f"{key}: this is an adapter, such as LoRA. Its path must be a local folder with adapter_model.safetensors. "
+            "Download it, or save it in that format."
+        )
+    if not (folder / "config.json").exists():
+        raise KilnError(f"{key}: it has no config.json, so it is not a model in transformers' format.")
+    with _explained(key):
+        return AutoConfig.from_pretrained(folder, trust_remote_code=plan.loading.trust_remote_code)
+
+
+def quantisation(config: Any) -> dict[str, Any]:
+    """Empty for a checkpoint that is not quantised."""
+    for part in (config, config.get_text_config()):
+        if settings := getattr(part, "quantization_config", None):
+            if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+                settings.setdefault("quant_method", "bitsandbytes")
+            return settings
+    return {}
+
+
+def load_weights(plan: ModelRef, folder: Path, dtype: torch.dtype, device_map: Any) -> Any:
+    key, config = plan.origin.key, load_config(plan, folder)
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    options = {"dtype": dtype, "device_map": device_map, "trust_remote_code": plan.loading.trust_remote_code}
+    refuse_hub_kernels()
+    options["use_kernels"] = False
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # some releases' default drops the cap without a word
+    elif config._attn_implementation not in (None, "eager", "sdpa"):
+        config._attn_implementation = None  # a config.json can name a kernel too
+    method = _prepare_quantisation(key, config)
+    with _explained(key), _without_hub_kernels():
+        try:
+            model, loaded = _model_class(config).from_pretrained(
+                folder, config=config, use_safetensors=True, output_loading_info=True, **options
+            )
+        except ImportError as error:
+            if not method:
+                raise
+            advice = f"Run `pip install {_PACKAGES[method]}`" if method in _PACKAGES else "Install what it names"
+            raise KilnError(
+                f"{key}: it is quantised with {method}, which needs a package that is missing or too old "
+                f"({' '.join(str(error).split())}). {advice}, or serve it with engine: vllm."
+            ) from None
+    if missing := sorted(loaded["missing_keys"]):
+        raise KilnError(f"{key}: the checkpoint has no {missing[0]}, which would be random numbers.")
+    if method in UNPACKED:
+        for weight in model.parameters():
+            if weight.dtype == torch.bfloat16:  # some releases unpack to bfloat16, whatever was asked for
+                weight.data = weight.data.to(dtype)
+    return model
+
+
+@contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """Quantisation libraries ask the Hub for kernels whatever is set, and use their own if that fails."""
+    if not importlib.util.find_spec("kernels"):
+        yield
+        return
+    import kernels
+
+    def refuse(name: str, *_: object, **__: object) -> NoReturn:
+        raise ImportError(f"{name} is code from the Hub, which tokenkiln does not run")
+
+    usual, kernels.get_kernel = kernels.get_kernel, refuse
+    try:
+        yield
+    finally:
+        kernels.get_kernel = usual
+
+
+def _model_class(config: Any) -> Any:
+    """A multimodal checkpoint is loaded whole if transformers has no class for its text model alone."""
+    kind = type(config)
+    whole = kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+    if whole and kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
+def _prepare_quantisation(key: str, config: Any) -> str | None:
+    if not (settings := quantisation(config)):
+        return None
+    method = str(settings.get("quant_method"))
+    # transformers would only warn, and read the packed numbers as weights.
+    if method != "bitsandbytes" and method not in AUTO_QUANTIZER_MAPPING:
+        raise KilnError(f"{key}: it is quantised with {method}, which transformers cannot load. Try engine: vllm.")
+    if method in UNPACKED:
+        settings["dequantize"] = True
+    return method
+
+
+def with_adapter(key: str, model: Any, folder: Path, trainable: bool = False) -> Any:
+    """peft's wrapper of the model."""
+    from peft import PeftConfig, PeftModel
+
+    if not (folder / _ADAPTER_WEIGHTS).exists():
+        raise KilnError(f"{key}: this adapter has no {_ADAPTER_WEIGHTS}. Pickled weights are never loaded.")
+    try:
+        config = PeftConfig.from_pretrained(str(folder))
+        if config.is_prompt_learning:
+            raise ValueError("it adds tokens to the prompt, and does not change the weights")
+        _match_vocabulary(model, folder / _ADAPTER_WEIGHTS)
+        with warnings.catch_warnings():
+            # With tied weights, peft saves the trained tokens twice, and reads them once.
+            warnings.filterwarnings("ignore", r".*unexpected adapter keys: \['[\w.]*trainable_tokens_delta'\]")
+            warnings.filterwarnings("error", ".*missing adapter keys")  # such layers would keep their first values
+            return PeftModel.from_pretrained(model, str(folder), is_trainable=trainable, torch_device="cpu")
+    except torch.OutOfMemoryError:
+        raise
+    except (ValueError, TypeError, LookupError, RuntimeError, UserWarning, SafetensorError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise KilnError(f"{key}: this adapter does not fit its base model: {cause}") from None
+
+
+def _match_vocabulary(model: Any, weights: Path) -> None:
+    """An adapter that was trained with added tokens holds the whole embedding."""
+    embedding = model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is embedding)
+    with safe_open(weights, "pt") as stored:
+        names = stored.keys()
+        shapes = [
+            stored.get_slice(each).get_shape() for each in names if f".{name}." in each and each.endswith("weight")
+        ]
+    rows = max((shape[0] for shape in shapes if shape[1:] == list(embedding.weight.shape[1:])), default=0)
+    if rows > len(embedding.weight):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+
+
+def merge_adapter(wrapped: Any) -> Any:
+    """A head that shares the embedding's weights gets its own first, or an adapter on one would change both."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    model = wrapped.get_base_model()
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    embedding, head = (end.get_base_layer() if isinstance(end, BaseTunerLayer) else end for end in ends)
+    if ends != [embedding, head] and embedding.weight is head.weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return wrapped.merge_and_unload()
+
+
+def prepare_for_inference(wrapped: Any) -> Any:
+    """In half precision, merging would round away much of what a small adapter learnt. There it runs as it is."""
+    model = wrapped.get_base_model()
+    exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
+    return merge_adapter(wrapped) if exact else model

@@ -1,0 +1,98 @@
+"""Pins a model's files, and finds its base model and its own tokenizer."""
+
+import dataclasses
+import json
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from tokenkiln.chat.config import TokenizerOptions, TokenizerPlan
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.files import digest
+from tokenkiln.core.pins import Pinned, Pins, model_files
+from tokenkiln.core.settings import Origin, project
+from tokenkiln.models.config import LoadingConfig, LocalWeightsConfig, ServingConfig, WeightsConfig
+from tokenkiln.models.ref import ModelRef
+
+# What transformers reads in a model's folder. Notes, logs and scripts beside these are not pinned.
+_MODEL_FILES = (
+    *("*config*.json", "*.safetensors", "*.index.json", "*.model", "*.tiktoken", "*.jinja", "tokenizer*.json"),
+    *("vocab*.json", "vocab*.txt", "merges.txt", "tekken.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.json", "additional_chat_templates/*.jinja"),
+)
+
+
+def pin_model(key: str, entry: LocalWeightsConfig, pins: Pins) -> ModelRef:
+    """Pin the model that an entry of params.yaml names and, if it is an adapter, its base model."""
+    served = isinstance(entry, ServingConfig) and entry.engine != "transformers"
+    patterns = (*_MODEL_FILES, "*.py", "*.json") if entry.trust_remote_code else _MODEL_FILES
+    lister = model_files(patterns, needs_weights=not served)
+    origin, base = pins.pin(key, entry, "model", lister, "weights"), None
+    if entry.path and _is_adapter(origin):
+        base = pins.pin(f"{key}.base", adapter_base(key, entry.path, pins), "model", lister, "weights")
+        if _is_adapter(base):
+            raise KilnError(f"{key}: its base model is an adapter too. Merge that one into its own base first.")
+    has_weights = any(name.endswith(".safetensors") for name in origin.files)
+    return ModelRef(
+        origin,
+        project(LoadingConfig, entry),
+        serving=project(ServingConfig, entry) if served else None,
+        edition=entry.edition if isinstance(entry, WeightsConfig) else None,
+        folder=digest(entry.path)[:16] if served and entry.path and not has_weights else None,
+        base=base,
+    )
+
+
+def _is_adapter(origin: Pinned) -> bool:
+    whole = any(name.endswith(".safetensors") and not name.startswith("adapter_") for name in origin.files)
+    return "adapter_config.json" in origin.files and not whole
+
+
+def adapter_base(key: str, path: str, pins: Pins) -> Origin:
+    """Return the base model that a pinned adapter names. pins.json remembers it for teammates who lack the adapter."""
+    file = Path(pins.locations[key]) / "adapter_config.json"
+    if file.exists() or path not in pins.bases:
+        try:
+            config = json.loads(file.read_bytes())
+            name = config["base_model_name_or_path"].strip()
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            name = ""
+        is_local = (pins.root / os.path.expanduser(name)).is_dir() or f"{name} (weights)" in pins.saved_files
+        if name and is_local:
+            pins.bases[path] = {"path": name}
+        elif re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+            pins.bases[path] = {"repo": name, "revision": config.get("revision")}
+        else:
+            raise KilnError(
+                f'{key}: this is an adapter, and its base model "{name}" is not here. '
+                f"Set base_model_name_or_path in {file} to that model's repo or folder."
+            )
+    return msgspec.convert(pins.bases[path], Origin)
+
+
+def own_tokenizer(model: ModelRef) -> TokenizerPlan | None:
+    """Plan the tokenizer that comes with a model or with its base. Return None if neither has one."""
+    files = {name: sha for name, sha in model.origin.files.items() if not name.endswith(".safetensors")}
+    if not model.origin.repo and not any(name.startswith(("tokenizer", "vocab")) for name in files):
+        return own_tokenizer(ModelRef(model.base, model.loading)) if model.base else None
+    options = TokenizerOptions(trust_remote_code=model.loading.trust_remote_code)
+    return TokenizerPlan(dataclasses.replace(model.origin, files=files), options)
+
+
+def as_first_pinned(path: str, model: ModelRef, pins: Pins) -> ModelRef:
+    """Give a local teacher the list of files that it was first pinned with, as long as its weights are the same.
+
+    Its shards are named by all of its pinned files, though only a few decide its values. So an edit to a tokenizer's
+    file would otherwise rename them.
+    """
+    name, saved = f"{path} (teacher)", pins.saved_files
+    for files in filter(None, [saved.get(name), saved.get(f"{path} (weights)"), *saved.values()]):
+        earlier = replace(model, origin=replace(model.origin, files=files))
+        if model.deciding().files and earlier.deciding() == model.deciding():
+            if files != model.origin.files:
+                pins.files[name] = files
+            return earlier
+    return model

@@ -1,0 +1,271 @@
+"""A model behind vLLM servers. They get token ids, so their own tokenizer and chat template play no part.
+
+A fixed text's log-probabilities: how a server's model is recognised, since it tells neither commit nor precision.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from queue import SimpleQueue
+from typing import TypeVar
+
+import numpy as np
+
+from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.core.context import RunContext
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.terminal import warn
+from tokenkiln.models import pool
+from tokenkiln.models.config import ServingConfig
+from tokenkiln.models.engine import Probe, Setup, Stopping, TokenEngine
+from tokenkiln.models.http import Client, RefusedError, TransientError
+from tokenkiln.models.inference.forest import lexical_order
+from tokenkiln.models.inference.requests import Request, SamplingParams, Scores
+from tokenkiln.models.pool import find_servers
+from tokenkiln.models.ref import ModelRef
+from tokenkiln.models.vllm_process import OwnServer
+from tokenkiln.models.vllm_replies import BadReply, read_scores, read_spellings, read_tokens
+
+T = TypeVar("T")
+
+# Requests on each server. A few prompts to score fill a GPU, but a request to generate adds one token to each step.
+_SCORING_AT_ONCE, _GENERATING_AT_ONCE = 16, 512
+_REQUEST_TOKENS = 1024  # in a request to score, whose answer takes 7 kB for each at top 100
+_SLOWEST_TOKEN_S = 1  # a server says nothing until the whole answer is written
+_PROBE_TOKENS = 96
+_MOST_STOPS = 4  # that vLLM accepts
+# Said in full, since a server takes its defaults from the model's generation_config.json.
+_GREEDY = {"temperature": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+
+PROBE_TEXT = (
+    "The ferry left the harbour at 7:45, although fog still hid the lighthouse. Its captain asked: how many crates "
+    "of lemons fit in 12 square metres? Nobody knew, so she wrote `total = sum(crate.area for crate in deck)` on a "
+    "napkin.\nLe lendemain, la mer fut calme. In short, a kiln dries clay slowly, or else the pot cracks."
+)
+
+# The median and the mean difference, in nats. Half precision gives other values in every batch, and a mixture of
+# experts now and then picks another expert for one token, so single tokens prove nothing.
+_ALLOWED = {"float32": (0.002, 0.005), "half": (0.08, 0.15)}
+
+
+class VllmEngine(TokenEngine):
+    longer_context = ", or start vLLM with a larger --max-model-len (it needs room for one more token)"
+
+    def __init__(
+        self,
+        plan: ModelRef,
+        ctx: RunContext,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        own_server: AbstractContextManager[OwnServer] | None = None,
+    ) -> None:
+        """Without `own_server`, it uses those of `runtime.servers` that hold the model."""
+        self.key, self.vocab_size, self._plan, self._tokenizer = plan.origin.key, vocab_size, plan, tokenizer
+        with ExitStack() as stack:
+            own = stack.enter_context(own_server) if own_server else None
+            self._client = stack.enter_context(closing(Client(own.key if own else None)))
+            if own:
+                ctx = replace(ctx, runtime=replace(ctx.runtime, servers=[own.url]))
+                plan = replace(plan, serving=ServingConfig(engine="vllm", served_as=own.model))
+            self._servers = self._client.submit(find_servers(self._client, plan, ctx)).result()
+            self._closing = stack.pop_all()
+        self._scoring_limit = ctx.runtime.workers or _SCORING_AT_ONCE
+        self._generating_limit = ctx.runtime.workers or _GENERATING_AT_ONCE
+        self._pool = pool.Pool(self.key, self._servers, self._scoring_limit, self._check)
+        self.max_length = min(server.max_model_len for server in self._servers)
+        self.context = self.max_length - 1  # it always generates a token
+        self.tokens_ahead = 2 * self._scoring_limit * len(self._servers) * _REQUEST_TOKENS
+        self._expected: list[tuple[Probe, str]] = []  # and where each comes from
+
+    def positions_for(self, length: int) -> int:
+        return length
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def start(self, k: int = 1, earlier: Sequence[Probe] = ()) -> Setup:
+        name = self._plan.probe_key()
+        self._expected = [(stored, "the results stored earlier") for stored in earlier if stored.model == name]
+        self._client.submit(self._start(min(k, self.vocab_size))).result()
+        description = (
+            f"vLLM at {', '.join(server.url for server in self._servers if not server.lost)}, server route. "
+            "The server's --dtype sets the precision, and a teacher's rows have no log-sum-exp"
+        )
+        self.setup = Setup("vllm", "server", "unknown", description, probe=self._expected[0][0])
+        return self.setup
+
+    async def _start(self, k: int) -> None:
+        tokenizer = self._tokenizer
+        opening = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
+        tokens = (opening + tokenizer.backend.encode_text(PROBE_TEXT, False))[: min(_PROBE_TOKENS, self.context)]
+        taken = None
+        for server in self._servers:
+            try:
+                logprobs = await pool.with_retries(partial(self._first_contact, server, tokens, k), pool.WAITS_S)
+                if not taken:
+                    taken = Probe(self._plan.probe_key(), tokens, [round(x, 5) for x in logprobs.tolist()])
+                    if len(self._servers) > 1:
+                        self._expected.append((taken, server.url))
+                    elif not self._expected:
+                        self._expected.append((taken, "the start of this run"))
+                await pool.with_retries(partial(self._check, server), pool.WAITS_S)
+            except TransientError as failure:
+                self._pool.give_up(server, failure)
+
+    async def _first_contact(self, server: pool.Server, tokens: list[int], k: int) -> np.ndarray:
+        """Finds out before any work whether the server gives what is needed."""
+        request = _whole(tokens)
+
+        def read(content: bytes) -> tuple[Scores, list[str | None]]:
+            return read_scores(content, [request], k, self.vocab_size), read_spellings(content, tokens)
+
+        scores, spellings = await self._complete(server, _scoring([request], k), read)
+        best = scores.logprobs[:, 0]
+        if not np.isfinite(scores.actual).all():
+            raise KilnError(f"{self.key}: {server.url} gives NaN or infinite values. Start vLLM with another --dtype.")
+        if best.max() > 1e-3 or best.min() < -math.log(self.vocab_size) - 0.1:
+            raise KilnError(f"{self.key}: {server.url} gives logits. Start vLLM with --logprobs-mode raw_logprobs.")
+        ours = [self._tokenizer.decode([token]).strip() for token in tokens[1:]]
+        differing = [text for text, own in zip(spellings, ours, strict=True) if text and text.strip() != own]
+        if len(differing) > len(ours) / 2:
+            warn(f"{self.key}: {server.url} spells most ids differently from the tokenizer. Is it the right model?")
+        return scores.actual
+
+    async def _check(self, server: pool.Server) -> None:
+        for expected, source in self._expected:
+            request = _whole(expected.tokens)
+            for _ in range(3):  # noise differs from batch to batch, and another model does not
+                scores = await self._score_on([request], 1, self.vocab_size, server)
+                if (apart := _probe_difference(expected, scores.actual, self._plan.loading.dtype)) is None:
+                    break
+            else:
+                raise KilnError(
+                    f"{self.key}: {server.url} disagrees with {source} by {apart:.3g} nats a token on a fixed probe, "
+                    "so it holds other weights or computes in another precision. Serve the same model or, to compute "
+                    f"everything anew with this one, set {self.key}.edition to {(self._plan.edition or 1) + 1}."
+                )
+
+    async def _complete(
+        self, server: pool.Server, body: dict[str, object], read: Callable[[bytes], T], extra_s: float = 0
+    ) -> T:
+        url = f"{server.url}/v1/completions"
+        try:
+            return read(await self._client.request(url, {"model": server.model, **body}, extra_s))
+        except BadReply as error:
+            raise KilnError(f"{self.key}: the answer of {server.url} {error}.") from None
+        except RefusedError as error:
+            if error.status == 400 and "logprobs" in error.reason and (k := body.get("prompt_logprobs")):
+                raise KilnError(
+                    f"{self.key}: {server.url} does not give {k} entries a row ({error.reason}). "
+                    f"Start vLLM with --max-logprobs {k} or more."
+                ) from None
+            raise KilnError(f"{self.key}: {error}") from None
+
+    async def _score_on(self, requests: Sequence[Request], k: int, vocab_size: int, server: pool.Server) -> Scores:
+        read = partial(read_scores, requests=requests, k=k, vocab_size=vocab_size)
+        return await self._complete(server, _scoring(requests, k), read)
+
+    def score(
+        self, requests: Sequence[Request], k: int, temperature: float = 1.0, vocab_size: int | None = None
+    ) -> Callable[[], Scores]:
+        if temperature != 1:
+            raise KilnError(f"{self.key}: vLLM gives a prompt's log-probabilities at temperature 1 only.")
+        width = min(vocab_size or self.vocab_size, self.vocab_size)
+        jobs = [partial(self._score_on, group, min(k, width), width) for group in _groups(requests)]
+        self._pool.set_limit(self._scoring_limit)
+        future = self._client.submit(self._pool.run(jobs))
+
+        def wait() -> Scores:
+            parts = future.result()
+            ids, logprobs, actual = zip(*((part.ids, part.logprobs, part.actual) for part in parts), strict=True)
+            return Scores(np.concatenate(ids), np.concatenate(logprobs), None, np.concatenate(actual))
+
+        return wait
+
+    def generate(
+        self,
+        prompts: Sequence[np.ndarray],
+        stopping: Stopping,
+        vocab_size: int | None = None,
+        sampling_params: SamplingParams | None = None,
+    ) -> Iterator[tuple[int, list[int]]]:
+        # Neighbours in this order share the server's prefix cache, so a prompt is computed once for its samples.
+        order = lexical_order(prompts)
+        jobs = [
+            partial(self._generate_on, prompts[i], stopping, sampling_params and sampling_params.of([i])) for i in order
+        ]
+        self._pool.set_limit(self._generating_limit)
+        finished: SimpleQueue[tuple[int, list[int]] | None] = SimpleQueue()
+        running = self._client.submit(self._pool.run_each(jobs, finished.put))
+        running.add_done_callback(lambda _: finished.put(None))
+        try:
+            for number, tokens in iter(finished.get, None):
+                yield order[number], self._cut(tokens, stopping, vocab_size or self.vocab_size)
+            running.result()
+        finally:
+            running.cancel()
+
+    async def _generate_on(
+        self, prompt: np.ndarray, stopping: Stopping, sampling_params: SamplingParams | None, server: pool.Server
+    ) -> list[int]:
+        room = min(stopping.max_new_tokens, self.context - len(prompt) + 1)
+        body: dict[str, object] = {
+            **_GREEDY,
+            "prompt": [prompt.tolist()],
+            "max_tokens": room,
+            "ignore_eos": True,  # the ids below end it, and no others
+            "stop_token_ids": sorted(stopping.end_ids),
+            "stop": list(stopping.strings[:_MOST_STOPS]),
+            "skip_special_tokens": False,
+            "return_token_ids": True,
+        }
+        if sampling_params:
+            body |= {
+                "temperature": sampling_params.temperature,
+                "top_p": sampling_params.top_p,
+                "top_k": sampling_params.top_k or 0,
+                "min_p": 0,
+            }
+            body["seed"] = sampling_params.seeds[0]
+        return await self._complete(server, body, read_tokens, extra_s=room * _SLOWEST_TOKEN_S)
+
+    def _cut(self, tokens: list[int], stopping: Stopping, vocab_size: int) -> list[int]:
+        """Up to where the local engine would have stopped."""
+        kept: list[int] = []
+        for token in tokens:
+            if not 0 <= token < vocab_size:
+                raise KilnError(f"{self.key}: the server generated id {token}, which the tokenizer does not have.")
+            kept.append(token)
+            if stopping.finished(kept):
+                break
+        return kept
+
+
+def _whole(tokens: list[int]) -> Request:
+    return Request(np.array(tokens), np.arange(1, len(tokens)))
+
+
+def _scoring(requests: Sequence[Request], k: int) -> dict[str, object]:
+    prompts = [tokens[: at[-1] + 1].tolist() for tokens, at in requests]
+    return {"prompt": prompts, "max_tokens": 1, "temperature": 0, "prompt_logprobs": k}
+
+
+def _groups(requests: Sequence[Request]) -> Iterator[list[Request]]:
+    group: list[Request] = []
+    tokens = 0
+    for request in requests:
+        if group and tokens + request.at[-1] >= _REQUEST_TOKENS:
+            yield group
+            group, tokens = [], 0
+        group.append(request)
+        tokens += request.at[-1] + 1
+    yield group
+
+
+def _probe_difference(expected: Probe, logprobs: np.ndarray, dtype: str) -> float | None:
+    """The mean difference, if it is more than arithmetic in this dtype explains."""
+    median, mean = _ALLOWED["float32" if dtype == "float32" else "half"]
+    apart = np.abs(logprobs - np.array(expected.logprobs))
+    return None if np.median(apart) <= median and apart.mean() <= mean else float(apart.mean())

@@ -1,0 +1,119 @@
+"""Reads vLLM's completions. At top 100 a position is 7 kB of JSON, so only the positions asked for are parsed."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+
+import msgspec
+import numpy as np
+
+from tokenkiln.models.http import TransientError
+from tokenkiln.models.inference.requests import Request, Scores
+
+_MINUS_INFINITY = -9999  # as vLLM writes it
+_FINISHED = ("stop", "length")
+_MOST_ON_PADDING = 1e-4  # of a row's probability
+
+
+class BadReply(Exception):
+    """The message continues "the server's answer ..."."""
+
+
+class _Entry(msgspec.Struct, gc=False):
+    logprob: float | None  # None for NaN
+
+
+class _SpeltEntry(msgspec.Struct):
+    decoded_token: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    index: int
+    finish_reason: str | None = "stop"
+    token_ids: list[int] | None = None
+    prompt_logprobs: list[msgspec.Raw] | None = None  # entry j describes token j, and the first is null
+
+
+class _Completion(msgspec.Struct):
+    choices: list[_Choice]
+
+
+_COMPLETION = msgspec.json.Decoder(_Completion)
+
+
+_ROW = msgspec.json.Decoder(dict[int, _Entry])
+
+
+def _choices(content: bytes, count: int) -> list[_Choice]:
+    try:
+        choices = sorted(_COMPLETION.decode(content).choices, key=attrgetter("index"))
+    except msgspec.DecodeError as error:
+        raise BadReply(f"is not a completion ({error})") from None
+    if [choice.index for choice in choices] != list(range(count)):
+        raise BadReply(f"does not hold one result for each of its {count} prompts")
+    # A server that is shutting down answers HTTP 200 with whatever it has so far.
+    if any(choice.finish_reason == "abort" for choice in choices):
+        raise TransientError("an answer that it aborted", 500)
+    return choices
+
+
+def read_tokens(content: bytes) -> list[int]:
+    """Return the tokens that were generated for one prompt."""
+    (choice,) = _choices(content, 1)
+    if choice.finish_reason not in _FINISHED:
+        raise TransientError(f"an answer that was broken off (finish_reason: {choice.finish_reason})", 500)
+    if not choice.token_ids:
+        raise BadReply("has no token_ids. Upgrade vLLM")
+    return choice.token_ids
+
+
+def read_spellings(content: bytes, tokens: Sequence[int]) -> list[str | None]:
+    """How the server spells each token of one prompt but the first."""
+    rows = (_choices(content, 1)[0].prompt_logprobs or [])[1:]
+    spelt = (msgspec.json.decode(row, type=dict[int, _SpeltEntry]) for row in rows)
+    return [row[token].decoded_token for row, token in zip(spelt, tokens[1:], strict=True)]
+
+
+def read_scores(content: bytes, requests: Sequence[Request], k: int, vocab_size: int) -> Scores:
+    """Each request's prompt was its tokens up to the last one of `at`."""
+    count = sum(len(request.at) for request in requests)
+    # A row has k entries, and one more if the real token is not among them.
+    ids, logprobs = np.full((count, k + 1), -1, np.int32), np.full((count, k + 1), -np.inf, np.float32)
+    actual, row = np.empty(count, np.float32), 0
+    for (tokens, at), choice in zip(requests, _choices(content, len(requests)), strict=True):
+        if not choice.prompt_logprobs:
+            raise BadReply("has no prompt_logprobs, so it is not from vLLM")
+        if len(choice.prompt_logprobs) != at[-1] + 1:
+            raise BadReply(f"describes {len(choice.prompt_logprobs)} tokens of a prompt that has {at[-1] + 1}")
+        for position, token in zip(at.tolist(), tokens[at].tolist(), strict=True):
+            try:
+                entries = _ROW.decode(choice.prompt_logprobs[position])
+            except msgspec.DecodeError as error:
+                raise BadReply(f"has a row that cannot be read ({error})") from None
+            if token not in entries or not k <= len(entries) <= k + 1:
+                raise BadReply(f"has a row without the prompt's own token, or with {len(entries)} entries for top {k}")
+            ids[row, : len(entries)] = list(entries)
+            logprobs[row, : len(entries)] = [entry.logprob for entry in entries.values()]
+            actual[row] = entries[token].logprob
+            row += 1
+    for array in (logprobs, actual):
+        array[array <= _MINUS_INFINITY] = -np.inf
+    return _ranked(ids, logprobs, actual, k, vocab_size)
+
+
+def _ranked(ids: np.ndarray, logprobs: np.ndarray, actual: np.ndarray, k: int, vocab_size: int) -> Scores:
+    """The k best of each row with ties to the lower id, as on the local routes, less a head's padding ids."""
+    actual[np.isnan(logprobs).any(1)] = np.nan
+    order = np.lexsort((ids.view(np.uint32), -logprobs))[:, :k]
+    ids, logprobs = np.take_along_axis(ids, order, 1), np.take_along_axis(logprobs, order, 1)
+    padding = ids >= vocab_size
+    if padding.any():
+        share = np.where(padding, np.exp(logprobs), 0).sum(1).max()
+        if share > _MOST_ON_PADDING:
+            raise BadReply(
+                f"gives {share:.2%} of a row to ids that the tokenizer does not have, and vLLM cannot leave them out. "
+                "Use engine: transformers for this model"
+            )
+        ids[padding], logprobs[padding] = -1, -np.inf
+        order = np.argsort(padding, axis=1, kind="stable")
+        ids, logprobs = np.take_along_axis(ids, order, 1), np.take_along_axis(logprobs, order, 1)
+    return Scores(ids, logprobs, None, actual)

@@ -1,0 +1,211 @@
+"""Keeps the folders under data/ in step with the plans, and guards users' files before DVC clears any.
+
+Recognises the pipeline's own files, so that a pattern such as `**/*.jsonl` never reads them back as data.
+"""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from tokenkiln.core.artifact import refuse_links
+from tokenkiln.core.context import RunContext
+from tokenkiln.core.dvc_store import DvcStore, is_intact, locked_outputs, open_store
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.files import file_sha256, write_atomic
+from tokenkiln.core.ownership import (
+    KEEP,
+    MANIFEST,
+    edited_files,
+    entries,
+    first_link,
+    is_litter,
+    keep_folder,
+    named_files,
+    other_files,
+    remove_artifact,
+)
+from tokenkiln.core.result_cache import REUSED_FOLDERS, retired_folder
+from tokenkiln.core.stage import plan_path
+from tokenkiln.core.terminal import warn
+from tokenkiln.pipeline.registry import STAGES, stage_of
+
+_SHOWN = 5
+_PLAN_START = b'{\n "code": '
+
+_DEPTHS = {stage.folder: 1 + len(stage.per) for stage in STAGES.values()}
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
+    return ", ".join(names[:_SHOWN]) + more
+
+
+def _refuse(found: list[str]) -> None:
+    if found:
+        advice = "The pipeline clears such a folder, so move what you want to keep out of it, and delete the rest."
+        raise KilnError("\n".join([*found, advice]))
+
+
+class Folders:
+    def __init__(self, ctx: RunContext, plans: Iterable[object], inputs: dict[Path, str]) -> None:
+        """`inputs` has each local file that a stage reads, with its key in params.yaml."""
+        self._ctx, self._inputs, self._plans = ctx, inputs, list(plans)
+        self._wanted = [stage_of(plan).output(plan) for plan in self._plans]
+        # DVC clears all of data/eval/M, and the like, before it runs the stage whose steps write there.
+        self._shared = [
+            (step.folder, *parts[1:])
+            for plan, parts in zip(self._plans, self._wanted, strict=True)
+            for step in stage_of(plan).steps
+        ]
+
+    @cached_property
+    def _store(self) -> DvcStore | None:
+        return open_store(self._ctx.root)
+
+    @cached_property
+    def _input_folders(self) -> dict[Path, str]:
+        """Each folder above an input, by its real path. A link counts both where it lies and where it points."""
+        folders: dict[Path, str] = {}
+        for file, key in self._inputs.items():
+            folders.setdefault(file.parent, key)
+            if file.is_symlink():
+                folders.setdefault(file.resolve().parent, key)
+        above = {parent: key for folder, key in folders.items() for parent in (folder, *folder.parents)}
+        real = {Path(os.path.realpath(folder)): key for folder, key in folders.items()}
+        lexical = {Path(os.path.realpath(folder)): key for folder, key in above.items() if ".." not in folder.parts}
+        return lexical | {parent: key for folder, key in real.items() for parent in (folder, *folder.parents)}
+
+    def _input_in(self, folder: Path) -> str | None:
+        return self._input_folders.get(Path(os.path.realpath(folder)))
+
+    def refuse_inputs_in_outputs(self, top: Path) -> None:
+        """`top` is data/, or the scratch folder of a trial run."""
+        ctx = self._ctx
+        outputs = [top.joinpath(*parts) for parts in (*self._wanted, *self._shared)]
+        for folder in (*outputs, ctx.data / "plans", ctx.work):
+            if key := self._input_in(folder):
+                raise KilnError(
+                    f"{key}: it lies in {folder.relative_to(ctx.root)}, which the pipeline clears and writes. "
+                    "Move or copy it to a folder of your own, such as inputs/, and name that."
+                )
+
+    def refuse_other_files(self) -> None:
+        ctx, found = self._ctx, []
+        for plan, parts in zip(self._plans, self._wanted, strict=True):
+            folder = ctx.data.joinpath(*parts)
+            refuse_links(ctx, folder)
+            shown = folder.relative_to(ctx.root)
+            if folder.is_file():
+                raise KilnError(f"{shown} is a file, where a stage will write a folder. Move it.")
+            others = other_files(folder)
+            if others and self._store:  # a pull may have brought files without their manifest
+                locked = self._store.locked_files(folder)
+                others = [name for name in others if name not in locked]
+            if others:
+                found.append(f"{shown} holds {_listed(others)}, which no stage wrote.")
+            elif self._is_a_copy(plan, folder):
+                found.append(f"{shown} is a copy, which no stage wrote under that name.")
+        _refuse(found)
+
+    def refuse_files_beside_steps(self) -> None:
+        """Refuse what lies beside a model's results for its tasks. Call `shape` first, which removes our own."""
+        wanted, found = set(self._wanted), []
+        for parts in self._shared:
+            folder = self._ctx.data.joinpath(*parts)
+            refuse_links(self._ctx, folder)
+            beside = [name for name in entries(folder) if (*parts, name.partition("/")[0]) not in wanted]
+            others = sorted(name for name in beside if name != KEEP and not is_litter(name))
+            if others and self._store:
+                locked = self._store.locked_files(folder)
+                others = [name for name in others if not (name in locked and is_intact(folder / name, locked[name]))]
+            if others:
+                found.append(f"{folder.relative_to(self._ctx.root)} holds {_listed(others)}, which no stage wrote.")
+        _refuse(found)
+
+    def _is_a_copy(self, plan: object, folder: Path) -> bool:
+        """Whether a name that is new to params.yaml has a finished output already, such as a backup."""
+        stage, root = stage_of(plan), self._ctx.root
+        is_new = (root / "data/plans").exists() and not (root / plan_path(stage.name, stage.run_name(plan))).exists()
+        if not (is_new and named_files(folder)) or self._ctx.receipt(folder).exists():
+            return False
+        return not (self._store and self._store.locked_files(folder)) and not any(
+            (root / path).is_relative_to(folder) for path in locked_outputs(root)
+        )
+
+    def write_plans(self, files: dict[str, bytes]) -> None:
+        root = self._ctx.root
+        for path in (root / "data/plans").rglob("*.json"):
+            if path.relative_to(root).as_posix() not in files and path.read_bytes().startswith(_PLAN_START):
+                path.unlink()
+        for path in (root / "data/plans").rglob(".*.json.*.tmp"):  # from a run that was killed
+            path.unlink()
+        for name, content in files.items():
+            if not (root / name).is_file() or (root / name).read_bytes() != content:
+                write_atomic(root / name, content)
+
+    def shape(self) -> None:
+        """Some stages depend on whole parent folders, so those must exist and hold nothing of a removed name."""
+        data = self._ctx.data
+        wanted = {data.joinpath(*parts) for parts in self._wanted}
+        for stage in STAGES.values():
+            parent = data / stage.folder
+            if not stage.per or parent.is_symlink():
+                continue
+            keep_folder(parent)
+            for folder in list(data.glob(stage.outputs)):
+                if folder not in wanted and not first_link(data, folder) and not self._input_in(folder):
+                    self._prune(folder, stage.folder)
+
+    def _prune(self, folder: Path, kind: str) -> None:
+        """Only what a stage wrote under this very name goes. A user's copy has a manifest too."""
+        if not named_files(folder):
+            return
+        receipt = self._ctx.receipt(folder)
+        written_here = receipt.is_file() and receipt.read_text() == file_sha256(folder / MANIFEST)
+        locked = self._store.locked_files(folder) if self._store else {}
+        if MANIFEST in locked and is_intact(folder / MANIFEST, locked[MANIFEST]):
+            in_cache = self._store and all(self._store.cached(md5).exists() for md5 in locked.values())
+        elif written_here:
+            in_cache = False
+        else:
+            return
+        if edited := edited_files(folder):
+            shown = folder.relative_to(self._ctx.root)
+            warn(f"{shown} is no longer used. It stays, since {edited[0]} was changed there: move or delete it.")
+            return
+        if kind in REUSED_FOLDERS and not in_cache and not other_files(folder):
+            kept = retired_folder(self._ctx, kind)
+            kept.mkdir(parents=True, exist_ok=True)
+            shutil.move(folder, kept / uuid.uuid4().hex)
+        remove_artifact(folder)
+        receipt.unlink(missing_ok=True)
+        with suppress(OSError):  # the folder of a teacher or a model goes with its last output
+            folder.parent.rmdir()
+
+
+class Outputs:
+    def __init__(self, root: Path) -> None:
+        self._pins, self._data = Path(os.path.realpath(root / "pins.json")), Path(os.path.realpath(root / "data"))
+        self._named: dict[Path, set[str]] = {}
+
+    def holds(self, file: Path, searched: Path) -> bool:
+        """False if the folder that was searched lies inside the output. The user meant that, and gets an error."""
+        file = Path(os.path.realpath(file.parent), file.name)
+        if not file.is_relative_to(self._data):
+            return file == self._pins
+        top = self._data / "scratch" if file.is_relative_to(self._data / "scratch") else self._data
+        parts = file.relative_to(top).parts
+        if not parts or parts[0] not in (*_DEPTHS, "plans"):
+            return False
+        output = top.joinpath(*parts[: _DEPTHS.get(parts[0], 1)])
+        if Path(os.path.realpath(searched)).is_relative_to(output):
+            return False
+        if parts[0] == "plans":
+            return file.suffix == ".json"
+        if output not in self._named:
+            self._named[output] = named_files(output)
+        return file.relative_to(output).as_posix() in self._named[output]

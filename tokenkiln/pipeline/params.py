@@ -1,0 +1,256 @@
+"""Composes conf/ and params.yaml with Hydra."""
+
+import dataclasses
+import datetime
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any, cast
+
+from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import SafeConstructor
+from yaml import YAMLError as HydraYAMLError
+
+from tokenkiln.chat.config import TemplateConfig, TokenizerConfig, validate_tokenizer
+from tokenkiln.chat.template import NO_CHAT_TEMPLATE, compile_template
+from tokenkiln.core.context import RuntimeConfig, validate_device, with_environment
+from tokenkiln.core.errors import KilnError, Mistakes, choose, nearest, spelling
+from tokenkiln.core.settings import GROUPS, Options, Settings, escape_interpolations, require_name
+from tokenkiln.core.validation import validate_all
+from tokenkiln.data.formats import FORMATS
+from tokenkiln.distill.config import TeacherConfig, validate_teacher
+from tokenkiln.evaluation.config import ModelConfig, TaskConfig, validate_model, validate_task
+from tokenkiln.evaluation.scorers import SCORERS
+from tokenkiln.prepare.config import FormatConfig, PackConfig, SourceConfig, validate_source
+from tokenkiln.training.config import StudentConfig, validate_student
+
+_ORIGINS = {"path", "repo", "synthetic"}
+_SCORING = ("extract", "extract_match", "ignore", "ignore_case", "ignore_punctuation")
+
+Typed = dict[str, Any]  # settings as the user typed them, before they are checked
+
+_SECRET = re.compile(
+    r"(^|_)(password|secret|credentials?|(api|access|secret)_key)$|^((hub|hf|api|auth|access)_)?token$"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Params(Settings):
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+    template: TemplateConfig = field(default_factory=TemplateConfig)
+    template_args: Options = field(default_factory=dict)
+    sources: dict[str, SourceConfig] = field(default_factory=dict)
+    format: FormatConfig = field(default_factory=FormatConfig)
+    pack: PackConfig = field(default_factory=PackConfig)
+    teachers: dict[str, TeacherConfig] = field(default_factory=dict)
+    tasks: dict[str, TaskConfig] = field(default_factory=dict)
+    models: dict[str, ModelConfig] = field(default_factory=dict)
+    students: dict[str, StudentConfig] = field(default_factory=dict)
+    runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
+    user: Options = field(default_factory=dict)  # for the user's own stages. Never read, so always empty here
+
+
+class _DatesAsText(SafeConstructor):
+    pass
+
+
+_DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def load_params(root: Path, overrides: Sequence[str] = (), mistakes: Mistakes | None = None) -> Params:
+    """With `mistakes`, those in single keys are noted there, and the settings come without these keys."""
+    noted, user = mistakes or Mistakes(), _read(root / "params.yaml")
+    try:
+        if overrides:
+            _override(user, overrides)
+        user.pop("user", None)
+        _check_names(user, noted)
+        merged = _compose(root / "conf", user, noted)
+    except (HydraException, OmegaConfBaseException, HydraYAMLError) as error:
+        raise KilnError(f"the settings cannot be composed with conf/: {error}") from None
+    params = validate_all(Params, merged, noted)
+    if mistakes is None:
+        noted.raise_any()
+    return params
+
+
+def _read(path: Path) -> Typed:
+    if not path.exists():
+        raise KilnError(f"{path.parent} has no params.yaml. Run `tokenkiln init DIR` to make a workspace.")
+    # YAML 1.2, as DVC reads it: to OmegaConf, `no` is false and `010` is 8.
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = _DatesAsText
+    try:
+        values = reader.load(path) or {}
+    except YAMLError as error:
+        raise KilnError(f"params.yaml is not valid YAML: {error}") from None
+    if not isinstance(values, dict):
+        raise KilnError("params.yaml must be a mapping of keys to values.")
+    return values
+
+
+def _override(user: Typed, overrides: Sequence[str]) -> None:
+    for override in OverridesParser.create().parse_overrides(list(overrides)):
+        if override.is_sweep_override():
+            raise KilnError(f"{override.input_line}: run sweeps with `dvc exp run --queue -S`.")
+        *parents, last = override.key_or_group.split(".")
+        node = user
+        for parent in parents:
+            if parent == "template" and isinstance(node.get(parent), str):  # short for {name: ...}
+                node[parent] = {"name": node[parent]}
+            elif not isinstance(node.get(parent), dict):
+                node[parent] = {}
+            node = node[parent]
+        if not override.is_delete():
+            node[last] = override.value()
+        elif last not in node:
+            raise KilnError(f"{override.input_line}: params.yaml has no such key. {nearest(last, node)}")
+        else:
+            del node[last]
+
+
+def _check_names(user: Typed, mistakes: Mistakes) -> None:
+    for group in GROUPS:
+        if not isinstance(user.get(group, {}), dict):
+            mistakes.add(group, f"{group}: must map names to settings. Write `{group}: {{}}` to turn the group off.")
+            del user[group]
+        for name in list(user.get(group, {})):
+            # DVC silently skips a key such as 2024, and joins the names in a matrix with "-".
+            if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)):
+                valid = re.sub(r"[^a-z0-9_]", "_", str(name).lower())
+                if not valid[:1].isalpha():
+                    valid = f"{group.removesuffix('s')}_{valid}"
+                problem = f'names must match [a-z][a-z0-9_]*. Did you mean "{valid}"?'
+                mistakes.add(f"{group}.{name}", f"{group}.{name}: {problem}")
+                del user[group][name]
+
+
+def _options(folder: Path) -> list[str]:
+    return sorted({path.stem for path in folder.glob("*") if path.suffix in (".yaml", ".jinja")})
+
+
+def _compose(conf: Path, user: Typed, mistakes: Mistakes) -> Typed:
+    choices = []
+    template = user.get("template", {})
+    user["template"] = template = dict(template) if isinstance(template, dict) else {"name": template}
+    with mistakes.noting("template"):
+        if "name" in template:
+            name = choose("template", template.pop("name"), _options(conf / "template"))
+            choices.append(f"template={name if (conf / f'template/{name}.yaml').exists() else 'chat'}")
+            if (jinja := conf / f"template/{name}.jinja").exists():
+                template.setdefault("jinja", jinja.read_text(encoding="utf-8-sig"))
+    presets = {}
+    for name, task in user.get("tasks", {}).items():
+        if isinstance(task, dict) and task.get("preset"):
+            with mistakes.noting(f"tasks.{name}"):
+                preset = choose(f"tasks.{name}.preset", task["preset"], _options(conf / "task"))
+                choices.append(f"+task@tasks.{name}={preset}")
+                presets[name] = task
+
+    with initialize_config_dir(str(conf.resolve()), version_base="1.3"):
+        defaults = compose("config", overrides=choices)
+    OmegaConf.set_struct(defaults, False)
+    for name, task in presets.items():
+        if task.keys() & {"path", "synthetic"}:  # a local copy replaces all that the preset says about the Hub
+            for key in (*_ORIGINS, "revision", "name", "split", "fewshot_from"):
+                defaults.tasks[name].pop(key, None)
+        own = defaults.tasks[name].get("score", "exact_match")
+        if not spelling(task.get("score", own), [own]):  # its patterns were written for its own score
+            for key in _SCORING:
+                defaults.tasks[name].pop(key, None)
+    merged = cast(
+        Typed, OmegaConf.to_container(OmegaConf.merge(defaults, cast(Typed, escape_interpolations(user))), resolve=True)
+    )
+    for task in merged.get("tasks", {}).values():
+        shots = task.get("fewshot_from") if isinstance(task, dict) else None
+        if isinstance(shots, dict):
+            task["fewshot_from"] = {key: task[key] for key in _inherited(task, shots) if key in task} | shots
+    return merged
+
+
+def _inherited(task: Typed, shots: Typed) -> tuple[str, ...]:
+    """The keys that a task's examples share with it."""
+    layout = ("file_type", "encoding", "delimiter", "columns", "rows_at")
+    if not shots.keys() & _ORIGINS:  # another split of the task's own data
+        return ("repo", "revision", "name", "path", *layout)
+    kinds = {PurePath(str(entry["path"])).suffix.lower() if "path" in entry else None for entry in (task, shots)}
+    return layout if len(kinds) == 1 and None not in kinds else ()
+
+
+def validate_entries(params: Params, mistakes: Mistakes) -> None:
+    """Notes the first broken rule of each entry. One that has lost a faulty key is left alone."""
+
+    def run(key: str, rule: Callable[..., None], *arguments: object) -> None:
+        if key not in mistakes.entries:
+            with mistakes.noting(key):
+                rule(key, *arguments)
+
+    def names(group: str) -> list[str]:
+        faulty = [entry.partition(".")[2] for entry in sorted(mistakes.entries) if entry.startswith(f"{group}.")]
+        return list(dict.fromkeys([*getattr(params, group), *faulty]))
+
+    run("tokenizer", validate_tokenizer, params.tokenizer, False)
+    run("template", _validate_template, params)
+    with mistakes.noting("runtime"):
+        with_environment(params.runtime)
+    with mistakes.noting("runtime"):
+        validate_device(params.runtime)
+    for name, source in params.sources.items():
+        run(f"sources.{name}", validate_source, source)
+    for name, task in params.tasks.items():
+        run(f"tasks.{name}", validate_task, task)
+    for name, teacher in params.teachers.items():
+        run(f"teachers.{name}", validate_teacher, teacher)
+    for name, model in params.models.items():
+        run(f"models.{name}", validate_model, model)
+    for name, student in params.students.items():
+        run(f"students.{name}", validate_student, student, name in params.models)
+    _validate_references(params, names("sources"), names("teachers"), mistakes)
+    with mistakes.noting("secrets"):
+        _refuse_secrets("", dataclasses.asdict(params))
+
+
+def _validate_references(params: Params, sources: list[str], teachers: list[str], mistakes: Mistakes) -> None:
+    """These are wrong whatever else is, so an entry's other mistakes do not hide them."""
+    for name, source in params.sources.items():
+        with mistakes.noting(f"sources.{name}"):
+            choose(f"sources.{name}.format", source.format, FORMATS)
+    for name, task in params.tasks.items():
+        with mistakes.noting(f"tasks.{name}"):
+            choose(f"tasks.{name}.score", task.score, SCORERS)
+    for name, teacher in params.teachers.items():
+        for covered in teacher.sources or ():
+            with mistakes.noting(f"teachers.{name}"):
+                require_name(f"teachers.{name}.sources", covered, sources)
+    for name, student in params.students.items():
+        with mistakes.noting(f"students.{name}"):
+            if student.teacher:
+                require_name(f"students.{name}.teacher", student.teacher, teachers)
+
+
+def _validate_template(key: str, params: Params) -> None:
+    spec, template = params.tokenizer, params.template
+    chats = any(source.format.lower() != "text" for source in params.sources.values())
+    if template.jinja:
+        compile_template(template.jinja)
+    elif chats and (spec.tiktoken or spec.char) and not spec.chat_template:
+        raise KilnError(NO_CHAT_TEMPLATE)
+    try:
+        datetime.date.fromisoformat(template.date)
+    except ValueError:
+        raise KilnError(f'{key}.date: write "{template.date}" as YYYY-MM-DD.') from None
+
+
+def _refuse_secrets(key: str, value: object) -> None:
+    if not isinstance(value, dict):
+        return
+    for name, item in value.items():
+        if isinstance(item, str) and _SECRET.search(str(name).lower()) and not key.endswith("fields."):
+            raise KilnError(f"{key}{name}: params and plans are shared, so pass secrets in the environment instead.")
+        _refuse_secrets(f"{key}{name}.", item)

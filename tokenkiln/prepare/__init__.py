@@ -1,0 +1,1 @@
+"""Makes training data from sources: the stages `download`, `generate`, `format` and `pack`."""

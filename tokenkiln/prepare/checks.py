@@ -1,0 +1,107 @@
+"""Puts a model's samples in the place of a row's own answer, and keeps those that pass the source's `check`."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from tokenkiln.chat.messages import Chat, Message, as_question
+from tokenkiln.core.errors import DroppedRow, KilnError, choose
+from tokenkiln.core.json_values import Row
+from tokenkiln.core.settings import project
+from tokenkiln.core.user_code import load_function
+from tokenkiln.data.formats.base import Sample
+from tokenkiln.evaluation.records import Prediction, TaskItem
+from tokenkiln.evaluation.scorers import SCORERS
+from tokenkiln.evaluation.scorers.base import ScoringConfig, Unscorable, extracted
+from tokenkiln.prepare.config import FormatPlan
+from tokenkiln.prepare.records import CUT_OFF, NOT_KEPT, REJECTED_BY_CHECK, Answer, AnsweredRow
+
+_UNUSABLE = {
+    "max_new_tokens": CUT_OFF,
+    "context": "cut off at the end of the model's context",
+    "too_long": "the prompt is longer than the model's context",
+    "filtered": "the server's filter stopped it",
+    "malformed": "its markup or its calls cannot be read",
+}
+
+
+class SampleChecker:
+    def __init__(self, plan: FormatPlan, root: Path, limit: int, shows_reasoning: bool) -> None:
+        assert plan.check
+        self._check, self._options, self._key = plan.check, plan.formatting, f"sources.{plan.source}.check"
+        self._limit, self._shows_reasoning = limit, shows_reasoning
+        self._scorer = SCORERS[choose("score", plan.check.score, SCORERS)] if plan.check.score else None
+        self._function = None
+        if plan.check._target_:
+            self._function = load_function(self._key, plan.check._target_, plan.check.args, root, ("text", "row"))
+
+    def fill(self, number: int, line: AnsweredRow, samples: list[Sample]) -> Iterator[Sample]:
+        """`samples` are the row's own conversations."""
+        before = 0  # samples of the row's earlier questions
+        for sample, question in zip(samples, line.questions, strict=True):
+            if question.dropped or not isinstance(sample, Chat):
+                yield DroppedRow(*question.dropped) if question.dropped else sample
+                continue
+            chat, gold = as_question(sample, self._options.system)
+            verdicts = [self._verdict(number, answer, line.row or {}, chat, gold) for answer in question.answers]
+            passed = [i for i, verdict in enumerate(verdicts) if verdict is None]
+            if self._check.keep == "shortest":
+                passed.sort(key=lambda i: (question.answers[i].tokens, len(str(question.answers[i].message))))
+            kept = passed if self._check.keep == "all" else passed[:1]
+            for i, (answer, verdict) in enumerate(zip(question.answers, verdicts, strict=True)):
+                yield (
+                    self._answered(chat, answer)
+                    if i in kept
+                    else DroppedRow(verdict or NOT_KEPT, f"sample {before + i + 1}")
+                )
+            before += len(verdicts)
+
+    def _verdict(self, number: int, answer: Answer, row: Row, chat: Chat, gold: Message | None) -> str | None:
+        """Why the sample is not used, if it is not."""
+        if reason := _UNUSABLE.get(answer.ended_under(self._limit)):
+            return reason
+        text = answer.message["content"]
+        if not (text.strip() or "tool_calls" in answer.message):
+            return "empty answer"
+        if text.lstrip().startswith("<think>"):  # reasoning that never ends
+            return _UNUSABLE["malformed"]
+        if self._scorer:
+            if gold is None:
+                return "the row has no answer to check against"
+            scoring = project(ScoringConfig, self._check)
+            right = extracted(gold["content"], scoring) or gold["content"]
+            item = TaskItem(id=str(number), description="", prompt="", groups={}, answers=[right], calls=_calls(gold))
+            try:
+                if not self._scorer.score(item, Prediction(text=text, calls=_calls(answer.message)), scoring).correct:
+                    return REJECTED_BY_CHECK
+            except Unscorable as error:
+                return f"the row cannot be checked: {error}"
+        return None if self._function is None or self._accepts(number, text, row) else REJECTED_BY_CHECK
+
+    def _accepts(self, number: int, text: str, row: Row) -> bool:
+        assert self._function
+        try:
+            verdict = self._function(text, copy.deepcopy(row))
+        except Exception as error:  # the user's own code
+            raise KilnError(f"{self._key}: row {number}: {self._check._target_} raised {error!r}") from error
+        if not (isinstance(verdict, int | float | np.bool_ | np.number) and verdict in (0, 1)):
+            raise KilnError(
+                f"{self._key}: row {number}: {self._check._target_} returned {verdict!r:.60}, not True or False."
+            )
+        return bool(verdict)
+
+    def _answered(self, chat: Chat, answer: Answer) -> Chat:
+        message = dict(answer.message)
+        if not self._shows_reasoning and (reasoning := message.pop("reasoning_content", None)):
+            message["content"] = f"<think>\n{reasoning}\n</think>\n\n{message['content']}"
+        # Earlier answers are the row's own, and would be trained once for each sample.
+        untrained = {} if self._options.train_on == "all" else {"weight": 0}
+        earlier = [each | untrained if each["role"] == "assistant" else dict(each) for each in chat.messages]
+        return replace(chat, messages=[*earlier, message], group=chat.group or repr(chat.messages))
+
+
+def _calls(message: Message) -> list[Row]:
+    return [call["function"] for call in message.get("tool_calls", ())]

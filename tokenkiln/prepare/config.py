@@ -1,0 +1,163 @@
+"""The `sources`, `format` and `pack` keys of params.yaml, their rules, and the plans that several modules read."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from tokenkiln.chat.config import TemplateConfig, TokenizerPlan
+from tokenkiln.core.errors import KilnError, choose
+from tokenkiln.core.settings import (
+    Choice,
+    Count,
+    Many,
+    Natural,
+    Options,
+    Range,
+    Settings,
+    Share,
+    project,
+    require_name,
+    require_one_origin,
+)
+from tokenkiln.data.config import RowsConfig, validate_rows
+from tokenkiln.data.filters import FilterConfig
+from tokenkiln.data.formats import FORMATS
+from tokenkiln.data.formats.base import ContinuationConfig, FormattingConfig
+from tokenkiln.data.synthetic import DESCRIBING_COLUMNS
+from tokenkiln.evaluation.scorers import SCORERS, require_scorer_installed
+from tokenkiln.evaluation.scorers.base import ScoringConfig, validate_scoring
+from tokenkiln.models.config import SamplingConfig, WeightsConfig, validate_sampling, validate_serving
+from tokenkiln.models.ref import ModelRef
+
+Overlong = Choice[Literal["drop", "truncate", "error"]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixConfig(Settings):
+    weight: Annotated[float, Range(0, 1000)] | None = None
+    tokens: Count | None = None
+    use: Choice[Literal["train", "val"]] = "train"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FormatConfig(Settings):
+    max_tokens: Annotated[int, Range(2)] | None = 2048
+    overlong: Choice[Literal["drop", "truncate", "split", "error"]] = "drop"
+    max_unmaskable: Share = 0.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackConfig(Settings):
+    strategy: Choice[Literal["best_fit", "concat"]] = "best_fit"
+    seq_len: Annotated[int, Range(2, 2**24)] = 2048
+    overlong: Overlong = "drop"
+    shuffle: bool = True
+    seed: Annotated[int, Range(0, 2**63)] = 1337
+    val_fraction: Annotated[float, Range(0, 1, open_high=True)] = 0.02
+    dedup: bool = True
+    near_dedup: Annotated[float, Range(0.3, 1)] | None = None
+    decontaminate: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateConfig(SamplingConfig):
+    n: Annotated[int, Range(1, 1024)] = 1
+    seed: Natural = 0
+    max_new_tokens: Count = 512
+    stop: Many[str] = field(default_factory=list)
+    mode: Choice[Literal["auto", "chat", "plain", "raw"]] = "auto"
+    template_args: Options = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WriterConfig(WeightsConfig, GenerateConfig):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckConfig(ScoringConfig):
+    score: str | None = None  # type: ignore[assignment]
+    _target_: str | None = None
+    args: Options = field(default_factory=dict)
+    keep: Choice[Literal["all", "first", "shortest"]] = "all"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceConfig(RowsConfig, FormattingConfig, MixConfig, FilterConfig):
+    generate: WriterConfig | None = None
+    check: CheckConfig | None = None
+
+    @property
+    def formatting(self) -> FormattingConfig:
+        """Return the keys that say how a row becomes a conversation, with the format's name as it is registered."""
+        formatting = dataclasses.replace(project(FormattingConfig, self), format=choose("format", self.format, FORMATS))
+        if self.synthetic:
+            return dataclasses.replace(formatting, ignore_columns=list(DESCRIBING_COLUMNS))
+        return formatting
+
+
+@dataclass(frozen=True)
+class WriterPlan:
+    model: ModelRef
+    tokenizer: TokenizerPlan | None  # None for a server that takes messages
+    writing: GenerateConfig
+    formatting: FormattingConfig  # only what decides the prompts
+    filters: FilterConfig
+
+
+@dataclass(frozen=True)
+class FormatPlan:
+    source: str
+    formatting: FormattingConfig
+    template: TemplateConfig
+    format: FormatConfig
+    filters: FilterConfig = field(default_factory=FilterConfig)
+    check: CheckConfig | None = None  # None unless a model writes the answers
+    check_code: str | None = None
+
+
+def validate_source(key: str, source: SourceConfig) -> None:
+    validate_rows(key, source)
+    name = choose(f"{key}.format", source.format, FORMATS)
+    for renamed in source.fields:
+        require_name(f"{key}.fields", renamed, FORMATS[name].all_fields)
+    if source.split_turns and (source.train_on == "all" or not FORMATS[name].makes_chats):
+        raise KilnError(f"{key}.split_turns: applies only where the assistant's turns are trained.")
+    if source.weight is not None and source.tokens is not None:
+        raise KilnError(f"{key}: set weight or tokens, not both.")
+    if source.use == "val" and (source.weight is not None or source.tokens is not None):
+        raise KilnError(f"{key}.use: a validation set is used once as it is, so it takes no weight or tokens.")
+    _validate_generate(key, source, name)
+    defaults = dataclasses.asdict(ContinuationConfig())
+    given = dataclasses.asdict(project(ContinuationConfig, source))
+    changed = [option for option in defaults if given[option] != defaults[option]]
+    for option in changed:
+        if name != "continuation":
+            raise KilnError(f"{key}.{option}: applies only to format continuation. To rename a column, use fields.")
+        if option.endswith(("_words", "_tokens")) and not option.endswith(source.cut):
+            raise KilnError(f"{key}.{option}: applies only with cut: {option.split('_')[1]}.")
+
+
+def _validate_generate(key: str, source: SourceConfig, kind: str) -> None:
+    if not (entry := source.generate):
+        if source.check:
+            raise KilnError(f"{key}.check: applies only with generate. To filter a source's own rows, use where.")
+        return
+    if FORMATS[kind].answer_fields is None:
+        raise KilnError(f"{key}.generate: format {kind} has no prompts to answer. Use prompt_answer, with fields.")
+    require_one_origin(
+        f"{key}.generate", entry, "repo", "path", required=not (entry.engine == "openai" and entry.served_as)
+    )
+    validate_serving(f"{key}.generate", entry)
+    validate_sampling(f"{key}.generate", entry, entry.n, entry.stop)
+    if entry.engine == "openai" and entry.mode not in ("auto", "chat"):
+        raise KilnError(f"{key}.generate.mode: with engine openai, the server applies its own chat template.")
+    if check := source.check:
+        validate_scoring(f"{key}.check", check)
+        if check.score:
+            fitting = [name for name in SCORERS if SCORERS[name].request == "generate"]
+            require_scorer_installed(f"{key}.check.score", choose(f"{key}.check.score", check.score, fitting))
+        elif project(ScoringConfig, check) != project(ScoringConfig, CheckConfig()):
+            raise KilnError(f"{key}.check.score: set it, such as to exact_match, for the other scoring keys to apply.")
+        if check.args and not check._target_:
+            raise KilnError(f"{key}.check.args: applies only with _target_.")

@@ -1,0 +1,158 @@
+"""All sources' examples as one table, from which cleaning removes rows.
+
+Which examples go to which split, and how often. Hashes decide, so the result is the same on any numpy.
+"""
+
+from collections import Counter
+
+import numpy as np
+
+from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.sampling import scramble
+from tokenkiln.evaluation.decontamination import QuoteFinder
+from tokenkiln.prepare.config import MixConfig, PackConfig
+from tokenkiln.prepare.records import Example, Examples, Removal
+
+_SCAN_TOKENS = 2**16
+
+
+def _repeated(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The examples whose hash another has too, each with the first that has it. They come in the order of those."""
+    ordered = np.sort(hashes)
+    known = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
+    del ordered
+    if not len(known):
+        return np.empty(0, np.int64), np.empty(0, np.int64)
+    copies = np.flatnonzero(known.take(np.searchsorted(known, hashes), mode="clip") == hashes)
+    _, first, which = np.unique(hashes[copies], return_index=True, return_inverse=True)
+    originals = copies[first[which]]
+    order = np.argsort(originals, kind="stable")
+    return copies[order], originals[order]
+
+
+class Corpus:
+    """It holds 23 bytes for each example, and reads the rest when it needs it."""
+
+    def __init__(self, sources: dict[str, Examples]) -> None:
+        self.names, self.examples = list(sources), list(sources.values())
+        counts = [len(examples) for examples in self.examples]
+        self.firsts = np.cumsum([0, *counts])
+        self.source = np.repeat(np.arange(len(counts), dtype=np.min_scalar_type(len(counts))), counts)
+        lengths = (np.diff(each.copy_of("offsets.bin", "<i8")).astype(np.int32) for each in self.examples)
+        self.length = np.concatenate([np.empty(0, np.int32), *lengths])
+        self.hash = self._column("hashes.bin")
+        self._copies, originals = _repeated(self.hash)
+        self.group = self.own_groups()
+        self.group[self._copies] = self.group[originals]
+        self.kept = np.ones(len(self.source), bool)
+        self.truncated = np.zeros(len(self.source), bool)
+        self.removed: list[Removal] = []
+
+    def _column(self, name: str) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.uint64), *(each.copy_of(name, "<u8") for each in self.examples)])
+
+    def number(self, i: int) -> int:
+        """An example's number in its own source."""
+        return int(i - self.firsts[self.source[i]])
+
+    def example_at(self, i: int) -> Example:
+        return self.examples[self.source[i]][self.number(i)]
+
+    def place(self, i: int) -> tuple[str, int]:
+        """The name of an example's source, and its row there."""
+        return self.names[self.source[i]], int(self.examples[self.source[i]].rows[self.number(i)])
+
+    def remove(self, i: int, reason: str, detail: str) -> None:
+        if self.kept[i]:
+            self.kept[i] = False
+            source, row = self.place(i)
+            self.removed.append(Removal(source, self.number(i), row, reason, detail))
+
+    def removed_by_source(self) -> dict[str, dict[str, int]]:
+        counts = Counter((removal.source, removal.reason) for removal in self.removed)
+        return {name: {reason: n for (source, reason), n in counts.items() if source == name} for name in self.names}
+
+    def keep_from_training(self, held_out: np.ndarray) -> None:
+        """Removes the other examples that have the tokens, the context or the prompt of one of these."""
+        for keys in (self.hash, self.own_groups()):
+            known, firsts = np.unique(keys[held_out], return_index=True)
+            firsts = np.flatnonzero(held_out)[firsts]
+            for i in np.flatnonzero(~held_out & np.isin(keys, known)).tolist():
+                source, row = self.place(firsts[np.searchsorted(known, keys[i])])
+                self.remove(i, "in the validation set", f"as {source} row {row}")
+
+    def own_groups(self) -> np.ndarray:
+        return self._column("groups.bin")
+
+    def deduplicate(self, wanted: np.ndarray) -> None:
+        """Keep the first of the examples that have the same tokens and the same mask, among those `wanted`."""
+        seen: dict[bytes, int] = {}
+        current = None
+        for i in self._copies[wanted[self._copies] & self.kept[self._copies]].tolist():
+            if self.hash[i] != current:
+                seen, current = {}, self.hash[i]
+            example = self.example_at(i)
+            first = seen.setdefault(example.tokens.tobytes() + example.mask.tobytes(), i)
+            if first != i:
+                source, row = self.place(first)
+                self.remove(i, "duplicate", f"of {source} row {row}")
+
+    def decontaminate(self, matcher: QuoteFinder, tasks: list[str], tokenizer: Tokenizer) -> None:
+        for first, examples in zip(self.firsts, self.examples, strict=False):
+            offsets, start = examples.copy_of("offsets.bin", "<i8"), 0
+            while start < len(examples):
+                end = min(max(int(np.searchsorted(offsets, offsets[start] + _SCAN_TOKENS)), start + 1), len(examples))
+                data, starts = tokenizer.decode_flat(
+                    examples.copy_of("tokens.bin", examples.dtype, offsets[start], offsets[end])
+                )
+                bounds = starts[offsets[start : end + 1] - offsets[start]]  # of each example, in `data`
+                for text, (task, item) in sorted(matcher.find(data, bounds).items()):
+                    self.remove(first + start + text, "contaminated", f"quotes item {item + 1} of task {tasks[task]}")
+                start = end
+
+    def limit(self, settings: PackConfig) -> None:
+        """Truncating keeps a prefix, so an example's teacher rows stay valid."""
+        for i in np.flatnonzero(self.kept & (self.length > settings.seq_len)).tolist():
+            if settings.overlong == "error":
+                source, row = self.place(i)
+                raise KilnError(
+                    f"sources.{source}: row {row} has {self.length[i]:,} tokens, which is past pack.seq_len "
+                    f"({settings.seq_len}). Raise it, or set pack.overlong to drop or truncate."
+                )
+            if settings.overlong == "drop":
+                self.remove(i, "longer than pack.seq_len", f"{self.length[i]:,} tokens")
+            elif self.example_at(i).mask[: settings.seq_len].any():
+                self.length[i], self.truncated[i] = settings.seq_len, True
+            else:
+                self.remove(i, "no target left after truncating", f"{self.length[i]:,} tokens")
+
+
+def seeded_order(keys: np.ndarray, seed: int) -> np.ndarray:
+    salt = scramble(np.array([seed + 1], np.uint64))
+    return np.argsort(scramble(keys.astype(np.uint64) + salt), kind="stable")
+
+
+def shuffled(count: int, seed: int) -> np.ndarray:
+    """`seeded_order` of the numbers below `count`. No two of their hashes are equal, so any sort gives that order."""
+    keys = np.arange(count, dtype=np.uint64)
+    keys += scramble(np.array([seed + 1], np.uint64))
+    keys = scramble(keys)
+    return np.argsort(keys)
+
+
+def in_validation(corpus: Corpus, fraction: float) -> np.ndarray:
+    """By content alone, so that neither new rows nor another seed move an example."""
+    return corpus.group < np.uint64(int(fraction * 2**64))
+
+
+def mix_sources(corpus: Corpus, available: np.ndarray, shares: list[MixConfig], seed: int) -> np.ndarray:
+    """The training examples, with repeats: whole passes over each source, then a seeded part of one more."""
+    chosen = [np.empty(0, np.int64)]
+    for source, share in enumerate(shares):
+        pool = np.flatnonzero(available & (corpus.source == source))
+        if total := int(corpus.length[pool].sum()):
+            passes, rest = divmod(share.tokens or round(total * (1 if share.weight is None else share.weight)), total)
+            drawn = pool[seeded_order(corpus.hash[pool], seed)] if rest else pool[:0]
+            chosen += [np.tile(pool, passes), np.sort(drawn[np.cumsum(corpus.length[drawn]) <= rest])]
+    return np.concatenate(chosen)

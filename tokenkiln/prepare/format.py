@@ -1,0 +1,194 @@
+"""Formats one source, and accounts for every row."""
+
+import dataclasses
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+
+from tokenkiln.chat.audit import FAILED_AUDIT
+from tokenkiln.chat.codec import ChatCodec
+from tokenkiln.chat.config import TemplateConfig
+from tokenkiln.chat.template import REFUSED
+from tokenkiln.chat.template_profile import missing_special_tokens
+from tokenkiln.chat.tokenizer import FastTokenizerDiffers, Tokenizer
+from tokenkiln.chat.turns import LOST_CALL, LOST_MESSAGE, LOST_REASONING, LOST_START, UNMASKABLE
+from tokenkiln.core.artifact import json_lines, write_artifact
+from tokenkiln.core.context import RunContext
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.settings import project
+from tokenkiln.core.stage import PlanContext, Stage, for_each
+from tokenkiln.core.terminal import counted, printable, progress, say, tally, warn
+from tokenkiln.core.user_code import require_module, targets_hash
+from tokenkiln.data.filters import FilterConfig
+from tokenkiln.data.formats import FORMATS
+from tokenkiln.prepare.config import CheckConfig, FormatConfig, FormatPlan, SourceConfig
+from tokenkiln.prepare.formatter import TOO_LONG, format_input
+from tokenkiln.prepare.records import (
+    ASKED_FOR,
+    CUT_OFF,
+    Drop,
+    ExamplesManifest,
+    example_writer,
+    token_dtype,
+)
+from tokenkiln.prepare.verify import verify_formatted
+from tokenkiln.prepare.workers import format_file, format_on_ray, suits_ray
+
+_NOT_MASKED = (REFUSED, UNMASKABLE, LOST_MESSAGE, FAILED_AUDIT)
+_SHOWN = 3
+_MOST_UNREAD = 100
+
+
+def _plan(name: str, source: SourceConfig, ctx: PlanContext) -> Iterator[FormatPlan]:
+    check, check_code = (source.check or CheckConfig()) if source.generate else None, None
+    if check and check._target_:
+        require_module(f"sources.{name}.check._target_", check._target_, ctx.root)
+        check_code = targets_hash(ctx.root, dataclasses.asdict(check))
+    yield FormatPlan(
+        source=name,
+        formatting=source.formatting,
+        template=ctx.section("template", TemplateConfig).with_args(source.template_args),
+        format=ctx.section("format", FormatConfig),
+        filters=project(FilterConfig, source),
+        check=check,
+        check_code=check_code,
+    )
+
+
+def format_source(plan: FormatPlan, ctx: RunContext) -> None:
+    try:
+        made = _write(plan, ctx, ctx.runtime.fast_tokenizer)
+    except FastTokenizerDiffers:
+        warn("fastokens and the reference tokenizer disagree on this text, so formatting starts again without it.")
+        made = _write(plan, ctx, False)
+    say(
+        f"format {plan.source}: {counted(made.examples, 'example')} from {counted(made.rows, 'row')}, "
+        f"{counted(made.tokens, 'token')}, {counted(made.targets, 'target')} → {ctx.shown('formatted', plan.source)}"
+    )
+    if asked_for := {reason: n for reason, n in (made.dropped | made.notes).items() if reason in ASKED_FOR}:
+        say(f"format {plan.source}: {tally(asked_for)}")
+    if dropped := {reason: n for reason, n in made.dropped.items() if reason not in ASKED_FOR}:
+        warn(f"dropped from {plan.source} ({tally(dropped)}). See `tokenkiln show {plan.source} --dropped`.")
+    if notes := {note: n for note, n in made.notes.items() if note not in ASKED_FOR}:
+        warn(f"kept in {plan.source}, with a note ({tally(notes)}).")
+    if made.unread:
+        warn(
+            f"unread in {plan.source} ({tally(made.unread)}). Name what should be read in "
+            f"sources.{plan.source}.fields, and the rest in ignore_columns."
+        )
+    for remedy in _remedies(plan, [*made.dropped, *made.notes]):
+        warn(remedy)
+    if FORMATS[plan.formatting.format].makes_chats:
+        tokenizer = Tokenizer(ctx.input("tokenizer"), verify=False)
+        if missing := missing_special_tokens(ChatCodec(tokenizer, plan.template).profile(), tokenizer):
+            warn(
+                f"the template writes {' and '.join(missing)}, which this tokenizer spells in pieces, so a student has "
+                f"no token to stop on. Set tokenizer.add_special_tokens: {json.dumps(missing, ensure_ascii=False)}."
+            )
+
+
+def _remedies(plan: FormatPlan, reasons: list[str]) -> Iterator[str]:
+    if TOO_LONG in reasons and plan.formatting.format == "text":
+        yield "to keep long documents, in pieces, set format.overlong: split."
+    if CUT_OFF in reasons:
+        yield f"raising sources.{plan.source}.generate.max_new_tokens writes only the cut-off samples again."
+    if LOST_CALL in reasons:
+        yield f"{plan.source} has tool calls that this template cannot write. To keep those rows, set template: chatml."
+    if (LOST_REASONING in reasons or LOST_START in reasons) and not plan.formatting.split_turns:
+        yield (
+            f"if the template shows only the last turn's reasoning, set sources.{plan.source}.split_turns: true to "
+            "train all of it. If it shows none, template: chatml does."
+        )
+
+
+def _write(plan: FormatPlan, ctx: RunContext, fast: bool) -> ExamplesManifest:
+    given, tokenizer = format_input(plan, ctx), Tokenizer(ctx.input("tokenizer"))
+    tokenizer.check()
+    dtype = token_dtype(tokenizer.vocab_size)
+    dropped, notes, unread = Counter[str](), Counter[str](), Counter[str]()
+    firsts: list[Drop] = []
+    if suits_ray(plan, given, ctx.runtime):
+        parts = format_on_ray(given, plan, tokenizer, ctx.runtime, fast)
+    else:
+        parts = format_file(given, plan, tokenizer.path, ctx.runtime.workers, fast)
+    with (
+        closing(parts),
+        write_artifact(ctx, "formatted", plan.source) as draft,
+        example_writer(draft.path, dtype) as out,
+        (draft.path / "dropped.jsonl").open("wb") as drops,
+        progress(f"format {plan.source}", given.rows, "rows") as advance,
+    ):
+        for part in parts:
+            out.append(part.block)
+            drops.write(json_lines(part.dropped))
+            notes += part.notes
+            unread += part.unread
+            for drop in part.dropped:
+                dropped[drop.reason] += 1
+                if dropped[drop.reason] <= _SHOWN:
+                    firsts.append(drop)
+            advance(part.n_rows)
+        _require_enough(plan, out.examples, dropped, firsts)
+        draft.manifest = manifest = ExamplesManifest(
+            rows=given.rows,
+            examples=out.examples,
+            dropped=dict(sorted(dropped.items())),
+            notes=dict(sorted(notes.items())),
+            tokens=out.tokens,
+            targets=out.targets,
+            dtype=dtype.name,
+            tokenizer=tokenizer.fingerprint,
+            unread=_most_common(unread),
+            train_on=plan.formatting.train_on,
+        )
+    return manifest
+
+
+def _most_common(unread: Counter[str]) -> dict[str, int]:
+    """A file whose keys are its data could have millions."""
+    ranked = sorted(unread.items(), key=lambda pair: (-pair[1], pair[0]))
+    listed = dict(sorted(ranked[:_MOST_UNREAD]))
+    if others := ranked[_MOST_UNREAD:]:
+        listed[f"{len(others):,} other names"] = sum(count for _, count in others)
+    return listed
+
+
+def _require_enough(plan: FormatPlan, examples: int, dropped: Counter[str], firsts: list[Drop]) -> None:
+    unmasked = sum(dropped[reason] for reason in _NOT_MASKED)
+    total = examples + sum(count for reason, count in dropped.items() if reason not in ASKED_FOR)
+    if not examples:
+        problem = f"no row is left ({tally(dropped)})."
+    elif unmasked > plan.format.max_unmaskable * total:
+        firsts = [drop for drop in firsts if drop.reason in _NOT_MASKED]
+        problem = (
+            f"{unmasked:,} of {total:,} rows cannot be masked, which is past format.max_unmaskable "
+            f"({plan.format.max_unmaskable}). Choose another template, or raise that share."
+        )
+    else:
+        return
+    rows = ""
+    for drop in firsts:
+        rows += f"\n  row {drop.row}: {drop.reason}"
+        if drop.detail:
+            rows += f": {drop.detail}"
+    remedies = "".join(f"\n{remedy}" for remedy in _remedies(plan, list(dropped)))
+    raise KilnError(f"sources.{plan.source}: {problem} The first:{printable(rows)}{remedies}")
+
+
+def _needs_own_process(plan: FormatPlan, ctx: RunContext) -> bool:
+    """A user's check may take the GPU for as long as its process lives. On Ray, a model's workers hold the cores."""
+    return bool(plan.check_code) or ctx.runtime.uses_ray
+
+
+STAGE = Stage(
+    name="format",
+    version=1,
+    folder="formatted",
+    per=("source",),
+    plan_type=FormatPlan,
+    plans=for_each("sources", SourceConfig, _plan),
+    run=format_source,
+    verify=verify_formatted,
+    needs_own_process=_needs_own_process,
+)

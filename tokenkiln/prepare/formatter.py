@@ -1,0 +1,262 @@
+"""The file whose lines a source's examples are made from.
+
+Turns a run of raw rows into checked examples.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from tokenkiln.chat.audit import FAILED_AUDIT, Audit, MaskClaim
+from tokenkiln.chat.codec import ChatCodec, MarkedChat
+from tokenkiln.chat.masking import Encoded, MarkedText, encode_all, plain_text
+from tokenkiln.chat.messages import Chat
+from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.core.context import RunContext
+from tokenkiln.core.errors import DroppedRow, KilnError
+from tokenkiln.core.json_values import normalize_name, parse
+from tokenkiln.data.filters import FilterConfig, RowFilter
+from tokenkiln.data.formats.base import Document, Passage, Sample
+from tokenkiln.data.formats.converter import Converter
+from tokenkiln.prepare.checks import SampleChecker
+from tokenkiln.prepare.config import FormatPlan
+from tokenkiln.prepare.cutting import NO_ANSWER, cut_passages, examples_of, split_document
+from tokenkiln.prepare.records import ANSWERS, SPLIT, Block, Drop, Generated, RawRows, read_answered, token_dtype
+
+TOO_LONG = "longer than format.max_tokens"
+
+Numbered = tuple[int, Sample]  # with its row
+
+
+@dataclass(frozen=True)
+class FormatInput:
+    file: Path
+    rows: int
+    root: Path = Path()  # where a check's code lies
+    max_new_tokens: int = 0
+
+
+def format_input(plan: FormatPlan, ctx: RunContext) -> FormatInput:
+    raw = RawRows(ctx.input("raw", plan.source))
+    if not plan.check:
+        return FormatInput(raw.file("rows.jsonl"), raw.manifest.rows)
+    generated = Generated(ctx.input("generated", plan.source))
+    if not generated.manifest.writer:
+        raise KilnError(f"{generated.path} holds no answers. Run `dvc repro`.")
+    return FormatInput(generated.file(ANSWERS), raw.manifest.rows, ctx.root, generated.manifest.max_new_tokens)
+
+
+@dataclass
+class Formatted:
+    block: Block
+    n_rows: int
+    dropped: list[Drop] = field(default_factory=list)
+    notes: Counter[str] = field(default_factory=Counter)  # of examples
+    unread: Counter[str] = field(default_factory=Counter)  # of rows
+
+
+@dataclass(slots=True)
+class Candidate:
+    """An example that is still to be audited."""
+
+    row: int
+    tokens: np.ndarray
+    mask: np.ndarray
+    group: str | None
+    marked: MarkedText
+    claim: MaskClaim | None  # None if all of its tokens are trained
+    cut: bool
+
+
+class Formatter:
+    def __init__(self, plan: FormatPlan, tokenizer: Tokenizer, given: FormatInput | None = None) -> None:
+        self._plan, self._options, self._tokenizer = plan, plan.formatting, tokenizer
+        self._dtype, self._convert = token_dtype(tokenizer.vocab_size), Converter(plan.formatting, bool(plan.check))
+        self._row_filter = RowFilter(f"sources.{plan.source}", plan.filters, plan.formatting.ignore_columns)
+        self._chooses = plan.filters != FilterConfig()
+        self._answers = None
+        if plan.check and given:
+            shows_reasoning = bool(self._renderer.profile().reasoning_keys or self._options.reasoning_as)
+            self._answers = SampleChecker(plan, given.root, given.max_new_tokens, shows_reasoning)
+
+    @cached_property
+    def _renderer(self) -> ChatCodec:
+        return ChatCodec(self._tokenizer, self._plan.template)
+
+    @cached_property
+    def audit(self) -> Audit:
+        return Audit(self._tokenizer, self._renderer.template)
+
+    def __call__(self, lines: list[bytes], first_row: int) -> Formatted:
+        unread: dict[int, set[str]] = {}
+        made = self._audited(self._samples(lines, first_row, unread), len(lines), unread)
+        made.block = replace(made.block, tokens=made.block.tokens.astype(self._dtype))
+        for row in unread.keys() & made.block.rows.tolist() if unread else ():
+            made.unread.update(name for name in unread[row] if not self._is_known(name))
+        return made
+
+    def _audited(self, numbered: list[Numbered], n_rows: int, unread: dict[int, set[str]]) -> Formatted:
+        candidates, dropped = self._candidates(numbered, unread)
+        block = self._block(candidates)
+        claims = [candidate.claim for candidate in candidates]
+        if any(claims) and (faults := dict(self.audit.faults(claims, block.tokens, block.mask, block.lengths))):
+            dropped += [Drop(candidates[number].row, FAILED_AUDIT, fault) for number, fault in faults.items()]
+            candidates = [candidate for number, candidate in enumerate(candidates) if number not in faults]
+            block = self._block(candidates)
+        made = Formatted(block, n_rows, sorted(dropped, key=lambda drop: drop.row))
+        for candidate in candidates:
+            if candidate.marked.notes:
+                made.notes.update(candidate.marked.notes)
+            if candidate.cut:
+                made.notes["truncated"] += 1
+        return made
+
+    def _is_known(self, name: str) -> bool:
+        return self._convert.is_ignored(name) or normalize_name(name) in map(normalize_name, self._row_filter.columns)
+
+    def candidates(self, lines: list[bytes], first_row: int) -> tuple[list[Candidate], list[Drop], dict[int, set[str]]]:
+        """The rows' examples, what could not become one, and what each row has that nothing read."""
+        unread: dict[int, set[str]] = {}
+        return *self._candidates(self._samples(lines, first_row, unread), unread), unread
+
+    def _candidates(self, numbered: list[Numbered], unread: dict[int, set[str]]) -> tuple[list[Candidate], list[Drop]]:
+        texts = [self._render(sample) for _, sample in numbered]
+        encoded = iter(encode_all(self._tokenizer, [text for text in texts if isinstance(text, MarkedText)]))
+        candidates: list[Candidate] = []
+        dropped, settings = [], self._plan.format
+        splits = settings.max_tokens if settings.overlong == "split" and self._options.format == "text" else None
+        for (row, sample), text in zip(numbered, texts, strict=True):
+            result = text if isinstance(text, DroppedRow) else next(encoded)
+            if splits and isinstance(text, MarkedText) and isinstance(result, tuple) and len(result[0]) > splits:
+                candidates += self._pieces(row, text, result[0], splits)
+                continue
+            made = text if isinstance(text, DroppedRow) else self._candidate(row, sample, text, result)
+            if isinstance(made, DroppedRow):
+                dropped.append(Drop(row, made.reason, made.detail))
+                continue
+            candidates.append(made)
+            if isinstance(text, MarkedChat) and text.unread:
+                unread.setdefault(row, set()).update(text.unread)
+        return candidates, dropped
+
+    def _pieces(self, row: int, document: MarkedText, ids: np.ndarray, limit: int) -> Iterator[Candidate]:
+        group = str(xxh3_64_intdigest(ids.data))
+        for tokens, mask in split_document(self._tokenizer, ids, limit):
+            mask[0] = 0
+            if len(tokens) > 1:
+                yield Candidate(row, tokens, mask, group, MarkedText("", notes=[*document.notes, SPLIT]), None, False)
+
+    def _block(self, kept: list[Candidate]) -> Block:
+        """Tokens are hashed at four bytes each, whatever is stored. An example with no group joins its copies."""
+        tokens = [example.tokens.astype("<u4", copy=False) for example in kept]
+        hashes = [xxh3_64_intdigest(ids.data) for ids in tokens]
+        groups = [
+            xxh3_64_intdigest(example.group.encode(errors="replace")) if example.group else own
+            for example, own in zip(kept, hashes, strict=True)
+        ]
+        return Block(
+            tokens=np.concatenate([np.empty(0, "<u4"), *tokens]),
+            mask=np.concatenate([np.empty(0, "u1"), *(example.mask for example in kept)]),
+            lengths=np.array([len(ids) for ids in tokens], "<i8"),
+            rows=np.array([example.row for example in kept], "<i8"),
+            hashes=np.array(hashes, "<u8"),
+            groups=np.array(groups, "<u8"),
+        )
+
+    def _samples(self, lines: list[bytes], first_row: int, unread: dict[int, set[str]]) -> list[Numbered]:
+        rows: list[int] = []
+        samples: list[Sample] = []
+        for row, line in enumerate(lines, first_row):
+            found, left = self._read(row, line)
+            rows += [row] * len(found)
+            samples += found
+            if left:
+                unread[row] = left
+        if self._options.format == "continuation" and self._options.cut == "tokens":
+            samples = cut_passages(samples, self._plan, self._tokenizer)
+        numbered: list[Numbered] = []
+        for row, sample in zip(rows, samples, strict=True):
+            try:
+                for example in examples_of(sample, self._options) if isinstance(sample, Chat) else [sample]:
+                    numbered.append((row, example))
+            except DroppedRow as dropped:
+                numbered.append((row, dropped))
+        return numbered
+
+    def _read(self, number: int, line: bytes) -> tuple[list[Sample], set[str]]:
+        if self._answers:
+            answered = read_answered(line)
+            if answered.row is None:
+                return [DroppedRow(*question.dropped) for question in answered.questions if question.dropped], set()
+            row = answered.row
+        else:
+            row = parse(line)
+            if self._chooses and (left_out := self._row_filter.left_out(row, number)):
+                return [left_out], set()
+        try:
+            samples, unread = self._convert(row)
+        except KilnError as error:
+            raise KilnError(f"sources.{self._plan.source}: row {number}: {error}") from None
+        return list(self._answers.fill(number, answered, samples)) if self._answers else samples, unread
+
+    def _render(self, sample: Sample) -> MarkedText | DroppedRow:
+        if isinstance(sample, DroppedRow):
+            return sample
+        try:
+            marked = self._chat(sample) if isinstance(sample, Chat) else self._document(sample)
+        except DroppedRow as dropped:
+            return dropped
+        if self._options.special_tokens == "parse":
+            marked.literals = frozenset()
+        if self._options.train_on == "all":
+            marked.edges = (0, len(marked.text))
+        return marked
+
+    def _document(self, document: Document | Passage) -> MarkedText:
+        marked = plain_text(self._tokenizer, document.text, add_bos=True)
+        marked.text += self._tokenizer.named_tokens["eos_token"]
+        marked.edges = (0, len(marked.text))
+        return marked
+
+    def _chat(self, chat: Chat) -> MarkedText:
+        marked = self._renderer.conversation(chat.messages, chat.tools, chat.trained, chat.variables)
+        if chat.cut:
+            start, end = marked.edges[-2:]
+            closers = self._renderer.profile(bool(chat.tools)).terminators
+            ends = [end - len(closer) for closer in closers if marked.text.endswith(closer, start, end)]
+            marked.text = marked.text[: min(ends, default=end)]
+            marked.edges = (*marked.edges[:-1], len(marked.text))
+        return marked
+
+    def _candidate(
+        self, row: int, sample: Sample, marked: MarkedText, encoded: Encoded | DroppedRow
+    ) -> Candidate | DroppedRow:
+        if isinstance(encoded, DroppedRow):
+            return encoded
+        (ids, mask), settings = encoded, self._plan.format
+        if len(mask):
+            mask[0] = 0  # nothing stands before the first token to predict it from
+        chat = sample if isinstance(sample, Chat) else None
+        cut = bool(chat and chat.cut)
+        if settings.max_tokens and (len(ids) > settings.max_tokens or cut):
+            if settings.overlong == "error":
+                raise KilnError(
+                    f"sources.{self._plan.source}: row {row} is longer than format.max_tokens ({settings.max_tokens}). "
+                    "Raise the limit, or set format.overlong to drop or truncate."
+                )
+            # A document has no natural length, so cutting it to fit is part of making it an example.
+            passage = self._options.format == "continuation" and self._options.cut == "tokens"
+            if settings.overlong in ("drop", "split") and not passage:
+                return DroppedRow(TOO_LONG, f"{len(ids):,} tokens")
+            ids, mask, cut = ids[: settings.max_tokens], mask[: settings.max_tokens], True
+        if 1 not in mask.tobytes():  # several times quicker than numpy is on so short an array
+            return DroppedRow("no target left after truncating" if cut else NO_ANSWER)
+        claim = None
+        if chat and isinstance(marked, MarkedChat) and self._options.train_on != "all":
+            claim = MaskClaim(marked.messages, marked.context, chat.trained, cut)
+        return Candidate(row, ids, mask, chat.group if chat else None, marked, claim, cut)

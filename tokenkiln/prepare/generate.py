@@ -1,0 +1,301 @@
+"""Has a model answer a source's prompts, writing only the samples that exist nowhere yet.
+
+Gathers a source's samples from earlier runs and from the model, and stores them in the order of their rows.
+
+Holds each sample from the moment that it is finished, and finds those that were written before, under any name.
+"""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from tokenkiln.chat.codec import read_answer
+from tokenkiln.chat.tokenizer_stage import workspace_tokenizer
+from tokenkiln.chat.tools import Tools
+from tokenkiln.core.artifact import write_artifact
+from tokenkiln.core.context import RunContext
+from tokenkiln.core.errors import DroppedRow, KilnError
+from tokenkiln.core.json_values import serialize_record
+from tokenkiln.core.result_cache import cached_results
+from tokenkiln.core.settings import project
+from tokenkiln.core.stage import PlanContext, Stage, for_each, read_plan
+from tokenkiln.core.terminal import counted, progress, say, tally, warn
+from tokenkiln.data.filters import FilterConfig
+from tokenkiln.data.formats.base import FormattingConfig
+from tokenkiln.models import resident
+from tokenkiln.models.engine import Completion, Engine, GenerationPrompt, GenerationSettings
+from tokenkiln.models.generation import complete_all
+from tokenkiln.models.journal import Journal, read_journal
+from tokenkiln.models.open import open_engine
+from tokenkiln.models.pinning import own_tokenizer, pin_model
+from tokenkiln.prepare.config import GenerateConfig, SourceConfig, WriterPlan
+from tokenkiln.prepare.records import ANSWERS, Answer, AnsweredPrompt, AnsweredRow, GeneratedManifest, read_answered
+from tokenkiln.prepare.sample_prompts import SourcePrompts
+
+
+@dataclass(frozen=True)
+class GeneratePlan:
+    source: str
+    writer: WriterPlan | None  # None: the source has its own answers
+
+
+def _plan(name: str, source: SourceConfig, ctx: PlanContext) -> Iterator[GeneratePlan]:
+    if not (entry := source.generate):
+        yield GeneratePlan(name, None)
+        return
+    model, own = pin_model(f"sources.{name}.generate", entry, ctx.pins), source.formatting
+    tokenizer = None if entry.engine == "openai" else own_tokenizer(model) or workspace_tokenizer(ctx)
+    prompting = FormattingConfig(
+        format=own.format, fields=own.fields, ignore_columns=own.ignore_columns, system=own.system
+    )
+    settings, filters = project(GenerateConfig, entry), project(FilterConfig, source)
+    yield GeneratePlan(name, WriterPlan(model, tokenizer, settings, prompting, filters))
+
+
+def generate(plan: GeneratePlan, ctx: RunContext) -> None:
+    if not plan.writer:
+        with write_artifact(ctx, "generated", plan.source) as draft:
+            draft.manifest = GeneratedManifest()
+        return
+
+    answer_source(plan.source, plan.writer, ctx)
+    if ctx.dvc_run and ctx.dvc_run.is_whole and resident.holds_model():
+        _serve_later_sources(plan, ctx)
+
+
+def _serve_later_sources(current: GeneratePlan, ctx: RunContext) -> None:
+    """Write a later source's samples now, if another writer would take this one's place before that source's turn."""
+
+    own, is_displaced = _model_to_load(current, ctx), False
+    sources = [address.removeprefix("generate@") for address in ctx.planned if address.startswith("generate@")]
+    for source in sources[sources.index(current.source) + 1 :]:
+        later = read_plan(ctx.root, "generate", source, GeneratePlan)
+        if not later.writer:
+            continue
+        if (model := _model_to_load(later, ctx)) and model != own:
+            is_displaced = True
+        elif model and is_displaced:
+            with suppress(KilnError):  # its own stage will meet the same fault, and report it
+                write_ahead(source, later.writer, ctx)
+
+
+def _model_to_load(plan: GeneratePlan, ctx: RunContext) -> list[object] | None:
+    """Return the writer's identity, or None if it runs on somebody else's server."""
+    assert plan.writer
+    serving = plan.writer.model.serving
+    return None if serving and (serving.engine == "openai" or ctx.runtime.servers) else plan.writer.model.identity
+
+
+class _Sampler:
+    """Has the model write one source's samples into its journal."""
+
+    def __init__(self, source: str, plan: WriterPlan, ctx: RunContext) -> None:
+        self.label, self.limit = f"generate {source}", plan.writing.max_new_tokens
+        self._source, self._plan, self._ctx = source, plan, ctx
+        self.questions = SourcePrompts(source, plan, ctx)
+        self.finder = SampleFinder(ctx, source, self.questions.writer)
+        self.written = 0
+
+    def all_keys(self) -> set[str]:
+        return {key for record in self.questions for key in record.keys}
+
+    def open_journal(self) -> Journal[Answer]:
+        path = self._ctx.work / "resume" / f"generate-{self._source}.jsonl"
+        return Journal(path, Answer, partial(is_usable, limit=self.limit))
+
+    def _open_engine(self) -> Engine:
+        ctx = self._ctx
+        return open_engine(self._plan.model.deciding(), ctx, self.questions.tokenizer, on_ray=ctx.runtime.uses_ray)
+
+    def write(self, keys: set[str], journal: Journal[Answer]) -> None:
+        if not keys:
+            return
+        probes = [*journal.probes, *(each.probe for each in self.finder.earlier if each.probe)]
+        settings = GenerationSettings(
+            self.questions.sampling, self.limit, self._plan.writing.stop, self.questions.endings
+        )
+        with self._open_engine() as engine, progress(self.label, len(keys), "samples") as advance:
+            completions = complete_all(
+                engine, self._prompts(set(keys)), settings, lambda: engine.start(earlier=probes).report(self.label)
+            )
+            for (key, tools), completion in completions:
+                answer = self._answer(key, tools, completion)
+                if answer.ended == "context" and engine.max_length:
+                    answer.max_length = engine.max_length
+                journal.add(answer, None if answer.ended == "too_long" else engine.setup)
+                advance(1)
+        self.written += len(keys)
+
+    def _prompts(self, missing: set[str]) -> Iterator[tuple[tuple[str, Tools], GenerationPrompt]]:
+        """Yield a prompt for each missing sample, tagged with its key and tools. Rows with one prompt share samples."""
+        for record in self.questions:
+            chat = record.chat if record.ids is None else None
+            for key, seed in zip(record.keys, record.seeds, strict=True):
+                if key in missing:
+                    missing.remove(key)
+                    yield (key, record.chat.tools), GenerationPrompt(record.ids, chat, seed)
+
+    def _answer(self, key: str, tools: Tools, completion: Completion) -> Answer:
+        tokenizer, renderer, ended = self.questions.tokenizer, self.questions.renderer, completion.ended
+        if ended == "too_long":
+            return Answer(key=key, message={}, ended=ended, tokens=0)
+        message = completion.message or (renderer.read if renderer else read_answer)(completion.text, tools)
+        if ended in ("end_token", "stop") and tokenizer and tokenizer.holds_control(message["content"]):
+            ended = "malformed"  # what is left of its own markup would be trained as text
+        return Answer(key=key, message=message, ended=ended, tokens=completion.tokens)
+
+    def is_cut_by_context(self, answer: Answer) -> bool:
+        return answer.ended == "context" and answer.tokens < self.limit
+
+    def write_with_more_room(self, cut_off: list[str], journal: Journal[Answer]) -> None:
+        """Write again the samples that a server's context cut off, if the server has more room now."""
+        try:
+            with self._open_engine() as engine:
+                max_length = engine.max_length
+        except KilnError as error:
+            warn(f"{self.label}: samples that a server cut off are kept, since none can be asked again ({error})")
+            return
+        if max_length:
+            self.write({key for key in cut_off if (journal[key].max_length or 0) < max_length}, journal)
+            return
+        first, *others = sorted(cut_off)  # the server does not say how much room it has, so one sample finds out
+        before = journal[first].tokens
+        self.write({first}, journal)
+        if not self.is_cut_by_context(journal[first]) or journal[first].tokens > before:
+            self.write(set(others), journal)
+
+
+def write_ahead(source: str, plan: WriterPlan, ctx: RunContext) -> None:
+    """Write the samples that a source lacks into its journal, where the source's own stage will find them."""
+    sampler = _Sampler(source, plan, ctx)
+    missing = sampler.all_keys()
+    for _ in sampler.finder.answers(missing, sampler.limit, remote=True):
+        pass  # each one that is found leaves `missing`
+    if missing:
+        with sampler.open_journal() as journal:
+            sampler.write(missing, journal)
+        say(f"{sampler.label}: {counted(sampler.written, 'sample')} written ahead, while the model is loaded")
+
+
+def answer_source(source: str, plan: WriterPlan, ctx: RunContext) -> None:
+    sampler = _Sampler(source, plan, ctx)
+    label, limit, questions, finder = sampler.label, sampler.limit, sampler.questions, sampler.finder
+    with sampler.open_journal() as journal:
+        wanted = sampler.all_keys()
+        missing = {key for key in wanted if key not in journal}
+        for answer in finder.answers(missing, limit, remote=True):
+            journal.add(answer)
+        from_server = (key for key in wanted if key in journal) if plan.model.serving else ()
+        cut_off = [key for key in from_server if sampler.is_cut_by_context(journal[key])]
+        sampler.write(missing, journal)
+        if cut_off:
+            sampler.write_with_more_room(cut_off, journal)
+        with write_artifact(ctx, "generated", source) as draft:
+            draft.manifest = made = _write(draft.path / ANSWERS, questions, journal, limit)
+            if origin := journal.setup or next(iter(finder.earlier), None):
+                made.engine, made.route, made.probe = origin.engine, origin.route, origin.probe
+    journal.remove()
+    say(
+        f"{label}: {counted(made.samples, 'sample')} of {counted(made.prompts, 'prompt')} "
+        f"({sampler.written:,} generated), {counted(made.tokens, 'token')} → {ctx.shown('generated', source)}"
+    )
+    if plan.model.serving and (count := made.ended.get("context", 0) + made.ended.get("too_long", 0)):
+        warn(
+            f"{label}: the server's context was too short for {counted(count, 'sample')}. Once it is longer, "
+            f"`dvc repro --force --downstream generate@{source}` writes only those again."
+        )
+    if made.notes:
+        warn(f"{label}: the model did not see all of some prompts ({tally(made.notes)}).")
+
+
+def _write(path: Path, questions: SourcePrompts, journal: Journal[Answer], limit: int) -> GeneratedManifest:
+    ended, notes, lengths, prompts = Counter[str](), Counter[str](), [], 0
+    with path.open("wb") as out:
+        for row, found in questions.by_row():
+            line = AnsweredRow(row, [])
+            for record in found:
+                if isinstance(record, DroppedRow):
+                    line.questions.append(AnsweredPrompt(dropped=(record.reason, record.detail)))
+                    continue
+                answers = [journal[key] for key in record.keys]
+                line.questions.append(AnsweredPrompt(answers))
+                prompts += 1
+                notes.update(record.notes)
+                ended.update(answer.ended_under(limit) for answer in answers)
+                lengths += [min(answer.tokens, limit) for answer in answers]
+            out.write(serialize_record(line) + b"\n")
+    marks = np.percentile(lengths or [0], [50, 95, 100], method="lower").tolist()
+    return GeneratedManifest(
+        writer=questions.writer,
+        prompts=prompts,
+        samples=len(lengths),
+        tokens=sum(lengths),
+        max_new_tokens=limit,
+        ended=dict(sorted(ended.items())),
+        notes=dict(sorted(notes.items())),
+        lengths=dict(zip(("median", "p95", "max"), map(int, marks), strict=True)),
+    )
+
+
+def is_usable(answer: Answer, limit: int) -> bool:
+    """A sample's random numbers do not depend on the limit, so only one that a lower limit cut off is written again."""
+    return answer.ended != "too_long" and (answer.ended != "max_new_tokens" or answer.tokens >= limit)
+
+
+class SampleFinder:
+    def __init__(self, ctx: RunContext, source: str, writer: str) -> None:
+        self._ctx, self._source, self._writer = ctx, source, writer
+        self.earlier: list[GeneratedManifest] = []  # of the same model
+
+    def answers(self, wanted: set[str], limit: int, remote: bool) -> Iterator[Answer]:
+        """Takes each key out of `wanted` as it gives its answer, and looks no further once none is left."""
+        found = self._all(remote)
+        while wanted and (answer := next(found, None)):
+            if answer.key in wanted and is_usable(answer, limit):
+                wanted.remove(answer.key)
+                yield answer
+
+    def _all(self, remote: bool) -> Iterator[Answer]:
+        for journal in sorted(self._ctx.work.glob("resume/generate-*.jsonl")):
+            yield from (answer for _, answer in read_journal(journal, Answer))
+        read = set()
+        for earlier in cached_results(self._ctx, ("generated", self._source), GeneratedManifest, remote):
+            manifest = earlier.manifest
+            if manifest.writer != self._writer or manifest.checksum in read:
+                continue
+            with tempfile.TemporaryDirectory(dir=self._ctx.work) as folder:
+                if earlier.fetch(ANSWERS, copy := Path(folder) / ANSWERS):
+                    read.add(manifest.checksum)
+                    self.earlier.append(manifest)
+                    with copy.open("rb") as lines:
+                        for line in lines:
+                            for question in read_answered(line).questions:
+                                yield from question.answers
+
+
+def _estimate(plan: GeneratePlan, ctx: RunContext) -> str:
+    assert plan.writer
+    sampler = _Sampler(plan.source, plan.writer, ctx)
+    missing = sampler.all_keys()
+    total = len(missing)
+    new = total - sum(1 for _ in sampler.finder.answers(missing, sampler.limit, remote=False))
+    return f"generation: {new:,} of {counted(total, 'sample')}, at most {new * sampler.limit:,} tokens"
+
+
+STAGE = Stage(
+    name="generate",
+    version=1,
+    folder="generated",
+    per=("source",),
+    plan_type=GeneratePlan,
+    plans=for_each("sources", SourceConfig, _plan),
+    run=generate,
+    is_costly=lambda plan: bool(plan.writer),
+    estimate=_estimate,
+)

@@ -1,0 +1,133 @@
+"""Cleans, splits, mixes and packs every formatted source."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.core.artifact import json_lines, write_artifact
+from tokenkiln.core.context import RunContext
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.stage import PlanContext, Stage
+from tokenkiln.core.terminal import counted, say, tally, warn
+from tokenkiln.evaluation import decontamination
+from tokenkiln.evaluation.records import TaskItems
+from tokenkiln.prepare.config import MixConfig, PackConfig
+from tokenkiln.prepare.corpus import Corpus, in_validation, mix_sources
+from tokenkiln.prepare.packing import write_split
+from tokenkiln.prepare.records import Amount, Examples, PackedManifest, PackedSource, token_dtype
+from tokenkiln.prepare.verify import verify_packed
+
+
+@dataclass(frozen=True)
+class PackPlan:
+    pack: PackConfig
+    sources: dict[str, MixConfig]
+    tasks: list[str]
+
+
+def _plans(ctx: PlanContext) -> list[PackPlan]:
+    config = ctx.section("pack", PackConfig)
+    return [PackPlan(config, ctx.entries("sources", MixConfig), ctx.names("tasks") if config.decontaminate else [])]
+
+
+def pack(plan: PackPlan, ctx: RunContext) -> None:
+    settings, tokenizer = plan.pack, Tokenizer(ctx.input("tokenizer"))
+    corpus = _clean(plan, ctx, tokenizer)
+    held_out = _brought_for_validation(plan, corpus)
+    has_own = bool(held_out.any())
+    if not has_own:
+        held_out = in_validation(corpus, settings.val_fraction)
+    chosen = {
+        "train": mix_sources(corpus, corpus.kept & ~held_out, list(plan.sources.values()), settings.seed),
+        "val": np.flatnonzero(corpus.kept & held_out & _wanted(plan, corpus)),
+    }
+    removed = corpus.removed_by_source()
+    if plan.sources and not len(chosen["train"]):
+        causes = "; ".join(f"{name} ({tally(counts)})" for name, counts in removed.items() if counts) or "nothing"
+        raise KilnError(
+            f"pack: no training example is left. Removed: {causes}. Held out: {len(chosen['val']):,}. "
+            "Check pack.seq_len, pack.val_fraction and each source's use, weight or tokens."
+        )
+    with write_artifact(ctx, "packed") as draft:
+        splits = {name: write_split(draft.path, name, corpus, chosen[name], settings, tokenizer) for name in chosen}
+        (draft.path / "removed.jsonl").write_bytes(json_lines(corpus.removed))
+        sources = [
+            PackedSource(
+                name=name,
+                tokens_hash=corpus.examples[number].tokens_hash,
+                dropped=removed[name],
+                truncated=int(corpus.truncated[corpus.source == number].sum()),
+                train=_count(corpus, chosen["train"], number),
+                val=_count(corpus, chosen["val"], number),
+            )
+            for number, name in enumerate(corpus.names)
+        ]
+        draft.manifest = PackedManifest(
+            dtype=token_dtype(tokenizer.vocab_size).name,
+            strategy=settings.strategy,
+            seq_len=settings.seq_len,
+            pad_id=tokenizer.pad_id,
+            vocab_size=tokenizer.vocab_size,
+            tokenizer=tokenizer.fingerprint,
+            splits=splits,
+            sources=sources,
+        )
+    for name, counts in removed.items():
+        if counts:
+            warn(f"left out of the pack from {name} ({tally(counts)}). See `tokenkiln show {name} --dropped`.")
+    if plan.sources and not len(chosen["val"]) and (has_own or settings.val_fraction):
+        remedy = (
+            "Check what was dropped from it" if has_own else "Raise pack.val_fraction, or add a source with use: val"
+        )
+        warn(f"pack: the validation split is empty, so no student will have a validation loss. {remedy}.")
+    made = "; ".join(
+        f"{name} {counted(s.examples, 'example')}, {s.tokens:,} tokens, {counted(s.rows, 'packed row')}"
+        for name, s in splits.items()
+    )
+    say(f"pack: {made}; fill {splits['train'].fill:.2%} → {ctx.shown('packed')}")
+
+
+def _wanted(plan: PackPlan, corpus: Corpus) -> np.ndarray:
+    return np.array([share.weight != 0 for share in plan.sources.values()], bool)[corpus.source]
+
+
+def _brought_for_validation(plan: PackPlan, corpus: Corpus) -> np.ndarray:
+    return np.array([share.use == "val" for share in plan.sources.values()], bool)[corpus.source]
+
+
+def _count(corpus: Corpus, picked: np.ndarray, source: int) -> Amount:
+    own = picked[corpus.source[picked] == source]
+    return Amount(len(own), int(corpus.length[own].sum()))
+
+
+def _clean(plan: PackPlan, ctx: RunContext, tokenizer: Tokenizer) -> Corpus:
+    sources = {name: Examples(ctx.input("formatted", name)) for name in plan.sources}
+    for examples in sources.values():
+        if examples.manifest.tokenizer != tokenizer.fingerprint:
+            raise KilnError(f"{examples.path} was made with another tokenizer. Run `dvc repro`.")
+        examples.check()
+    corpus = Corpus(sources)
+    if (held_out := _brought_for_validation(plan, corpus)).any():
+        corpus.keep_from_training(held_out)
+    if plan.pack.dedup:
+        corpus.deduplicate(_wanted(plan, corpus))
+    indexes = [
+        TaskItems(ctx.input("tasks", task)).array("ngrams.bin", decontamination.NGRAM_INDEX) for task in plan.tasks
+    ]
+    if matcher := decontamination.QuoteFinder(indexes):
+        corpus.decontaminate(matcher, plan.tasks, tokenizer)
+    if plan.pack.strategy == "best_fit":
+        corpus.limit(plan.pack)
+    if plan.pack.near_dedup:
+        from tokenkiln.prepare.minhash import NearCopies
+
+        usable = corpus.kept & _wanted(plan, corpus)
+        order = np.append(np.flatnonzero(usable & held_out), np.flatnonzero(usable & ~held_out))
+        for i, original, similarity in NearCopies(corpus, tokenizer, plan.pack.near_dedup).find(order, ctx.work):
+            source, row = corpus.place(original)
+            corpus.remove(i, "near duplicate", f"of {source} row {row}, with a similarity of {similarity:.2f}")
+    return corpus
+
+
+STAGE = Stage(name="pack", version=1, folder="packed", plan_type=PackPlan, plans=_plans, run=pack, verify=verify_packed)

@@ -1,0 +1,126 @@
+"""Lays one split's examples out, and writes its files.
+
+Best-fit decreasing over the whole corpus.
+
+Copies many short runs from files into arrays. It maps no file, so memory does not grow with the corpus.
+"""
+
+import math
+import os
+from array import array
+from pathlib import Path
+
+import numpy as np
+
+from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.core.terminal import progress
+from tokenkiln.prepare.config import PackConfig
+from tokenkiln.prepare.corpus import Corpus, shuffled
+from tokenkiln.prepare.records import PACK_INDEX, PackedSplit, token_dtype
+
+_WRITE_TOKENS = 2**22
+
+
+def _lay_out(corpus: Corpus, picked: np.ndarray, settings: PackConfig) -> tuple[np.ndarray, np.ndarray, int]:
+    """The examples in their order on disk, their starts, and the length of the stream."""
+    picked = picked.astype(np.min_scalar_type(len(corpus.length)))
+    if settings.shuffle:
+        picked = picked[shuffled(len(picked), settings.seed)]
+    if settings.strategy == "concat":
+        starts = _before_each(corpus.length[picked])
+        return picked, starts, int(starts[-1] + corpus.length[picked[-1]])
+    rows = best_fit(corpus.length[picked], settings.seq_len)
+    n_rows = int(rows.max()) + 1
+    # Ordering shuffled rows by their first example would put rows of many short examples early.
+    row_order = (
+        shuffled(n_rows, settings.seed) if settings.shuffle else np.argsort(np.unique(rows, return_index=True)[1])
+    )
+    rows = np.argsort(row_order).astype(rows.dtype)[rows]  # each example's row, numbered as on disk
+    picked, held = picked[np.argsort(rows, kind="stable")], np.bincount(rows)
+    starts = _before_each(corpus.length[picked])
+    # Each row moves from the end of the one before it to its own place.
+    starts += np.repeat(np.arange(n_rows) * settings.seq_len - starts[_before_each(held)], held)
+    return picked, starts, n_rows * settings.seq_len
+
+
+def _before_each(sizes: np.ndarray) -> np.ndarray:
+    totals = np.cumsum(sizes, dtype=np.int64)
+    totals -= sizes
+    return totals
+
+
+def write_split(
+    folder: Path, split: str, corpus: Corpus, picked: np.ndarray, settings: PackConfig, tokenizer: Tokenizer
+) -> PackedSplit:
+    if not len(picked):
+        return PackedSplit(examples=0, tokens=0, targets=0, rows=0, fill=0.0)
+    picked, starts, total = _lay_out(corpus, picked, settings)
+    offsets = [examples.copy_of("offsets.bin", "<i8") for examples in corpus.examples]
+    cuts = np.unique([*np.searchsorted(starts, np.arange(0, total, _WRITE_TOKENS)), len(picked)])
+    bounds, targets = [*starts[cuts[:-1]].tolist(), total], 0
+    with (
+        (folder / f"{split}.bin").open("wb") as token_file,
+        (folder / f"{split}_mask.bin").open("wb") as mask_file,
+        (folder / f"{split}_index.bin").open("wb") as index_file,
+        progress(f"pack {split}", total, "tokens") as advance,
+    ):
+        for first, last, base, end in zip(cuts, cuts[1:], bounds, bounds[1:], strict=False):
+            chosen, index = picked[first:last], np.empty(last - first, PACK_INDEX)
+            index["source"], index["start"], index["length"] = (
+                corpus.source[chosen],
+                starts[first:last],
+                corpus.length[chosen],
+            )
+            index["example"] = chosen - corpus.firsts[index["source"]]
+            tokens = np.full(end - base, tokenizer.pad_id, token_dtype(tokenizer.vocab_size))
+            mask = np.zeros(end - base, np.uint8)
+            for source in np.unique(index["source"]).tolist():
+                own, examples = index[index["source"] == source], corpus.examples[source]
+                runs = offsets[source][own["example"]], own["start"] - base, own["length"]
+                copy_runs(examples.file("tokens.bin"), tokens, *runs)
+                copy_runs(examples.file("mask.bin"), mask, *runs)
+            for file, values in ((token_file, tokens), (mask_file, mask), (index_file, index)):
+                file.write(values.data)
+            targets += int(np.count_nonzero(mask))
+            advance(len(tokens))
+    real = int(corpus.length[picked].sum())
+    return PackedSplit(len(picked), real, targets, rows=math.ceil(total / settings.seq_len), fill=real / total)
+
+
+def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
+    """The row of each example: longest first, each into the fullest row that still has room."""
+    rows_with_room: dict[int, array[int]] = {}
+    rooms = 0  # bit r is set while some row has exactly r tokens free
+    filled, taken, n_rows = array("I"), array("i"), 0  # a row, and how many examples in turn it takes
+    sizes, counts = np.unique(lengths, return_counts=True)
+    for length, left in zip(sizes[::-1].tolist(), counts[::-1].tolist(), strict=True):
+        while left:
+            if enough := rooms >> length:  # without the bits for rooms that are too small
+                lowest_bit = enough & -enough
+                room = length + lowest_bit.bit_length() - 1
+                row = rows_with_room[room].pop()
+                if not rows_with_room[room]:
+                    rooms ^= 1 << room
+            else:
+                room, row, n_rows = capacity, n_rows, n_rows + 1
+            count = min(left, room // length)  # it stays the fullest such row for as long as another one fits
+            room, left = room - count * length, left - count
+            rows_with_room.setdefault(room, array("I")).append(row)
+            rooms |= 1 << room
+            filled.append(row)
+            taken.append(count)
+    rows = np.empty(len(lengths), np.uint32)
+    rows[np.argsort(-lengths, kind="stable")] = np.repeat(filled, taken)
+    return rows
+
+
+def copy_runs(path: Path, array: np.ndarray, sources: np.ndarray, targets: np.ndarray, lengths: np.ndarray) -> None:
+    """Copy `lengths[i]` elements from `sources[i]` in a file to `targets[i]` in an array, for each i.
+
+    The file is not mapped, so that memory does not grow with the corpus.
+    """
+    in_bytes = np.column_stack([sources, targets, lengths])[np.argsort(sources)] * array.itemsize
+    out = array.view("u1").data
+    with path.open("rb", buffering=0) as file:
+        for source, target, length in in_bytes.tolist():
+            out[target : target + length] = os.pread(file.fileno(), length, source)

@@ -1,0 +1,110 @@
+"""A source's rows as prompts for the model that answers them, each sample with the key under which it is stored."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tokenkiln.chat.codec import PLAIN_SUFFIX, ChatCodec, pick_mode
+from tokenkiln.chat.config import TemplateConfig
+from tokenkiln.chat.masking import MarkedText, encode_all, plain_text
+from tokenkiln.chat.messages import Chat, as_question
+from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.chat.tokenizer_loading import resolve_tokenizer
+from tokenkiln.core.context import RunContext
+from tokenkiln.core.errors import DroppedRow
+from tokenkiln.core.files import digest
+from tokenkiln.core.json_values import Row, parse, serialize
+from tokenkiln.data.filters import RowFilter
+from tokenkiln.data.formats.base import Sample
+from tokenkiln.data.formats.converter import Converter
+from tokenkiln.models.generation import Endings, own_end_ids
+from tokenkiln.prepare.config import WriterPlan
+from tokenkiln.prepare.records import RawRows
+
+# Every sample's key holds this. Raise it, with the stage's version, only if stored samples must be written again.
+SAMPLE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class PromptRecord:
+    """One prompt."""
+
+    row: int
+    chat: Chat
+    ids: np.ndarray | None  # None for a server that takes messages
+    notes: list[str]
+    keys: list[str]  # one for each sample
+    seeds: list[int]
+
+
+class SourcePrompts:
+    def __init__(self, source: str, plan: WriterPlan, ctx: RunContext) -> None:
+        self._plan, self._raw = plan, RawRows(ctx.input("raw", source))
+        self._row_filter = RowFilter(f"sources.{source}", plan.filters, plan.formatting.ignore_columns)
+        self._convert = Converter(plan.formatting, open_answer=True)
+        writing = plan.writing
+        self.sampling, self.writer = writing.for_count(writing.n), plan.model.writer_key(SAMPLE_VERSION)
+        deciding: list[object] = [self.writer, sorted(writing.stop)]
+        if self.sampling.temperature:
+            deciding += [float(self.sampling.temperature), float(writing.top_p), writing.top_k, writing.seed]
+        self.tokenizer: Tokenizer | None = None
+        self.renderer: ChatCodec | None = None
+        self.endings: Endings | None = None
+        if plan.tokenizer:
+            self.tokenizer = Tokenizer(resolve_tokenizer(plan.tokenizer, ctx).path, fast=False)
+            self.endings = self._prepare(self.tokenizer, ctx)
+            deciding += [sorted(self.endings.ids), sorted(self.endings.stopping.strings)]
+        self._salt = digest(deciding)
+
+    def _prepare(self, tokenizer: Tokenizer, ctx: RunContext) -> Endings:
+        origin, writing = self._plan.model.origin, self._plan.writing
+        self._mode = pick_mode(f"{origin.key}.mode", writing.mode, "the model", bool(tokenizer.spec.chat_templates))
+        terminators = {tokenizer.named_tokens["eos_token"]}
+        if self._mode == "chat":
+            self.renderer = ChatCodec(tokenizer, TemplateConfig(args=writing.template_args))
+            terminators |= self.renderer.stop_strings()
+        ends = own_end_ids(self._plan.model, self._plan.tokenizer, ctx)
+        return Endings(tokenizer, writing.max_new_tokens, writing.stop, sorted(terminators), ends)
+
+    def by_row(self) -> Iterator[tuple[Row | None, list[PromptRecord | DroppedRow]]]:
+        """Each row, or None if it is left out, with its prompts."""
+        with self._raw.file("rows.jsonl").open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                row = parse(line)
+                if left_out := self._row_filter.left_out(row, number):
+                    yield None, [left_out]
+                else:
+                    yield row, [self._asking(number, sample) for sample in self._convert(row)[0]]
+
+    def __iter__(self) -> Iterator[PromptRecord]:
+        return (record for _, found in self.by_row() for record in found if isinstance(record, PromptRecord))
+
+    def _asking(self, row: int, sample: Sample) -> PromptRecord | DroppedRow:
+        if isinstance(sample, DroppedRow):
+            return sample
+        assert isinstance(sample, Chat)
+        ids, notes, writing = None, [], self._plan.writing
+        try:
+            chat, _ = as_question(sample, self._plan.formatting.system)
+            if self.tokenizer:
+                marked = self._render(chat, self.tokenizer)
+                if isinstance(encoded := encode_all(self.tokenizer, [marked])[0], DroppedRow):
+                    return encoded
+                ids, notes = encoded[0], list(marked.notes)
+        except DroppedRow as dropped:
+            return dropped
+        chat = replace(chat, variables=writing.template_args | chat.variables)
+        seen = serialize([chat.messages, chat.tools, chat.variables]) if ids is None else ids.data
+        prompt = hashlib.sha256(seen).hexdigest()
+        keys = [digest([self._salt, prompt, number])[:32] for number in range(writing.n)]
+        seeds = [int(digest([writing.seed, prompt, number])[:15], 16) for number in range(writing.n)]
+        return PromptRecord(row, chat, ids, notes, keys, seeds)
+
+    def _render(self, chat: Chat, tokenizer: Tokenizer) -> MarkedText:
+        if self.renderer:
+            return self.renderer.prompt(chat.messages, chat.tools, chat.variables)
+        text = "\n\n".join(message["content"] for message in chat.messages)
+        marked = plain_text(tokenizer, text + PLAIN_SUFFIX if self._mode == "plain" else text, add_bos=True)
+        return replace(marked, notes=["without a chat template, the tools are left out"] if chat.tools else [])

@@ -1,0 +1,200 @@
+"""Gathers the figures of a run from its manifests and indexes.
+
+What a reader should look at first: warnings, drops and unread fields.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+
+import numpy as np
+
+from tokenkiln.core.context import RunContext
+from tokenkiln.distill.shards import TeacherLogits, TeacherManifest
+from tokenkiln.evaluation.records import Headline, Results, ResultsManifest, TaskItems
+from tokenkiln.evaluation.statistics import Comparison, compare
+from tokenkiln.prepare.records import (
+    ASKED_FOR,
+    Examples,
+    ExamplesManifest,
+    Generated,
+    Packed,
+    PackedSource,
+)
+from tokenkiln.training.records import TrainedStudent
+
+_BINS = 30
+
+_CUT_OFF = {
+    "max_new_tokens": "outputs were cut off by max_new_tokens",
+    "context": "outputs were cut off by the end of the context",
+    "too_long": "prompts were too long, and count as wrong",
+}
+
+
+@dataclass(frozen=True)
+class ReportPlan:
+    sources: list[str]
+    teachers: list[str]
+    tasks: list[str]
+    models: list[str]
+    students: list[str]
+    generated: list[str] = field(default_factory=list)  # the sources whose answers a model wrote
+
+
+@dataclass(frozen=True)
+class SourceSummary:
+    formatted: ExamplesManifest
+    packed: PackedSource
+    share: float  # of the training tokens
+    median: int  # like the next, in tokens of an example
+    longest: int
+
+
+@dataclass(frozen=True)
+class TeacherSummary:
+    """Means over the targets of all of a teacher's sources."""
+
+    targets: int
+    loss: float
+    mass: float
+    shard_bytes_per_target: float
+    mass_by_k: dict[int, float]
+
+    @classmethod
+    def of(cls, parts: Sequence[TeacherManifest]) -> "TeacherSummary":
+        def mean(values: list[float]) -> float:
+            return float(np.average(values, weights=[part.targets for part in parts]))
+
+        return cls(
+            targets=sum(part.targets for part in parts),
+            loss=mean([part.loss for part in parts]),
+            mass=mean([part.mass for part in parts]),
+            shard_bytes_per_target=mean([part.shard_bytes_per_target for part in parts]),
+            mass_by_k={int(k): mean([part.mass_by_k[k] for part in parts]) for k in parts[0].mass_by_k},
+        )
+
+
+@dataclass(frozen=True)
+class ScoreSummary:
+    model: str
+    task: str
+    headline: Headline
+    manifest: ResultsManifest
+
+
+class Facts:
+    def __init__(self, plan: ReportPlan, ctx: RunContext) -> None:
+        self.packed = Packed(ctx.input("packed"))
+        self.sources = {name: Examples(ctx.input("formatted", name)) for name in plan.sources}
+        # Shards are not hashed here: the report shows a few of their rows, and runs after every change.
+        self.logits = {
+            teacher: {
+                source: TeacherLogits(ctx.input("logits", teacher, source), verify=False) for source in plan.sources
+            }
+            for teacher in plan.teachers
+        }
+        self.students = {name: TrainedStudent(ctx.input("students", name)).manifest for name in plan.students}
+        self.generated = {name: Generated(ctx.input("generated", name)) for name in plan.generated}
+        self.tasks = {name: TaskItems(ctx.input("tasks", name)) for name in plan.tasks}
+        self._scored = [*plan.models, *plan.students]
+        self.results = {(m, k): Results(ctx.input("eval", m, k)) for k in plan.tasks for m in self._scored}
+        for covered in self.logits.values():
+            for source, logits in covered.items():
+                logits.require_tokens(self.sources[source].tokens_hash)
+
+    def mix(self) -> list[SourceSummary]:
+        total, summaries = max(self.packed.manifest.splits["train"].tokens, 1), []
+        for packed in self.packed.manifest.sources:
+            examples = self.sources[packed.name]
+            lengths = np.diff(examples.offsets)
+            share = packed.train.tokens / total
+            summaries.append(
+                SourceSummary(examples.manifest, packed, share, int(np.median(lengths)), int(lengths.max()))
+            )
+        return summaries
+
+    def lengths(self) -> list[tuple[int, int]]:
+        """The examples of all sources by length: where each bin starts, and how many it holds."""
+        lengths = [np.diff(examples.offsets) for examples in self.sources.values()]
+        step = max((int(each.max()) for each in lengths), default=0) // _BINS + 1
+        counts = np.sum([np.bincount(each // step, minlength=_BINS) for each in lengths], axis=0)
+        return [(number * step, int(count)) for number, count in enumerate(counts)] if lengths else []
+
+    def teachers(self) -> dict[str, TeacherSummary]:
+        summaries = {}
+        for name, covered in self.logits.items():
+            if parts := [logits.manifest for logits in covered.values() if len(logits)]:
+                summaries[name] = TeacherSummary.of(parts)
+        return summaries
+
+    def scores(self) -> list[ScoreSummary]:
+        return [
+            ScoreSummary(model, task, results.headline(), results.manifest)
+            for (model, task), results in self.results.items()
+        ]
+
+    def comparisons(self) -> list[Comparison]:
+        found = (
+            compare(task, first, second, self.results[first, task], self.results[second, task])
+            for task in self.tasks
+            for second, first in combinations(self._scored, 2)
+        )
+        return [comparison for comparison in found if comparison]
+
+
+@dataclass(frozen=True)
+class Warned:
+    where: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Counted:
+    """One reason, with its count in each source that has it."""
+
+    outcome: str
+    reason: str
+    counts: dict[str, int]
+
+    @property
+    def total(self) -> int:
+        return sum(self.counts.values())
+
+
+def losses_of(source: SourceSummary) -> list[tuple[str, str, int]]:
+    """Each outcome, with its reason or name and its count."""
+    parts = (
+        ("dropped in format", source.formatted.dropped),
+        ("dropped in pack", source.packed.dropped),
+        ("unread", source.formatted.unread or {}),
+        ("kept", source.formatted.notes | {"truncated in pack": source.packed.truncated}),
+    )
+    return [(outcome, reason, count) for outcome, counts in parts for reason, count in counts.items() if count]
+
+
+def count_losses(mix: list[SourceSummary]) -> list[Counted]:
+    """The largest first, and without what the settings ask for."""
+    found: dict[tuple[str, str], dict[str, int]] = {}
+    for source in mix:
+        for outcome, reason, count in losses_of(source):
+            if reason not in ASKED_FOR:
+                found.setdefault((outcome, reason), {})[source.packed.name] = count
+    ranked = [Counted(*key, dict(sorted(counts.items(), key=lambda pair: -pair[1]))) for key, counts in found.items()]
+    return sorted(ranked, key=lambda each: -each.total)
+
+
+def find_warnings(facts: Facts) -> Iterator[Warned]:
+    if facts.sources and not facts.packed.manifest.splits["val"].examples and facts.students:
+        yield Warned("pack", "the validation split is empty, so no student has a validation loss")
+    for name, generated in facts.generated.items():
+        for note, count in generated.manifest.notes.items():
+            yield Warned(f"source {name}", f"{note}, in {count:,} of the prompts that a model answered")
+    for name, task in facts.tasks.items():
+        yield from (Warned(f"task {name}", text) for text in task.manifest.warnings)
+    for score in facts.scores():
+        where, ended = f"{score.model} on {score.task}", score.manifest.ended
+        yield from (Warned(where, text) for text in score.manifest.warnings)
+        for reason, text in _CUT_OFF.items():
+            if ended.get(reason):
+                yield Warned(where, f"{ended[reason]:,} of {sum(ended.values()):,} {text}")

@@ -1,0 +1,207 @@
+"""The examples that the page shows, token by token.
+
+How a model's answers fared in each source that it wrote.
+
+The first items that each model got wrong.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
+
+from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.core.json_values import to_json_text
+from tokenkiln.core.terminal import printable
+from tokenkiln.evaluation.decontamination import QuoteFinder
+from tokenkiln.evaluation.records import Results, ScoredItem, TaskItem, TaskItems
+from tokenkiln.prepare.records import (
+    ANSWERS,
+    NOT_KEPT,
+    REJECTED_BY_CHECK,
+    Answer,
+    Drop,
+    Examples,
+    Generated,
+    GeneratedManifest,
+    read_answered,
+)
+from tokenkiln.report.facts import Facts
+
+_EACH_SOURCE, _LEAST_LIKELY, _ALTERNATIVES = 2, 5, 5
+_TOKENS_SHOWN, _PROMPT_SHOWN = 400, 150
+
+_SAMPLES_SHOWN, _CHARS_SHOWN, _ROWS_SEARCHED = 3, 1200, 5000
+
+_WRONG_SHOWN, _MOST_CHARS = 20, 600
+
+
+@dataclass(frozen=True)
+class ShownToken:
+    text: str
+    target: bool
+    tip: str | None  # what the teacher expected in its place
+
+
+@dataclass(frozen=True)
+class ShownExample:
+    source: str
+    row: int
+    teacher: str | None
+    loss: float | None
+    tokens: list[ShownToken]
+    skipped: int  # tokens before those shown
+    remaining: int  # and after them
+
+
+class ExampleViewer:
+    def __init__(self, facts: Facts, tokenizer: Tokenizer, private: QuoteFinder) -> None:
+        self._facts, self._tokenizer, self._private = facts, tokenizer, private
+
+    def first_of(self, source: str) -> list[ShownExample]:
+        shown = []
+        for index in islice(self._public(source, range(len(self._facts.sources[source]))), _EACH_SOURCE):
+            teacher = next((name for name, covered in self._facts.logits.items() if index < len(covered[source])), None)
+            shown.append(self._sample(source, index, teacher))
+        return shown
+
+    def least_likely(self, teacher: str) -> list[ShownExample]:
+        worst = []
+        for source, logits in self._facts.logits[teacher].items():
+            if len(logits):
+                losses = logits.losses()
+                ranked = islice(self._public(source, np.argsort(-losses, kind="stable")), _LEAST_LIKELY)
+                worst += [(-losses[index], source, index) for index in ranked]
+        return [self._sample(source, index, teacher) for _, source, index in sorted(worst)[:_LEAST_LIKELY]]
+
+    def _public(self, source: str, indices: Iterable[int]) -> Iterator[int]:
+        """An example that quotes a private task would show that task's text."""
+        for index in indices:
+            if not self.is_private(self._tokenizer.decode(self._facts.sources[source][index].tokens)):
+                yield int(index)
+
+    def is_private(self, text: str) -> bool:
+        if not self._private:
+            return False
+        data = text.encode(errors="replace")
+        return bool(self._private.find(data, np.array([0, len(data)])))
+
+    def _sample(self, source: str, index: int, teacher: str | None) -> ShownExample:
+        example = self._facts.sources[source][index]
+        start = max(0, int(example.mask.argmax()) - _PROMPT_SHOWN)
+        end, tips, loss = min(len(example.tokens), start + _TOKENS_SHOWN), {}, None
+        if teacher:
+            logits = self._facts.logits[teacher][source]
+            rows = logits[index]
+            described = zip(logits.row_positions(example.mask).tolist(), rows.ids, rows.logprobs, strict=True)
+            for at, ids, logprobs in described:
+                if start <= at < end:
+                    real = self._tokenizer.decode([example.tokens[at]])
+                    tips[at] = f"{teacher}, in place of {real!r}:\n{self._tip(ids, logprobs)}"
+            loss = rows.loss
+        tokens = [
+            ShownToken(printable(text), bool(example.mask[at]), tips.get(at))
+            for at, text in enumerate(self._tokenizer.token_texts(example.tokens[start:end]), start)
+        ]
+        return ShownExample(source, example.row, teacher, loss, tokens, start, len(example.tokens) - end)
+
+    def _tip(self, ids: np.ndarray, logprobs: np.ndarray) -> str:
+        pairs = zip(ids[:_ALTERNATIVES], np.exp(logprobs), strict=False)
+        return "\n".join(f"{probability:6.1%}  {self._tokenizer.decode([token])!r}" for token, probability in pairs)
+
+
+@dataclass(frozen=True)
+class ShownAnswer:
+    row: int
+    verdict: str
+    given: str  # the row
+    text: str
+
+
+@dataclass
+class SampleSummary:
+    manifest: GeneratedManifest
+    passed: int  # finished, and accepted by the check if there is one
+    rejected: int
+    examples: int
+    kept_samples: list[ShownAnswer] = field(default_factory=list)
+    rejected_samples: list[ShownAnswer] = field(default_factory=list)
+
+
+def summarize_samples_of(generated: Generated, examples: Examples, is_private: Callable[[str], bool]) -> SampleSummary:
+    verdicts = Counter[str]()
+    by_row: dict[int, dict[str, str]] = {}  # a row → the reason for each of its samples that was dropped
+    for drop in examples.lines("dropped.jsonl", Drop):
+        if drop.detail.startswith("sample "):
+            verdicts[drop.reason] += 1
+            if drop.row <= _ROWS_SEARCHED:
+                by_row.setdefault(drop.row, {})[drop.detail] = drop.reason
+    passed = generated.manifest.samples - verdicts.total() + verdicts[NOT_KEPT]
+    summary = SampleSummary(generated.manifest, passed, verdicts[REJECTED_BY_CHECK], len(examples))
+    with generated.file(ANSWERS).open("rb") as lines:
+        for number, line in zip(range(1, _ROWS_SEARCHED + 1), lines, strict=False):
+            if min(len(summary.kept_samples), len(summary.rejected_samples)) == _SAMPLES_SHOWN:
+                break
+            answered = read_answered(line)
+            given = "\n".join(f"{name}: {value}" for name, value in (answered.row or {}).items())
+            for place, answer in enumerate((each for question in answered.questions for each in question.answers), 1):
+                verdict = by_row.get(number, {}).get(f"sample {place}", "kept")
+                shown = summary.kept_samples if verdict == "kept" else summary.rejected_samples
+                wanted = (
+                    verdict != NOT_KEPT and len(shown) < _SAMPLES_SHOWN and all(each.row != number for each in shown)
+                )
+                if wanted and not is_private(f"{given} {_text(answer)}"):
+                    shown.append(ShownAnswer(number, verdict, _short(given), _short(_text(answer))))
+    return summary
+
+
+def _text(answer: Answer) -> str:
+    calls = [to_json_text(call["function"]) for call in answer.message.get("tool_calls", ())]
+    return "\n\n".join(filter(None, [answer.message.get("reasoning_content"), answer.message.get("content"), *calls]))
+
+
+def _short(text: str) -> str:
+    return printable(
+        text if len(text) <= _CHARS_SHOWN else f"{text[: _CHARS_SHOWN // 2]} […] {text[-_CHARS_SHOWN // 2 :]}"
+    )
+
+
+@dataclass(frozen=True)
+class WrongAnswer:
+    id: str
+    prompt: str
+    answer: str
+    prediction: str
+    extracted: str | None
+
+
+@dataclass(frozen=True)
+class WrongAnswers:
+    count: int
+    first: list[WrongAnswer]
+
+
+def _short_cell(text: str) -> str:
+    half = _MOST_CHARS // 2
+    return printable(text if len(text) <= _MOST_CHARS else f"{text[:half]} […] {text[-half:]}")
+
+
+def wrong_answers(task: TaskItems, results: Results, is_private: Callable[[str], bool]) -> WrongAnswers | None:
+    """None for a private task, and for a score by which no item is wrong. Of several samples it gives a wrong one."""
+    if task.private or not results.headline().is_share:
+        return None
+    wrong = [record for record in results.lines("records.jsonl", ScoredItem) if record.outcome().score < 1]
+    wanted = {record.id for record in wrong[:_WRONG_SHOWN]}
+    items = (item for item in task.lines("items.jsonl", TaskItem) if item.id in wanted)
+    prompts = {item.id: item.prompt for item in islice(items, len(wanted))}
+    first = []
+    for record in wrong[:_WRONG_SHOWN]:
+        said = next((sample for sample in record.samples or () if not sample.correct), record)
+        texts = [prompts[record.id], record.answer, said.prediction]
+        if not is_private("\n".join(texts)):
+            extracted = _short_cell(said.extracted) if isinstance(said.extracted, str) else None
+            prompt, answer, prediction = map(_short_cell, texts)
+            first.append(WrongAnswer(_short_cell(record.id), prompt, answer, prediction, extracted))
+    return WrongAnswers(len(wrong), first)

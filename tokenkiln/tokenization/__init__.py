@@ -1,1 +1,0 @@
-"""Hugging Face, tiktoken and character tokenizers behind one interface that needs no torch."""

@@ -1,0 +1,292 @@
+"""The head and the loss, a few hundred targets at a time, so that no tensor holds every target's logits.
+
+The loss cannot tell apart the tokens that are neither in the teacher's row nor the label. So a target's logits are
+summed up as a tiny vocabulary, on which the ordinary loss runs:
+
+    logits     the  a   cat  dog  ...  zoo        the teacher stored `cat` and `the`, and the label is `dog`
+    summary    cat  the  dog  (the log-sum-exp of all others)
+
+Gradients are computed along with each chunk's loss, so no chunk is kept or computed again for the backward pass.
+
+Runs a model on a batch with the chunked loss in the place of its head.
+
+That happens inside the model's own forward pass, so that DDP, FSDP, peft and autocast all see an ordinary step.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tokenkiln.models.inference.devices import is_out_of_memory
+from tokenkiln.training.loss import NEVER, Objective, Targets, target_losses, targets_of
+
+CELLS = {"cpu": 2**25, "cuda": 2**26}  # logits in a chunk
+
+Batch = Mapping[str, Tensor]
+_SMALL, _HUGE = 2.0**-12, 2.0**40
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output. Granite scales it, and Gemma caps it."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def apply_(self, logits: Tensor) -> Tensor:
+        if self.cap:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+    def slope(self, finished: Tensor) -> Tensor | float:
+        return (finished / self.cap).square_().neg_().add_(1).mul_(self.scale) if self.cap else self.scale
+
+
+def _exponentials_(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Turns each row into a multiple of its softmax. Returns the rows' sums, and their log-sum-exp."""
+    largest = logits.amax(1, keepdim=True)
+    sums = logits.sub_(largest).exp_().sum(1, keepdim=True)
+    return sums, largest + sums.log()
+
+
+def _chunk(logits: Tensor, targets: Targets, objective: Objective, with_gradient: bool) -> Tensor:
+    """The sums of the objective, the cross-entropy and the KL. Leaves the first one's gradient in `logits`."""
+    temperature, width = targets.temperature, targets.ids.shape[1]
+    is_label = (targets.ids == targets.labels[:, None]) & (targets.logprobs > -torch.inf)
+    present = torch.cat([targets.logprobs > -torch.inf, ~is_label.any(1, keepdim=True)], 1)
+    columns = torch.cat([targets.ids, targets.labels[:, None]], 1).where(present, targets.labels[:, None])
+    picked = logits.gather(1, columns)
+    logits.scatter_(1, columns, NEVER)
+    copies = [logits] if temperature == 1 else [logits, (logits / temperature).clamp_(min=NEVER)]
+    sums, others = zip(*map(_exponentials_, copies), strict=True)
+
+    own_columns = torch.arange(width, device=logits.device).expand(len(targets), -1)
+    summed_up = replace(targets, ids=own_columns, labels=is_label.int().argmax(1).where(is_label.any(1), width))
+    with torch.set_grad_enabled(with_gradient):
+        inputs = [part.requires_grad_(with_gradient) for part in (picked, *others)]
+        plain = torch.cat([picked.where(present, NEVER), others[0]], 1)
+        tempered = torch.cat([(picked / temperature).where(present, NEVER), others[-1]], 1)
+        cross_entropy, kl = target_losses(plain, tempered, summed_up, objective.divergence)
+        total = objective.total(cross_entropy, kl, targets)
+    if with_gradient:
+        at_picked, *at_others = torch.autograd.grad(total, inputs, materialize_grads=True)
+        logits.mul_(at_others[0] / sums[0])
+        if temperature != 1:
+            logits.addcmul_(copies[1], at_others[1] / (sums[1] * temperature))
+        logits.scatter_add_(1, columns, at_picked)
+    return torch.stack([total, cross_entropy.sum(), kl.sum()]).detach()
+
+
+class _AnyHead:
+    """Goes through autograd, as for a head that peft has wrapped."""
+
+    def __init__(self, forward: Callable[[Tensor], Tensor], trained: Sequence[Tensor], with_gradient: bool) -> None:
+        self._forward, self._trained, self._with_gradient = forward, trained, with_gradient
+        self.gradients = [torch.zeros_like(part, dtype=torch.float32) for part in trained]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        with torch.set_grad_enabled(self._with_gradient):
+            self._hidden = hidden.detach().requires_grad_(self._with_gradient)
+            self._output = self._forward(self._hidden)
+        return self._output.detach().to(torch.float32, copy=True)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        inputs = [self._hidden, *self._trained]
+        at_hidden, *rest = torch.autograd.grad(self._output, inputs, gradient.to(self._output), materialize_grads=True)
+        for total, part in zip(self.gradients, rest, strict=True):
+            total.add_(part)
+        return at_hidden
+
+
+class _LinearHead:
+    """Adds to its gradients in place, and uses one buffer for all chunks' logits."""
+
+    def __init__(self, head: nn.Linear, trained: Sequence[Tensor], rows: int) -> None:
+        kind = head.weight.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else head.weight.dtype
+        self._head, self._trained, self._weight = head, trained, head.weight.detach().to(dtype)
+        self._buffer = self._weight.new_empty(rows, len(self._weight))
+        self.gradients = [torch.zeros_like(part, dtype=torch.float32) for part in trained]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        self._hidden = hidden.to(self._weight.dtype)
+        logits = torch.mm(self._hidden, self._weight.T, out=self._buffer[: len(hidden)]).float()
+        return logits if self._head.bias is None else logits.add_(self._head.bias)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        narrow = gradient.to(self._weight.dtype)
+        for part, total in zip(self._trained, self.gradients, strict=True):
+            if part.ndim == 1:
+                total.add_(gradient.sum(0))
+            elif narrow.dtype == torch.float32:
+                total.addmm_(narrow.T, self._hidden)
+            else:
+                total.add_(narrow.T @ self._hidden)
+        return narrow @ self._weight
+
+
+class _KnownGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None  # so that autograd takes them over without a copy
+        return None, None, *(gradient.mul_(factor) for gradient in gradients)
+
+
+@dataclass(frozen=True)
+class ChunkedHead:
+    module: nn.Module
+    forward: Callable[[Tensor], Tensor]  # the module's own, without its hooks
+    finish: LogitTransform
+    vocab_size: int
+
+    def sums(self, hidden: Tensor, targets: Targets, objective: Objective, divisor: float) -> tuple[Tensor, Tensor]:
+        """For [targets, width]: the objective over `divisor`, and the three sums that `_chunk` gives."""
+        with_gradient = torch.is_grad_enabled()
+        trained = [part for part in self.module.parameters() if part.requires_grad and with_gradient]
+        rows = max(1, min(len(targets), CELLS.get(hidden.device.type, CELLS["cpu"]) // self.vocab_size))
+        head: _LinearHead | _AnyHead
+        if type(self.module) is nn.Linear:
+            head = _LinearHead(self.module, trained, rows)
+        else:
+            head = _AnyHead(self.forward, trained, with_gradient)
+        sums, at_hidden = torch.zeros(3, device=hidden.device), torch.zeros_like(hidden, dtype=torch.float32)
+        with torch.no_grad():
+            for start in range(0, len(targets), rows):
+                part = slice(start, start + rows)
+                logits = self.finish.apply_(head.logits(hidden[part]))
+                slope = self.finish.slope(logits) if with_gradient else 1
+                sums += _chunk(logits, targets[part], objective, with_gradient)
+                if with_gradient:
+                    at_hidden[part] = head.backward(logits if self.finish == LogitTransform() else logits.mul_(slope))
+        if not with_gradient:
+            return sums[0] / divisor, sums
+        return _KnownGradients.apply(sums[0], [at_hidden, *head.gradients], hidden, *trained) / divisor, sums
+
+
+def student_logits(model: Any, batch: Batch) -> Tensor:
+    inputs = {name: batch[name] for name in ("input_ids", "position_ids", "attention_mask") if name in batch}
+    return model(**inputs, use_cache=False).logits
+
+
+@contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+def isolates_packed_examples(model: Any) -> bool:
+    """Whether restarting position_ids hides earlier tokens. It does not for recurrent models, and some older ones."""
+    if getattr(model, "_is_stateful", False):
+        return False
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2]], device=model.device)
+    pair = torch.tensor([[1, 2, 3, 1, 2, 3], [3, 0, 2, 1, 2, 3]], device=model.device)
+    try:
+        with _evaluating(model):
+            first, second = (
+                student_logits(model, {"input_ids": ids[None], "position_ids": positions})[0, 3:] for ids in pair
+            )
+    except (TypeError, ValueError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        return False
+    return torch.allclose(first, second, rtol=0, atol=1e-6)
+
+
+@contextmanager
+def _replaced(module: Any, forward: Callable[..., Tensor]) -> Iterator[Callable[[Tensor], Tensor]]:
+    """Yields the usual one. With a device_map, accelerate's `forward` moves the inputs and calls `_old_forward`."""
+    slot = "_old_forward" if hasattr(module, "_old_forward") else "forward"
+    usual, own = getattr(module, slot), vars(module).get(slot)
+    setattr(module, slot, forward)
+    try:
+        yield usual
+    finally:
+        if own:
+            setattr(module, slot, own)
+        else:
+            delattr(module, slot)
+
+
+def _learn_transform(model: Any) -> tuple[LogitTransform, int] | None:
+    """Has the head give known values, and sees what the model makes of them. None if that is no scale or soft cap."""
+    given: list[Tensor] = []
+
+    def known(hidden: Tensor) -> Tensor:
+        output = usual(hidden)
+        values = torch.linspace(-60, 60, output.shape[-1], device=output.device)
+        values[0], values[1] = _SMALL, _HUGE
+        given.append(values)
+        return values.clone().expand_as(output)
+
+    if (head := model.get_output_embeddings()) is None:
+        return None
+    with _replaced(head, known) as usual, _evaluating(model):
+        logits = student_logits(model, {"input_ids": torch.ones(1, 1, dtype=torch.long, device=model.device)})[0, 0]
+    if len(given) != 1 or logits.shape != given[0].shape:
+        return None
+    scale, largest = float(logits[0]) / _SMALL, float(logits[1])
+    finish = LogitTransform(1.0 if abs(scale - 1) < 1e-6 else scale, largest if largest < _HUGE * scale / 2 else None)
+    agrees = torch.allclose(finish.apply_(given[0]).to(logits.device), logits.float(), rtol=1e-5, atol=1e-5)
+    return (finish, len(logits)) if agrees else None
+
+
+class StudentPass:
+    def __init__(self, model: Any) -> None:
+        self._model, self._learnt = model, _learn_transform(model)
+        self.chunked = self._learnt is not None
+
+    def __call__(
+        self, wrapped: Any, batch: Batch, objective: Objective, divisor: float | None
+    ) -> tuple[Tensor, Tensor]:
+        """The loss, and five sums: the objective, the cross-entropy, the KL, the targets, and those with a teacher row.
+
+        `wrapped` is the model as Trainer calls it. Without a `divisor`, the loss is the mean over this batch's targets.
+        """
+        predicting, targets = targets_of(batch, with_teacher=objective.alpha > 0)
+        over = max(len(targets), 1) if divisor is None else divisor
+        counts = torch.stack([predicting.sum(), targets.covered.sum()])
+        if not self._learnt:
+            logits = student_logits(wrapped, batch)[predicting].float()
+            cross_entropy, kl = target_losses(logits, logits / targets.temperature, targets, objective.divergence)
+            total = objective.total(cross_entropy, kl, targets)
+            return total / over, torch.cat([torch.stack([total, cross_entropy.sum(), kl.sum()]).detach(), counts])
+
+        head, (finish, vocab_size), kept = self._model.get_output_embeddings(), self._learnt, {}
+
+        def loss_of(hidden: Tensor) -> Tensor:
+            chosen, own = hidden[predicting.to(hidden.device)], targets.to(hidden.device)
+            loss, kept["sums"] = ChunkedHead(head, usual, finish, vocab_size).sums(chosen, own, objective, over)
+            return loss.view(1, 1, 1).clone()  # FSDP warns of a view
+
+        # The loss leaves the head as its output, and the model as its logits. It must not be scaled or capped between.
+        def set_aside(module: Any, inputs: object, loss: Tensor) -> Tensor:
+            kept["loss"] = loss
+            return loss.detach().clone()
+
+        def put_back(module: Any, inputs: object, output: Any) -> None:
+            output["logits"] = kept["loss"]
+
+        with (
+            _replaced(head, loss_of) as usual,
+            head.register_forward_hook(set_aside),
+            self._model.register_forward_hook(put_back, prepend=True),
+        ):
+            loss = student_logits(wrapped, batch).float().sum()
+        sums = kept["sums"].to(loss.device)
+        # FSDP rounds a layer's output to half precision, so the value comes from the sums.
+        return loss - loss.detach() + sums[0] / over, torch.cat([sums, counts.to(loss.device)])

@@ -1,0 +1,90 @@
+"""The `students` keys of params.yaml, their rules, and the plan for training one."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from importlib.metadata import version
+
+from tokenkiln.chat.config import TemplateConfig, TokenizerPlan
+from tokenkiln.core.errors import KilnError, choose, nearest
+from tokenkiln.core.files import read_cached_json, user_cache, write_atomic
+from tokenkiln.core.settings import Count, Options, Share, require_one_origin
+from tokenkiln.distill.assign import AssignConfig
+from tokenkiln.evaluation.config import ScoredStudentConfig
+from tokenkiln.models.ref import ModelRef
+from tokenkiln.training.losses import LOSSES
+
+_SET_BY_THE_STAGE = (
+    *("output_dir", "resume_from_checkpoint", "remove_unused_columns", "use_cpu"),
+    *("base_model_name_or_path", "revision", "peft_type", "inference_mode"),
+)
+_LIST_OPTIONS = """
+import dataclasses, importlib, json, sys
+kind = getattr(importlib.import_module(sys.argv[1]), sys.argv[2])
+print(json.dumps([field.name for field in dataclasses.fields(kind) if field.init]))
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig(AssignConfig):
+    alpha: Share = 0.5
+    divergence: str = "forward"
+    lora: Options | None = None
+    rows_per_step: Count | None = None
+    args: Options = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudentConfig(ScoredStudentConfig, TrainingConfig):
+    pass
+
+
+@dataclass(frozen=True)
+class TrainPlan:
+    student: str
+    model: ModelRef
+    tokenizer: TokenizerPlan | None
+    training: TrainingConfig
+    template: TemplateConfig
+    base_name: str | None = None  # its repo or path as given, which a saved adapter names
+
+
+def validate_student(key: str, student: StudentConfig, is_a_model: bool) -> None:
+    require_one_origin(key, student, "repo", "path")
+    if is_a_model:
+        raise KilnError(f"{key}: a model has this name too, and their scores would collide. Rename one.")
+    _validate_training(key, student)
+
+
+def _validate_training(key: str, training: TrainingConfig) -> None:
+    _validate_options(f"{key}.args", training.args, "transformers", "TrainingArguments")
+    _validate_options(f"{key}.lora", training.lora or (), "peft", "LoraConfig")
+    if choose(f"{key}.divergence", training.divergence, LOSSES) != "forward" and not (
+        training.teacher and training.alpha
+    ):
+        raise KilnError(f"{key}.divergence: applies only with a teacher, and an alpha above 0.")
+    if training.rows_per_step and "gradient_accumulation_steps" in training.args:
+        raise KilnError(f"{key}: set rows_per_step or args.gradient_accumulation_steps, not both.")
+
+
+def _validate_options(key: str, names: Iterable[str], package: str, kind: str) -> None:
+    for name in names:
+        if name in _SET_BY_THE_STAGE:
+            raise KilnError(f"{key}.{name}: the train stage sets this itself.")
+        if name not in (known := _options(package, kind)):
+            raise KilnError(f"{key}.{name}: {kind} has no such option. {nearest(name, known)}")
+
+
+def _options(package: str, kind: str) -> list[str]:
+    """Importing the class takes seconds, so another process does that, once for each release of its package."""
+    file = user_cache("training_args") / f"{package}-{version(package)}.json"
+    if known := read_cached_json(file, list[str]):
+        return known
+    command = [sys.executable, "-P", "-c", _LIST_OPTIONS, package, kind]
+    asked = subprocess.run(command, capture_output=True, text=True, check=False)
+    if asked.returncode:
+        raise KilnError(f"students: {package} cannot be imported, so nothing can be trained.\n{asked.stderr}")
+    write_atomic(file, asked.stdout.splitlines()[-1].encode())
+    return json.loads(file.read_bytes())

@@ -1,0 +1,242 @@
+"""Packed rows, joined with their teacher rows through the pack's index.
+
+Right-padded batches of one source, for a hand-written training or generation loop.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from tokenkiln.core.errors import KilnError, nearest
+from tokenkiln.core.json_values import as_text, cell, parse
+from tokenkiln.core.sampling import covering_subset, equal_lengths
+from tokenkiln.distill.shards import TeacherLogits
+from tokenkiln.prepare.records import Examples, Packed, RawRows
+from tokenkiln.training.loss import IGNORED
+
+Tensors = dict[str, Tensor]
+
+
+def shifted(values: np.ndarray, fill: int) -> np.ndarray:
+    return np.append(values[1:], np.array(fill, values.dtype))
+
+
+class PackedDataset(torch.utils.data.Dataset):
+    """Items hold `input_ids`, `labels`, `position_ids` and `boundaries` (each example's start, then the end).
+
+    With a teacher they also hold `teacher_mask`, true at each label that has a teacher row, and those rows in order
+    as `teacher_ids`, `teacher_logprobs` and `teacher_actual`.
+    """
+
+    def __init__(
+        self,
+        data: Packed,
+        split: str,
+        logits: Path | None,
+        *,
+        packed: bool = True,
+        shift_labels: bool = False,
+        verify: bool = True,
+    ) -> None:
+        self._data, self._split, self._packed, self._shift = data, split, packed, shift_labels
+        self._starts = np.ascontiguousarray(data.index(split)["start"])
+        # Opening the files checks them, once here and not again in every DataLoader worker.
+        data.tokens(split)
+        data.mask(split)
+        self._teachers: list[TeacherLogits] = []  # one for each source
+        if logits:
+            for source in data.manifest.sources:
+                self._teachers.append(TeacherLogits(logits / source.name, verify))
+                self._teachers[-1].require_tokens(source.tokens_hash)
+            self._share_checks()
+        settings = {
+            (teacher.manifest.top_k, teacher.manifest.temperature) for teacher in self._teachers if len(teacher)
+        }
+        if len(settings) > 1:
+            raise KilnError(f"{logits} mixes results of different settings. Run `dvc repro`, or `dvc pull` all of it.")
+        width, temperature = settings.pop() if settings else (1, 1.0)
+        self.top_k, self.temperature = int(width), float(temperature)
+        self.pad_id, self.vocab_size = data.manifest.pad_id, data.manifest.vocab_size
+        self.longest = int(data.index(split)["length"].max(initial=0))  # example
+
+    def _share_checks(self) -> None:
+        """Each shard's checksum is then checked once, by whichever DataLoader worker first needs it."""
+        counts = [len(teacher.manifest.shards) for teacher in self._teachers]
+        flags = torch.zeros(sum(counts), dtype=torch.bool).share_memory_()
+        for teacher, own in zip(self._teachers, flags.split(counts), strict=True):
+            teacher.checked = own
+
+    def __len__(self) -> int:
+        split = self._data.manifest.splits[self._split]
+        return split.rows if self._packed else split.examples
+
+    def __iter__(self) -> Iterator[Tensors]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> Tensors:
+        index, table = range(len(self))[index], self._data.index(self._split)
+        if self._packed:
+            start = index * self._data.manifest.seq_len
+            end = min(start + self._data.manifest.seq_len, len(self._data.tokens(self._split)))
+            # With `concat`, a row may begin inside an example.
+            entries = table[self._starts.searchsorted(start, "right") - 1 : self._starts.searchsorted(end)]
+        else:
+            entries = table[index : index + 1]
+            start, end = entries["start"][0], entries["start"][0] + entries["length"][0]
+        boundaries = np.append(entries["start"], entries["start"][-1] + entries["length"][-1]).clip(start, end) - start
+        tokens = self._data.tokens(self._split)[start:end].astype(np.int64)
+        targets = self._data.mask(self._split)[start:end].astype(bool)
+        targets[boundaries[:-1]] = False  # no token is predicted from another example
+        labels = np.where(targets, tokens, IGNORED)
+        item = {
+            "input_ids": tokens,
+            "labels": shifted(labels, IGNORED) if self._shift else labels,
+            "position_ids": np.arange(len(tokens)) - np.repeat(boundaries, np.diff(boundaries, append=len(tokens))),
+            "boundaries": boundaries,
+        }
+        if self._teachers:
+            item |= self._teacher_rows(entries, start, boundaries, targets)
+        return {name: torch.from_numpy(array) for name, array in item.items()}
+
+    def _teacher_rows(
+        self, entries: np.ndarray, start: int, boundaries: np.ndarray, targets: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        taught = np.zeros(len(targets), bool)
+        ids, logprobs = [np.empty((0, self.top_k), np.int64)], [np.empty((0, self.top_k), np.float32)]
+        actual = [np.empty(0, np.float32)]
+        for (source, example, first, _), (left, right) in zip(entries.tolist(), pairwise(boundaries), strict=True):
+            teacher = self._teachers[source]
+            if example < len(teacher):
+                taught[left:right] = targets[left:right]
+                described = teacher.row_positions(self._data.mask(self._split)[first : start + right])
+                rows = described.searchsorted(np.flatnonzero(targets[left:right]) + start + left - first)
+                stored = teacher[example]
+                all_ids, all_logprobs = stored.dense(self.top_k)
+                chosen = slice(None) if len(rows) == len(all_ids) else rows
+                ids.append(all_ids[chosen])
+                logprobs.append(all_logprobs[chosen])
+                if stored.actual is None or self.temperature != 1:  # it is stored at temperature 1
+                    actual.append(np.full(len(rows), np.nan, np.float32))
+                else:
+                    actual.append(stored.actual[chosen])
+        return {
+            "teacher_mask": shifted(taught, False) if self._shift else taught,
+            "teacher_ids": np.concatenate(ids),
+            "teacher_logprobs": np.concatenate(logprobs),
+            "teacher_actual": np.concatenate(actual),
+        }
+
+    def collate(self, items: Sequence[Tensors], unpack: bool = False) -> Tensors:
+        """A batch for `model(**batch)`. With `unpack`, each example gets a right-padded row of its own."""
+        if self._teachers and "teacher_ids" not in items[0]:
+            raise KilnError(
+                "Trainer has removed the teacher's rows from these items, and its own loss would ignore them. "
+                "Use tokenkiln.DistillationTrainer, which takes the same arguments."
+            )
+        fills = {
+            "input_ids": self.pad_id,
+            "labels": IGNORED,
+            "position_ids": 0,
+            "teacher_mask": False,
+        }
+        spans: list[tuple[Tensors, slice]] = []  # one for each row of the batch
+        for item in items:
+            if unpack:
+                spans += [(item, slice(start, end)) for start, end in pairwise(item["boundaries"].tolist())]
+            else:
+                spans.append((item, slice(None)))
+        batch = {
+            name: pad_sequence([item[name][span] for item, span in spans], batch_first=True, padding_value=fill)
+            for name, fill in fills.items()
+            if name in items[0]
+        }
+        if unpack or not self._packed:
+            batch["attention_mask"] = pad_sequence(
+                [torch.ones_like(item["labels"][span]) for item, span in spans], batch_first=True
+            )
+            del batch["position_ids"]
+        else:
+            # transformers keeps examples apart by position_ids only when there is no attention mask and no cache.
+            batch["use_cache"] = torch.tensor(False)
+        if self._teachers:
+            names = ("teacher_ids", "teacher_logprobs", "teacher_actual")
+            batch |= {name: torch.cat([item[name] for item in items]) for name in names if name in items[0]}
+            batch["teacher_temperature"] = torch.tensor(self.temperature)
+        if self._shift:
+            batch["labels_are_shifted"] = torch.tensor(True)
+        return batch
+
+
+def select_examples(
+    examples: Examples,
+    raw: Callable[[], RawRows],
+    families: Sequence[str] | None,
+    max_items: int | None,
+    max_tokens: int | None,
+) -> list[int]:
+    chosen = np.flatnonzero(np.diff(examples.offsets) <= (max_tokens or np.inf)).tolist()
+    if families is not None or max_items:
+        with raw().file("rows.jsonl").open("rb") as lines:
+            of_row = [as_text(cell(parse(line), "family")) or "" for line in lines]
+        wanted = [families] if isinstance(families, str) else families
+        for family in wanted or ():
+            if family not in of_row:
+                raise KilnError(f'families: there is no "{family}". {nearest(family, sorted(set(of_row) - {""}))}')
+        family_of = {i: of_row[examples.rows[i] - 1] for i in chosen}
+        chosen = [i for i in chosen if wanted is None or family_of[i] in wanted]
+        chosen = [chosen[i] for i in covering_subset([family_of[i] for i in chosen], max_items, seed=0)]
+    if not chosen:
+        raise KilnError(f"no example of {examples.path.name} is left by families and max_tokens.")
+    return chosen
+
+
+class Batches:
+    def __init__(
+        self, examples: Examples, chosen: list[int], pad_id: int, everything: bool, shift_labels: bool
+    ) -> None:
+        self._examples, self._chosen, self._pad_id = examples, chosen, pad_id
+        self._everything, self._shift = everything, shift_labels
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def sequential(self, batch_size: int) -> Iterator[Tensors]:
+        for start in range(0, len(self), batch_size):
+            yield self._collate(self._chosen[start : start + batch_size])
+
+    def random(self, batch_size: int, seed: int) -> Iterator[Tensors]:
+        """Without end, drawn with replacement."""
+        rng = np.random.default_rng(seed)
+        while True:
+            yield self._collate([self._chosen[i] for i in rng.integers(0, len(self), batch_size)])
+
+    def prompt_buckets(self, batch_size: int) -> Iterator[Tensors]:
+        """`input_ids` of equally long prompts (all before the first target), and each one's `example` number."""
+        lengths = [int(self._examples[i].mask.argmax()) for i in self._chosen]
+        for bucket in equal_lengths(lengths, range(len(self)), lambda _: batch_size):
+            prompts = np.stack([self._examples[self._chosen[i]].tokens[: lengths[i]] for i in bucket])
+            yield {
+                "input_ids": torch.from_numpy(prompts.astype(np.int64)),
+                "example": torch.tensor([self._chosen[i] for i in bucket]),
+            }
+
+    def _collate(self, chosen: list[int]) -> Tensors:
+        examples = [self._examples[i] for i in chosen]
+        shape = len(examples), max(len(example.tokens) for example in examples)
+        ids, labels, real = np.full(shape, self._pad_id), np.full(shape, IGNORED), np.zeros(shape, np.int64)
+        for row, example in enumerate(examples):
+            n = len(example.tokens)
+            ids[row, :n], real[row, :n] = example.tokens, 1
+            labels[row, 1:n] = np.where((example.mask[1:] == 1) | self._everything, ids[row, 1:n], IGNORED)
+            if self._shift:
+                labels[row] = shifted(labels[row], IGNORED)
+        return {
+            "input_ids": torch.from_numpy(ids),
+            "attention_mask": torch.from_numpy(real),
+            "labels": torch.from_numpy(labels),
+        }

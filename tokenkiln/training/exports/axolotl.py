@@ -1,0 +1,60 @@
+"""For axolotl's distillation loss, which pairs row i with the student's position i, and so with token i + 1."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from tokenkiln.training.exports.base import (
+    NO_PROBABILITY,
+    USUAL_COLUMNS,
+    Selection,
+    Table,
+    TableRow,
+    by_position,
+    nested,
+)
+
+_SETTINGS = """\
+plugins: [axolotl.integrations.kd.KDPlugin]
+kd_trainer: true
+kd_alpha: 0.5
+kd_ce_alpha: 0.5
+kd_temperature: {temperature}
+kd_normalize_topk: true
+sequence_len: {longest}  # or more, since axolotl cannot truncate these rows
+datasets:
+  - path: FOLDER
+    type:  # empty, since the rows are tokens already
+# The tokenizer must pad on the right. For Mistral, axolotl pads on the left."""
+
+
+def export(selection: Selection) -> Table:
+    data = selection.dataset(selection.needed_teacher())
+    losses = {"axolotl has no tail bucket, so each row is renormalised over its entries."}
+
+    def rows() -> Iterator[TableRow]:
+        for columns, ids, logprobs in by_position(data):
+            stored = logprobs > -np.inf
+            filled = stored.any(1)
+            if not filled.any():
+                losses.add("examples that the teacher does not cover have no teacher rows.")
+            if not stored[filled].all():
+                losses.add("kd_normalize_topk counts the filler of short rows. For axolotl, store with min_prob: 0.")
+            logprobs[filled] -= np.logaddexp.reduce(logprobs[filled], axis=1, keepdims=True)
+            values = {
+                "target_logprobs": np.maximum(logprobs, NO_PROBABILITY),
+                "target_token_ids": ids,
+                "target_mask": stored.astype(np.int8),
+            }
+            yield columns | values
+
+    columns = [
+        *USUAL_COLUMNS,
+        ("target_logprobs", nested(pa.float32(), 2)),
+        ("target_token_ids", nested(pa.int32(), 2)),
+        ("target_mask", nested(pa.int8(), 2)),
+    ]
+    return Table(
+        pa.schema(columns), rows(), losses, _SETTINGS.format(temperature=data.temperature, longest=data.longest)
+    )

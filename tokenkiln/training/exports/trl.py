@@ -1,0 +1,26 @@
+"""For TRL's SFTTrainer and transformers' Trainer: `input_ids`, unshifted `labels`, and `seq_lengths` if packed."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from tokenkiln.training.exports.base import Selection, Table, TableRow, nested
+
+
+def export(selection: Selection) -> Table:
+    names = ["input_ids", "labels"]
+    if selection.packed:
+        names.append("seq_lengths")
+    data = selection.dataset(None)
+
+    def rows() -> Iterator[TableRow]:
+        for item in data:
+            end = item["boundaries"][-1]  # padding follows
+            row = {"input_ids": item["input_ids"][:end].numpy(), "labels": item["labels"][:end].numpy()}
+            if selection.packed:
+                row["seq_lengths"] = item["boundaries"].diff().numpy()
+            yield row
+
+    losses = {"this format has no place for the teacher's rows."} if selection.teacher else set()
+    settings = f"# for SFTConfig\npacking: false\npadding_free: {str(selection.packed).lower()}\nmax_length: null"
+    return Table(pa.schema([(name, nested(pa.int32(), 1)) for name in names]), rows(), losses, settings)

@@ -1,0 +1,226 @@
+"""A student's TrainingArguments.
+
+Runs a function once on each of this machine's GPUs, as the process group that accelerate then finds.
+
+Checkpoints that are safe to resume from.
+
+Under `tokenkiln repro`, a count of steps takes the place of Trainer's bars and its line for each step.
+"""
+
+import importlib.util
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException, spawn
+from transformers import (
+    PrinterCallback,
+    ProgressCallback,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
+
+from tokenkiln.core.context import RuntimeConfig
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.settings import Options
+from tokenkiln.core.terminal import progress
+from tokenkiln.models.loading import pick_dtype
+from tokenkiln.training.config import TrainPlan
+
+_DEFAULTS = {
+    "per_device_train_batch_size": 1,
+    "num_train_epochs": 1,
+    "logging_steps": 1,
+    "report_to": "none",
+    "seed": 1337,
+}
+_CURVE = {"eval_strategy": "steps", "eval_steps": 0.25, "eval_on_start": True}
+_LOGGERS = {"tensorboard": ("tensorboard", "tensorboardX"), "azure_ml": ("azureml",), "flyte": ("flytekit",)}
+
+_COMPLETE = "complete"
+_SAVE_EVERY_S = 600
+
+
+class _PlacedArguments(TrainingArguments):
+    """Left alone, Trainer takes the first card whichever one the model is on."""
+
+    @property
+    def device(self) -> torch.device:
+        super().device  # noqa: B018 - it sets accelerate up, and makes the first card the current one
+        device = torch.device(os.environ["ACCELERATE_TORCH_DEVICE"])
+        torch.cuda.set_device(device)
+        return device
+
+
+def arguments_on(device: torch.device, **options: object) -> TrainingArguments:
+    if device.type != "cuda" or not device.index or torch.distributed.is_initialized():
+        return TrainingArguments(**options)
+    os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)  # where accelerate puts the model and the batches
+    return _PlacedArguments(**options)
+
+
+def require_loggers(plan: TrainPlan) -> None:
+    """Not `configure`'s job, since a teammate who only pulls needs none of them."""
+    names = plan.training.args.get("report_to") or []
+    for name in [names] if isinstance(names, str) else names:
+        packages = _LOGGERS.get(name, (str(name),))
+        if name not in ("none", "all") and not any(map(importlib.util.find_spec, filter(str.isidentifier, packages))):
+            raise KilnError(
+                f"students.{plan.student}.args.report_to: {name} is not installed. Install that logger's package, or "
+                "leave report_to out: `dvc plots show` and the report have the curves."
+            )
+
+
+def _accumulation(plan: TrainPlan, given: Options, processes: int) -> Options:
+    if not (rows := plan.training.rows_per_step):
+        return {}
+    size = given["per_device_train_batch_size"]
+    if rows % (size * processes):
+        raise KilnError(
+            f"students.{plan.student}.rows_per_step: {rows} is no multiple of per_device_train_batch_size ({size}) "
+            f"times runtime.train_processes ({processes})."
+        )
+    return {"gradient_accumulation_steps": rows // (size * processes)}
+
+
+def training_arguments(
+    plan: TrainPlan, side: Path, device: torch.device, processes: int, validates: bool
+) -> TrainingArguments:
+    dtype, given = pick_dtype(plan.model.loading.dtype, device), _DEFAULTS | plan.training.args
+    usual = {
+        "bf16": dtype == torch.bfloat16 and not given.get("fp16"),
+        "fp16": dtype == torch.float16 and not given.get("bf16"),
+        "dataloader_pin_memory": device.type == "cuda",
+        "per_device_eval_batch_size": given["per_device_train_batch_size"],
+    }
+    if given.get("eval_strategy", "steps") == "steps":
+        usual |= _CURVE
+    fixed: Options = {"output_dir": str(side), "use_cpu": device.type == "cpu", "label_names": ["labels"]}
+    if not validates:
+        fixed |= {"eval_strategy": "no", "eval_on_start": False}
+    if processes == 1:  # there is nothing to shard over, and transformers would refuse
+        given = {name: value for name, value in given.items() if not name.startswith("fsdp")}
+    try:
+        arguments = arguments_on(device, **usual | given | fixed | _accumulation(plan, given, processes))
+    except (TypeError, ValueError) as error:
+        raise KilnError(f"students.{plan.student}.args: {error}") from None
+    if arguments.n_gpu > 1:  # one process was asked for
+        arguments._n_gpu = 1
+    return arguments
+
+
+def count_processes(runtime: RuntimeConfig, device: torch.device) -> int:
+    if device.type == "cpu":
+        return runtime.train_processes or 1
+    cards = torch.cuda.device_count() if device.type == "cuda" and device.index is None else 1
+    if (runtime.train_processes or cards) > cards:
+        raise KilnError(
+            f"runtime.train_processes: each needs its own GPU, and runtime.device ({runtime.device}) gives {cards}."
+        )
+    return runtime.train_processes or cards
+
+
+def run_together(label: str, work: Callable[[torch.device], None], count: int, device: torch.device) -> None:
+    """If this process dies, so do they."""
+    if count == 1:
+        work(device)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            spawn(_member, (work, count, device.type, Path(folder)), count)
+        except (ProcessRaisedException, ProcessExitedException) as error:
+            for failure in sorted(Path(folder).glob("failed-*")):
+                raise pickle.loads(failure.read_bytes()) from None
+            if isinstance(error, ProcessRaisedException):
+                raise
+            raise KilnError(f"{label}: {error}, as happens when memory runs out. Run again to resume.") from None
+
+
+def _member(rank: int, work: Callable[[torch.device], None], count: int, kind: str, folder: Path) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # they meet through a file, and talk on loopback
+        os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+    torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // count)))))
+    device = torch.device("cuda", rank) if kind == "cuda" else torch.device(kind)
+    if kind == "cuda":
+        torch.cuda.set_device(device)
+    elif kind == "cpu":  # accelerate would say "cpu:0", onto which transformers 5.17 cannot load a checkpoint
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    backend = "cuda:nccl,cpu:gloo" if kind == "cuda" else "gloo"
+    torch.distributed.init_process_group(backend, (folder / "meeting").as_uri(), world_size=count, rank=rank)
+    try:
+        work(device)
+    except (KilnError, OSError) as error:
+        (folder / f"failed-{rank}").write_bytes(pickle.dumps(error))
+        raise
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+def _is_of_use(args: TrainingArguments, state: TrainerState) -> bool:
+    """The last step's checkpoint serves only as a candidate for the best one."""
+    return state.global_step < state.max_steps or args.load_best_model_at_end
+
+
+class Checkpoints(TrainerCallback):
+    def __init__(self) -> None:
+        self._saved = time.monotonic()
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        overdue = torch.tensor(time.monotonic() - self._saved > _SAVE_EVERY_S, dtype=torch.int32)
+        if args.world_size > 1:  # all must save at the same step, so one clock decides
+            torch.distributed.broadcast(overdue := overdue.to(args.device), 0)
+        control.should_save = (control.should_save or bool(overdue)) and _is_of_use(args, state)
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        control.should_save = control.should_save and _is_of_use(args, state)
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        """Older checkpoints go only once this one is whole."""
+        PartialState().wait_for_everyone()
+        self._saved = time.monotonic()
+        if not state.is_world_process_zero or state.global_step >= state.max_steps:  # no run resumes from the end
+            return
+        newest = Path(args.output_dir) / f"checkpoint-{state.global_step}"
+        (newest / _COMPLETE).touch()
+        for other in set(newest.parent.glob("checkpoint-*")) - {newest}:
+            (other / _COMPLETE).unlink(missing_ok=True)
+            if str(other) != state.best_model_checkpoint:
+                shutil.rmtree(other)
+
+
+def last_checkpoint(folder: Path) -> Path | None:
+    whole = [marker.parent for marker in folder.glob(f"checkpoint-*/{_COMPLETE}")]
+    return max(whole, key=lambda path: int(path.name.partition("-")[2]), default=None)
+
+
+class _Steps(TrainerCallback):
+    def __init__(self, label: str) -> None:
+        self._label, self._open = label, ExitStack()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._advance = self._open.enter_context(progress(self._label, state.max_steps - state.global_step, "steps"))
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._advance(1)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._open.close()
+
+
+def show_steps(trainer: Any, label: str) -> None:
+    for own in (PrinterCallback, ProgressCallback):
+        trainer.remove_callback(own)
+    if trainer.args.process_index == 0:
+        trainer.add_callback(_Steps(label))

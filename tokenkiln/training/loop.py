@@ -1,0 +1,169 @@
+"""Fine-tunes or distils one student, and measures it on the validation split."""
+
+import errno
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import set_seed
+
+from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.core.artifact import write_artifact
+from tokenkiln.core.context import RunContext
+from tokenkiln.core.errors import KilnError
+from tokenkiln.core.files import digest, to_csv, to_json
+from tokenkiln.core.terminal import is_watched, say, warn
+from tokenkiln.distill.shards import TeacherLogits
+from tokenkiln.models.inference.devices import is_out_of_memory
+from tokenkiln.models.loading import pick_device
+from tokenkiln.prepare.records import SPLITS, Packed
+from tokenkiln.training.config import TrainingConfig, TrainPlan
+from tokenkiln.training.dataset import PackedDataset
+from tokenkiln.training.launch import (
+    Checkpoints,
+    count_processes,
+    last_checkpoint,
+    require_loggers,
+    run_together,
+    show_steps,
+    training_arguments,
+)
+from tokenkiln.training.records import StudentManifest, Validation
+from tokenkiln.training.student import load_student, save_for_transformers, save_student
+from tokenkiln.training.trainer import DistillationTrainer
+
+
+def train(plan: TrainPlan, ctx: RunContext, stored_plan: object) -> None:
+    """Train and save the student. A killed run resumes if its `stored_plan`, data and processes were the same."""
+    packed, teacher = Packed(ctx.input("packed")), plan.training.teacher
+    if not packed.manifest.splits["train"].rows:
+        raise KilnError(f"students.{plan.student}: there is nothing to train on. Add a source.")
+    if not teacher and plan.training.alpha not in (0, TrainingConfig().alpha):
+        warn(f"students.{plan.student}.alpha does nothing without a teacher, so this is plain fine-tuning.")
+    require_loggers(plan)
+    device = pick_device(ctx.runtime.device)
+    processes = 1 if _is_baseline(plan) else count_processes(ctx.runtime, device)
+    checksums = [packed.manifest.checksum]
+    for source in packed.manifest.sources if teacher else ():
+        checksums.append(TeacherLogits(ctx.input("logits", str(teacher), source.name)).manifest.checksum)
+    key = digest([stored_plan, checksums, processes])
+    side = ctx.work / "resume" / f"train-{plan.student}-{key[:16]}"
+    ctx.locate_model(plan.model.base or plan.model.origin)  # downloads it once, and not in each process
+    run_together(f"train {plan.student}", partial(_train_on, plan, ctx, side, processes), processes, device)
+    shutil.rmtree(side, ignore_errors=True)
+
+
+def _is_baseline(plan: TrainPlan) -> bool:
+    """An untrained student. To Trainer, 0 steps would mean no limit."""
+    return plan.training.args.get("max_steps") == 0
+
+
+def _train_on(plan: TrainPlan, ctx: RunContext, side: Path, processes: int, device: torch.device) -> None:
+    tokenizer, packed, training = Tokenizer(ctx.input("tokenizer")), Packed(ctx.input("packed")), plan.training
+    logits = ctx.input("logits", training.teacher) if training.teacher else None
+    data, held_out = (PackedDataset(packed, split, logits) for split in SPLITS)
+    if ctx.runtime.threads:
+        torch.set_num_threads(ctx.runtime.threads)
+    arguments = training_arguments(plan, side, device, processes, validates=len(held_out) > 0)
+    is_first, checkpoint = arguments.process_index == 0, last_checkpoint(side)
+    if checkpoint:
+        arguments.eval_on_start = False
+    if checkpoint and is_first:
+        say(f"train {plan.student}: resuming from {checkpoint.name}")
+    set_seed(arguments.seed)  # an adapter's first values are random
+    with _explained(plan):
+        trainer = DistillationTrainer(
+            model=load_student(plan, ctx, tokenizer, packed, device),
+            args=arguments,
+            train_dataset=data,
+            eval_dataset=held_out if len(held_out) else None,
+            callbacks=[Checkpoints()],
+            alpha=training.alpha if logits else 0,
+            divergence=training.divergence,
+        )
+        if is_watched():
+            show_steps(trainer, f"train {plan.student}")
+        if not _is_baseline(plan):
+            trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        curve = _validations(trainer)
+        if len(held_out) and (
+            arguments.load_best_model_at_end or not curve or curve[-1].step < trainer.state.global_step
+        ):
+            trainer.evaluate()
+        weights = trainer.accelerator.get_state_dict(trainer.model)  # under FSDP, every process takes part
+        if not is_first:
+            return
+        if not all(tensor.isfinite().all() for tensor in weights.values() if tensor.dtype == torch.float32):
+            shutil.rmtree(side, ignore_errors=True)
+            raise KilnError(f"students.{plan.student}: training diverged. Lower args.learning_rate.")
+        _write(plan, ctx, tokenizer, trainer, weights)
+
+
+def _validations(trainer: DistillationTrainer) -> list[Validation]:
+    """The last one is of the weights that are kept. Rounding can leave a KL just below 0."""
+    entries = [entry for entry in trainer.state.log_history if math.isfinite(entry.get("eval_loss", math.nan))]
+    return [
+        Validation(entry["step"], entry["eval_loss"], max(entry["eval_kl"], 0.0) if "eval_kl" in entry else None)
+        for entry in entries
+    ]
+
+
+def _write(plan: TrainPlan, ctx: RunContext, tokenizer: Tokenizer, trainer: DistillationTrainer, weights: Any) -> None:
+    arguments, measured = trainer.args, _validations(trainer)
+    # With load_best_model_at_end, the last step is measured again on other weights than its own.
+    curve = [next(same) for _, same in groupby(measured, lambda point: point.step)]
+    manifest = StudentManifest(
+        steps=trainer.state.global_step,
+        val_loss=measured[-1].val_loss if curve else None,
+        val_kl=measured[-1].val_kl if curve else None,
+        tokenizer=tokenizer.fingerprint,
+        rows_per_step=arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size,
+        curve=curve,
+        base=None if plan.training.lora is None else plan.model.base_key(),
+    )
+    figures = {"steps": manifest.steps, "val_loss": manifest.val_loss, "val_kl": manifest.val_kl}
+    metrics = {name: value for name, value in figures.items() if value is not None}
+    tables = {
+        "loss": [(entry["step"], entry["loss"]) for entry in trainer.state.log_history if "loss" in entry],
+        "val_loss": [(point.step, point.val_loss) for point in curve],
+        "val_kl": [(point.step, point.val_kl) for point in curve if point.val_kl is not None],
+    }
+    with write_artifact(ctx, "students", plan.student) as draft:
+        save_student(plan, ctx, trainer.model, weights, draft.path / "model")
+        save_for_transformers(tokenizer, draft.path / "model", plan.template)
+        (draft.path / "metrics.json").write_bytes(to_json(metrics))
+        for name, rows in tables.items():
+            (draft.path / f"{name}.csv").write_bytes(to_csv(("step", name), rows))
+        for file in (draft.path / "model").glob("*.safetensors"):  # which only their owner could read
+            shutil.copymode(draft.path / "metrics.json", file)
+        draft.manifest = manifest
+    said = "".join(f", {name} {value:.4g}" for name, value in metrics.items() if name != "steps")
+    size = f"steps {manifest.steps:,}, rows a step {manifest.rows_per_step:,}"
+    say(f"train {plan.student}: {size}{said} → {ctx.shown('students', plan.student)}")
+
+
+@contextmanager
+def _explained(plan: TrainPlan) -> Iterator[None]:
+    """safetensors and torch report a failed write only in the text of their own exceptions."""
+    try:
+        yield
+    except (SafetensorError, RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise KilnError(
+                f"students.{plan.student}: training runs out of memory. Lower args.per_device_train_batch_size or "
+                "pack.seq_len, set args.gradient_checkpointing: true or lora: {r: 16}, or shard it over several GPUs "
+                "with args.fsdp: true."
+            ) from None
+        if found := re.search(r"os error (\d+)|PytorchStreamWriter failed writing|unexpected pos", str(error)):
+            code = int(found[1] or errno.ENOSPC)
+            raise OSError(code, os.strerror(code)) from None
+        raise

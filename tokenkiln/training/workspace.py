@@ -1,0 +1,105 @@
+"""The way in for a user's own code."""
+
+import os
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.core.errors import KilnError, choose, nearest
+from tokenkiln.core.ownership import MANIFEST
+from tokenkiln.core.terminal import warn
+from tokenkiln.distill.shards import TeacherLogits
+from tokenkiln.evaluation.records import Prompts, Results
+from tokenkiln.evaluation.statistics import compare
+from tokenkiln.prepare.records import SPLITS, Examples, Packed, RawRows
+
+if TYPE_CHECKING:
+    from tokenkiln.training.dataset import Batches, PackedDataset
+
+
+class Workspace:
+    """Reads what `dvc repro` made. Each file's checksum is checked on first use, unless `verify` is off."""
+
+    def __init__(self, root: str | os.PathLike[str] = ".", *, verify: bool = True) -> None:
+        self.root, self._verify = Path(root).absolute(), verify
+        if not (self.root / "data").is_dir():
+            raise KilnError(f"{self.root} is not a workspace: it has no data folder.")
+
+    def _folder(self, *parts: str) -> Path:
+        folder = self.root / "data" / parts[0]
+        for part in parts[1:]:
+            if not (folder / part).is_dir():
+                present = sorted(path.name for path in folder.glob("*") if path.is_dir())
+                raise KilnError(
+                    f"{folder / part} is missing. {nearest(part, present)} `dvc repro` makes it; `dvc pull` fetches it."
+                )
+            folder /= part
+        return folder
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._folder("tokenizer"), self._verify)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Text for ids of the workspace's tokenizer, special tokens included."""
+        return self._tokenizer.decode(ids)
+
+    def examples(self, source: str) -> Examples:
+        """A source's examples in row order, each with `tokens`, `mask` and `row`."""
+        return Examples(self._folder("formatted", source), self._verify)
+
+    def teacher(self, teacher: str, source: str) -> TeacherLogits:
+        """Entry i holds the teacher's rows for `examples(source)[i]`."""
+        logits = TeacherLogits(self._folder("logits", teacher, source), self._verify)
+        if (self.root / "data/formatted" / source / MANIFEST).exists():
+            logits.require_tokens(self.examples(source).tokens_hash)
+        return logits
+
+    def dataset(
+        self, split: str = "train", teacher: str | None = None, *, packed: bool = True, shift_labels: bool = False
+    ) -> "PackedDataset":
+        """A torch Dataset of packed rows or single examples. It needs only data/packed and the teacher's logits."""
+        from tokenkiln.training.dataset import PackedDataset
+
+        data = Packed(self._folder("packed"), self._verify)
+        logits = self._folder("logits", teacher) if teacher else None
+        split = choose("split", split, SPLITS)
+        return PackedDataset(data, split, logits, packed=packed, shift_labels=shift_labels, verify=self._verify)
+
+    def batches(
+        self,
+        source: str,
+        *,
+        loss_span: str = "answer",
+        families: Sequence[str] | None = None,
+        max_items: int | None = None,
+        max_tokens: int | None = None,
+        shift_labels: bool = False,
+    ) -> "Batches":
+        """Right-padded batches of one source's examples."""
+        from tokenkiln.training.dataset import Batches, select_examples
+
+        examples = self.examples(source)
+        chosen = select_examples(
+            examples, lambda: RawRows(self._folder("raw", source), self._verify), families, max_items, max_tokens
+        )
+        everything = choose("loss_span", loss_span, ("answer", "all")) == "all"
+        return Batches(examples, chosen, self._tokenizer.pad_id, everything, shift_labels)
+
+    def prompts(self, model: str, task: str) -> Prompts:
+        """A task's prompts as a model's ids. Needs neither torch nor a tokenizer."""
+        return Prompts(self._folder("prompts", model, task), self._verify)
+
+    def metrics(self, model: str, task: str) -> dict[str, Any]:
+        return Results(self._folder("eval", model, task), self._verify).metrics()
+
+    def compare(self, first: str, second: str, task: str) -> dict[str, float]:
+        """The first model's main metric less the second's, with the standard error of the paired difference."""
+        a, b = (Results(self._folder("eval", model, task), self._verify) for model in (first, second))
+        if not (found := compare(task, first, second, a, b)):
+            raise KilnError(f"tasks.{task}: {a.headline().metric} has no value for each item, so it cannot be paired.")
+        for text in found.warnings:
+            warn(f"{first} against {second} on {task}: {text}.")
+        return {"difference": found.difference, "stderr": found.stderr, "n": found.n}

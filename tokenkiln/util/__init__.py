@@ -1,1 +1,0 @@
-"""Plumbing that every layer uses: errors, files, the terminal and the Hub."""
