@@ -1,15 +1,11 @@
-"""What the audit knows of a template: its assistant header, and the tokens on which a model stops.
+"""Check a finished loss mask against its conversation, independently of the code that made the mask.
 
-Holds a finished mask against the conversation that it was made from.
-
-The finder works forward from marks in a render. The audit works back from the tokens. It decodes them, cuts the text
-into runs of targets and the gaps between those, and looks for each message's own words:
+`turns.py` works forward from the template's text. The audit works back from the tokens. It decodes them, cuts the text
+into runs of targets and the gaps between the runs, and looks for each message's own words:
 
     <user>Hi</s><bot>⟦Hello</s>⟧
 
 "Hi" must lie in a gap and "Hello" in a run. The run must hold no part of the header `<bot>`, and must end with `</s>`.
-
-The texts of a message, and where a template really puts one of them.
 """
 
 import os
@@ -45,7 +41,7 @@ _OPENING_BYTES = 32  # bytes of a text that are searched for first, since a sear
 
 @dataclass(frozen=True)
 class AuditMarkers:
-    """In UTF-8, like the text that the audit searches."""
+    """What the audit knows of a template: its assistant header and its stop tokens, in UTF-8."""
 
     header: bytes
     header_pattern: re.Pattern[bytes] | None  # the same with any number in the place of a turn's
@@ -87,7 +83,7 @@ def _read_markers(template: ChatTemplate, tokenizer: Tokenizer, with_tools: bool
 
 @dataclass(slots=True)
 class MaskClaim:
-    """What an example is said to be."""
+    """The conversation that an example was made from, and the messages that its mask should train."""
 
     messages: list[Message]
     context: RenderContext
@@ -109,12 +105,14 @@ class _Runs:
         self._firsts = np.searchsorted(changes, offsets, "right")
 
     def edges(self, number: int) -> list[int]:
-        """An example's start, the start and the end of each run, and its end."""
+        """Return one example's byte positions: its start, the start and end of each run of targets, and its end."""
         (start, end), (first, last) = self._bounds[number : number + 2].tolist(), self._firsts[number : number + 2]
         return [start, *self._edges[first:last].tolist(), end]
 
 
 class Audit:
+    """A checker for the masks that one tokenizer and one template give."""
+
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self._tokenizer, self._template = tokenizer, template
         self._markers: dict[bool, AuditMarkers] = {}  # with tools, and without
@@ -122,7 +120,10 @@ class Audit:
     def faults(
         self, claims: Sequence[MaskClaim | None], tokens: np.ndarray, mask: np.ndarray, lengths: np.ndarray
     ) -> Iterator[tuple[int, str]]:
-        """The number of each example whose mask is wrong, and why. The examples lie back to back."""
+        """Yield the index of each example whose mask is wrong, and the reason.
+
+        `tokens` and `mask` hold all examples back to back. An example whose claim is None is not checked.
+        """
         decoded, starts = self._tokenizer.decode_flat(tokens)
         text, runs = decoded.tobytes(), _Runs(starts, mask, np.append(0, np.cumsum(lengths)))
         for number, claim in enumerate(claims):
@@ -155,9 +156,9 @@ class Audit:
                 _check_end(markers, text[last:end], text[end:next_start])
 
     def _find_words(self, claim: MaskClaim, text: bytes, edges: list[int]) -> tuple[dict[int, tuple[int, int]], bool]:
-        """Where the messages' own words start and end in each run, and whether every trained one was found.
+        """Return where the trained messages' words start and end in each run, and whether all were found.
 
-        A stretch is known by the place of its start in `edges`, so gaps are even and runs are odd.
+        A stretch of text is numbered by the index of its start in `edges`, so gaps are even and runs are odd.
         """
         words: dict[int, tuple[int, int]] = {}
         trained, all_found, gap, last_gap = set(claim.trained), True, 0, len(edges) - 2
@@ -192,7 +193,7 @@ class Audit:
         return words, all_found
 
     def _locate(self, claim: MaskClaim, i: int, piece: str, text: bytes, edges: list[int]) -> int:
-        """For words that are not where they usually are. -1 if they are not in the example as they were written."""
+        """Search a whole example for a text of message i. Return its position, or -1 if the template rewrote it."""
         data = piece.encode(errors="replace")
         if text.find(data, edges[0], edges[-1]) < 0:
             return -1
@@ -202,7 +203,7 @@ class Audit:
 
 
 def _any_words(claim: MaskClaim, text: bytes, start: int, end: int) -> tuple[int, int]:
-    """For a run whose words were taken for those of another run. (end, start) if it has none."""
+    """Return the span of any trained message's words in a run, or (end, start) if the run has none."""
     pieces = [piece.encode(errors="replace") for i in claim.trained for piece in _texts_of(claim.messages[i]) if piece]
     inside = [piece for piece in pieces if text.find(piece, start, end) >= 0]
     first = min((text.find(piece, start, end) for piece in inside), default=end)
@@ -210,7 +211,7 @@ def _any_words(claim: MaskClaim, text: bytes, start: int, end: int) -> tuple[int
 
 
 def _check_start(markers: AuditMarkers, text: bytes, gap_start: int, start: int, first_word: int) -> None:
-    """A turn may hold headers of its own once it has begun, as gpt-oss's does."""
+    """Raise a fault if a run starts inside a role header. Later headers, as in gpt-oss's turns, are allowed."""
     if not markers.header_pattern:
         return
     begin = max(gap_start, start - len(markers.header) - _HEADER_ROOM)
@@ -222,7 +223,7 @@ def _check_start(markers: AuditMarkers, text: bytes, gap_start: int, start: int,
 
 
 def _check_end(markers: AuditMarkers, tail: bytes, following: bytes) -> None:
-    """For a run that does not end on a token where the model stops. `tail` is its part after the message's words."""
+    """Raise a fault if a run goes past its stop token or leaves it out. `tail` is the run after its last word."""
     stops = [found for found in markers.controls.finditer(tail) if found[0] in markers.stops]
     if stops:
         rest = tail[stops[-1].end() :]
@@ -236,12 +237,12 @@ def _check_end(markers: AuditMarkers, tail: bytes, following: bytes) -> None:
 
 
 def _laid_out_apart(message: Message) -> bool:
-    """Some templates write a request's instruction and input in the place of its text."""
+    """Say whether a message has an `instruction` and an `input`, which some templates write in place of its text."""
     return message["role"] == "user" and all(isinstance(message.get(key), str) for key in ("instruction", "input"))
 
 
 def _texts_of(message: Message) -> list[str]:
-    """Its text, reasoning and calls, cut where templates lay them out anew."""
+    """Return the pieces of a message's text, reasoning and calls that a template copies unchanged."""
     content = message["content"]
     if len(message) == 2 and "think>" not in content:
         return [content.strip()]
@@ -263,7 +264,7 @@ def _leaves(value: object) -> Iterator[str]:
 
 
 def _flagged(value: object, piece: str) -> object:
-    """With a flag after the piece, wherever it is a whole string or a whole part of one."""
+    """Copy a JSON value, and append a flag to every string, or part between reasoning tags, that equals `piece`."""
     if isinstance(value, dict):
         return {key: item if key in ("role", "type", "id") else _flagged(item, piece) for key, item in value.items()}
     if isinstance(value, list):
@@ -283,9 +284,9 @@ def _occurrences(text: bytes, piece: bytes, start: int, end: int) -> Iterator[in
 def _which_occurrence(
     template: ChatTemplate, messages: list[Message], context: RenderContext, i: int, piece: str
 ) -> int | None:
-    """A short text such as "Yes" may stand in a render many times. This says which of them is that of message i.
+    """Return which occurrence of `piece` in the rendered conversation belongs to message i, counted from 0.
 
-    None if the template leaves it out or rewrites it.
+    A short text such as "Yes" may occur many times. The result is None if the template leaves it out or rewrites it.
     """
     altered = [_flagged(message, piece) if number == i else message for number, message in enumerate(messages)]
     try:

@@ -1,26 +1,20 @@
-"""The mask finder: where the assistant's turns lie in the text that any chat template makes of a conversation.
+"""Write conversations and prompts with a chat template, and read a model's output back into a message.
 
 A template does not say which part of its output came from which message. Take this render of "Hi" and "Hello":
 
     <user>Hi</s><bot>Hello</s>
 
-1. The conversation is rendered again with a mark around each message's text (`marks`). Here [1 and 1] stand for marks:
+1. The conversation is rendered again with a mark around each message's text (`marks.py`). [1 and 1] stand for marks:
 
        <user>[0Hi0]</s><bot>[1Hello1]</s>
 
    That render is trusted only if, with the marks taken out, it equals the first.
 2. The messages before the answer are rendered as a prompt, which gives `<user>[0Hi0]</s><bot>`. The answer's turn
-   starts where that prompt ends (`turns`).
+   starts where that prompt ends (`turns.py`).
 3. The turn runs through the first terminator after its text. A few made-up conversations have shown that this
-   template's terminator is `</s>` (`habits`).
+   template's terminator is `</s>` (`template_profile.py`).
 
-So the targets are `Hello</s>`. `tokenization.masking` then turns those characters into tokens.
-
-Reads a model's output back into a message: its reasoning, its text and its calls.
-
-Finds the keys that a conversation hands to a template, and that change nothing in its render.
-
-How a model is asked, for tasks and for generated answers alike.
+So the targets are `Hello</s>`. `masking.py` then turns those characters into tokens.
 """
 
 from collections.abc import Iterator, Sequence
@@ -70,7 +64,7 @@ PLAIN_SUFFIX = "\n\nAnswer:\n"
 
 @dataclass(slots=True)
 class MarkedChat(MarkedText):
-    """With the conversation in the spelling that the template took."""
+    """A rendered conversation with its targets, and the messages in the form that the template accepted."""
 
     messages: list[Message] = field(default_factory=list)
     context: RenderContext = _NO_CONTEXT
@@ -78,6 +72,8 @@ class MarkedChat(MarkedText):
 
 
 class ChatCodec:
+    """A chat template with its tokenizer. It writes prompts and training text, and reads answers."""
+
     def __init__(
         self, tokenizer: Tokenizer, settings: TemplateConfig, own_templates: dict[str, str] | None = None
     ) -> None:
@@ -88,6 +84,7 @@ class ChatCodec:
         self._skeletons = Skeletons(tokenizer, self._locate_plain)
 
     def profile(self, with_tools: bool = False) -> TemplateProfile:
+        """Return how the template opens and closes turns, which may differ when it is given tools."""
         if with_tools not in self._profiles:
             profile = profile_template(self.template, self._tokenizer, with_tools)
             self._profiles[with_tools] = self.profile() if with_tools and not profile.terminators else profile
@@ -102,7 +99,7 @@ class ChatCodec:
         return read_answer(output, tools, self.profile(bool(tools)))
 
     def prompt(self, messages: list[Message], tools: Tools = None, variables: Options | None = None) -> MarkedText:
-        """The text that asks for the next answer. Its notes say what the template leaves out of it."""
+        """Render the prompt for the assistant's next turn. The result's notes say what the template left out."""
         given = variables or {}
         context = RenderContext(tools, {name: given[name] for name in given if self.template.takes_variable(name)})
         refusals = []
@@ -122,7 +119,7 @@ class ChatCodec:
     def conversation(
         self, messages: list[Message], tools: Tools, trained: Sequence[int], variables: Options | None = None
     ) -> MarkedChat:
-        """The whole conversation, with the assistant messages `trained` as targets."""
+        """Render a whole conversation, with the assistant messages whose indices are in `trained` as targets."""
         if not (tools or variables) and all(map(PLAIN_KEYS.issuperset, messages)):
             text = self.template.render(messages, _NO_CONTEXT)
             if filled := self._skeletons.fill(messages, text):
@@ -147,7 +144,7 @@ class ChatCodec:
     def _spellings(
         self, messages: list[Message], context: RenderContext
     ) -> Iterator[tuple[list[Message], RenderContext]]:
-        """Templates differ in how they want the same reasoning and calls. The usual way comes first."""
+        """Yield the forms in which templates may expect reasoning and calls, the usual form first."""
         profile = self.profile(bool(context.tools))
         messages = [_with_reasoning_under(profile.reasoning_keys, message) for message in messages]
         yield messages, context
@@ -215,7 +212,7 @@ class ChatCodec:
 
 
 def _with_reasoning_under(keys: tuple[str, ...], message: Message) -> Message:
-    """Data sets and templates each name it in one of three ways."""
+    """Move a message's reasoning to one of `keys`, which are the keys that the template reads."""
     held = [key for key in spellings.REASONING if message.get(key)]
     if not (keys and held) or any(key in keys for key in held):
         return message
@@ -223,7 +220,7 @@ def _with_reasoning_under(keys: tuple[str, ...], message: Message) -> Message:
 
 
 def read_answer(output: str, tools: Tools, profile: TemplateProfile | None = None) -> Message:
-    """`habits` are those of the template that asked for it."""
+    """Split a model's output into reasoning, text and calls. `profile` describes the prompt's template."""
     reasoning, text = _split_reasoning(output, profile)
     message: Message = {"role": "assistant", "content": text}
     if reasoning.strip():
@@ -236,7 +233,7 @@ def read_answer(output: str, tools: Tools, profile: TemplateProfile | None = Non
 
 
 def _split_reasoning(output: str, profile: TemplateProfile | None) -> tuple[str, str]:
-    """The opening mark may be missing, since some prompts end with it."""
+    """Return an output's reasoning and the rest. The opening tag may be missing, since some prompts end with it."""
     own = [mark.strip() for mark in profile.around_reasoning] if profile else ["", ""]
     # gpt-oss goes on to a call with another header than to an answer, so the first token of the mark counts too.
     first_token = own[1][: own[1].find(">") + 1]
@@ -257,7 +254,7 @@ def _renders_the_same(
 
 
 def lost_from_prompt(template: ChatTemplate, messages: list[Message], context: RenderContext, text: str) -> list[str]:
-    """A part is lost if the prompt stays the same when that part is changed."""
+    """List the parts of a conversation that the template ignores: changing them leaves the prompt unchanged."""
     lost = set()
     if context.tools and _renders_the_same(template, messages, replace(context, tools=None), text, ask=True):
         lost.add("the tools")
@@ -277,7 +274,7 @@ def lost_from_prompt(template: ChatTemplate, messages: list[Message], context: R
 def _unread_keys(
     template: ChatTemplate, messages: list[Message], context: RenderContext, given: Options, text: str
 ) -> list[str]:
-    """`given` has the row's own variables, and `context` those of them that the template names."""
+    """List the keys of the messages, and the row's variables in `given`, that change nothing in the render."""
     unread = []
     for key in sorted({key for message in messages for key in _other_keys(message)}):
         without = [{name: value for name, value in message.items() if name != key} for message in messages]
@@ -295,7 +292,7 @@ def _unread_keys(
 
 
 def _results_out_of_order(messages: list[Message]) -> bool:
-    """A template without ids leaves only the order to say which call a result answers."""
+    """Say whether tools' results stand in another order than their calls, which a template without ids cannot show."""
     waiting: list[object] = []
     for message in messages:
         if "tool_calls" in message:
@@ -308,7 +305,7 @@ def _results_out_of_order(messages: list[Message]) -> bool:
 
 
 def _other_keys(message: Message) -> list[str]:
-    """Reasoning that the template leaves out has a note of its own, unless the message has two kinds."""
+    """List a message's keys beyond its role, text, calls and reasoning, whose loss is reported elsewhere."""
     keys = [key for key in message if key not in _ACCOUNTED_FOR and not is_empty(message[key])]
     if message["role"] == "tool":
         keys = [key for key in keys if key not in _PAIRING]
@@ -319,6 +316,7 @@ def _other_keys(message: Message) -> list[str]:
 
 
 def pick_mode(key: str, mode: str, model: str, has_template: bool) -> str:
+    """Resolve a model's `mode`: `auto` becomes `chat` if the model has a chat template, and `plain` otherwise."""
     if mode == "chat" and not has_template:
         raise KilnError(
             f"{key}: chat needs a chat template, and the tokenizer of {model} has none. Set mode to auto, plain or raw."

@@ -12,6 +12,8 @@ DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerOptions(Settings):
+    """The keys of a tokenizer that change its ids."""
+
     tiktoken: str | None = None
     char: bool = False
     eos_token: str | None = None
@@ -22,11 +24,15 @@ class TokenizerOptions(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerConfig(Origin, TokenizerOptions):
+    """The `tokenizer` keys of params.yaml."""
+
     chat_template: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class TemplateConfig(Settings):
+    """The `template` keys of params.yaml. Without `jinja`, the tokenizer's own chat template is used."""
+
     jinja: str | None = None
     args: Options = field(default_factory=dict)
     date: str = "2025-01-01"
@@ -40,12 +46,15 @@ class TemplateConfig(Settings):
 
 @dataclass(frozen=True)
 class TokenizerPlan:
+    """A tokenizer's pinned files and its options."""
+
     origin: Pinned
     options: TokenizerOptions
     chat_template: Pinned | None = None
 
 
 def validate_tokenizer(key: str, spec: TokenizerConfig, required: bool = True) -> None:
+    """Raise an error if a tokenizer's keys contradict each other."""
     require_one_origin(key, spec, "repo", "path", "tiktoken", "char", required=required)
     if spec.add_special_tokens and spec.tiktoken:
         raise KilnError(f"{key}.add_special_tokens: a tiktoken encoding takes no new tokens. Use repo or path.")

@@ -1,4 +1,4 @@
-"""Marks threaded through a conversation's text, which show where each message lands once it is rendered.
+"""Put marks around each message's text, to see where the message lands when a template renders it.
 
 A mark is a run of digits, since those pass unchanged through trimming, letter case, `tojson` and `repr`.
 A render with marks is used only if, with them taken out, it equals the render without.
@@ -22,18 +22,21 @@ TEXT_KEYS = ("content", "instruction", "input")
 
 
 class Event(NamedTuple):
+    """A mark that was found in a render, with its position once all marks are taken out."""
+
     kind: int
     owner: int  # a message's index. For a call, that times 1000 plus the call's number
     position: int
 
     @property
     def message(self) -> int:
+        """Return the index of the message that the mark belongs to."""
         return self.owner // 1000 if self.kind == CALL else self.owner
 
 
 @dataclass(frozen=True)
 class Style:
-    """Templates that inspect a message's text can be upset by marks in it. Each field gives up some marks."""
+    """Which marks to insert. A template that inspects a message's text may need some of them left out."""
 
     parse_reasoning_tags: bool = False
     mark_system: bool = True
@@ -43,11 +46,12 @@ class Style:
 
 
 def mark(kind: int, number: int) -> str:
+    """Return the digits that stand for a mark of this kind and number."""
     return f"{_TAG}{kind}{number:07d}"
 
 
 def strings(value: object) -> Iterator[str]:
-    """Every string in a JSON value, keys included."""
+    """Yield every string in a JSON value, keys included."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):
@@ -66,14 +70,14 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _wrap(text: str, before: str, after: str) -> str:
-    """Inside the outer whitespace, so that a template still trims what it would have."""
+    """Put marks inside a text's outer whitespace, so that a template can still trim that whitespace."""
     core = text.strip()
     start = len(text) - len(text.lstrip()) if core else 0
     return f"{text[:start]}{before}{core}{after}{text[start + len(core) :]}"
 
 
 class Marker:
-    """Marks one conversation, and reads the marks back out of its renders."""
+    """The marks of one conversation: `thread` inserts them, and `read` finds them in a render."""
 
     def __init__(self, tokenizer: Tokenizer, style: Style, parseable: frozenset[str]) -> None:
         self._tokenizer, self._style, self._parseable = tokenizer, style, parseable
@@ -81,6 +85,7 @@ class Marker:
         self.owners: list[int] = []
 
     def thread(self, messages: list[Message], context: RenderContext) -> tuple[list[Message], RenderContext]:
+        """Return marked copies of the messages and the context. Special tokens in their text become marks too."""
         firsts: dict[str, int] = {}
         for i, message in enumerate(messages):
             # Equal messages stay equal, for templates that compare them.
@@ -123,7 +128,7 @@ class Marker:
         return message
 
     def read(self, rendered: str) -> tuple[str, list[Event], frozenset[int]]:
-        """The text without marks, where the marks were, and where data spelled a special token."""
+        """Return a render without its marks, the marks' positions, and where the data spelt a special token."""
         spelled = list(self._literals)
         first, *rest = _MARK.split(rendered)
         parts, position = [first], len(first)

@@ -1,4 +1,4 @@
-"""From text with marked spans to ids and a mask. Every example's ids are read back and compared with its text."""
+"""Turn text with target spans into token ids and a loss mask. The ids are always decoded and compared with the text."""
 
 import os
 from bisect import bisect_left, bisect_right
@@ -18,6 +18,8 @@ Encoded = tuple[np.ndarray, np.ndarray]  # ids, mask
 
 @dataclass(slots=True)
 class MarkedText:
+    """Text to encode, with the spans that are targets."""
+
     text: str
     edges: Sequence[int] = ()  # start, end, start, end, ... of the targets, in characters
     literals: frozenset[int] = frozenset()  # where data spells a special token, which must stay text
@@ -26,13 +28,16 @@ class MarkedText:
 
 
 def plain_text(tokenizer: Tokenizer, text: str, add_bos: bool = False) -> MarkedText:
-    """Text that is all data."""
+    """Wrap a user's text for encoding, with no targets. Any special token that it spells stays ordinary text."""
     found = tokenizer.control_pattern.finditer(text) if tokenizer.holds_control(text) else ()
     return MarkedText(text, literals=frozenset(match.start() for match in found), add_bos=add_bos)
 
 
 def encode_all(tokenizer: Tokenizer, batch: Sequence[MarkedText]) -> list[Encoded | DroppedRow]:
-    """Encode each text whole and at once. The few for which that is not right go through `encode_exactly`."""
+    """Encode a batch of texts into ids and masks. A text that cannot be encoded gives a DroppedRow.
+
+    Each text is first encoded in one call. The few for which that is not right go through `encode_exactly`.
+    """
     results: list[Encoded | DroppedRow | None] = [None] * len(batch)
     whole: dict[int, bytes] = {}
     for i, marked in enumerate(batch):
@@ -60,6 +65,7 @@ def _finish(tokenizer: Tokenizer, marked: MarkedText, result: Encoded | DroppedR
 
 
 def with_bos(tokenizer: Tokenizer, encoded: Encoded) -> Encoded:
+    """Put the tokenizer's start token before the ids, if it has one and the ids lack it."""
     ids, mask = encoded
     if tokenizer.bos_id is None or ids[:1].tolist() == [tokenizer.bos_id]:
         return encoded
@@ -67,7 +73,7 @@ def with_bos(tokenizer: Tokenizer, encoded: Encoded) -> Encoded:
 
 
 def _encode_whole(tokenizer: Tokenizer, batch: list[MarkedText], raw: list[bytes]) -> Iterator[Encoded | None]:
-    """None for a text whose ids do not spell it, or in which a token straddles an edge."""
+    """Encode each text in one call. Yield None where the ids do not spell the text, or a token straddles an edge."""
     ids, offsets = tokenizer.encode_flat([marked.text for marked in batch])
     decoded, starts = tokenizer.decode_flat(ids)
     text, bounds, byte_bounds = decoded.tobytes(), offsets.tolist(), starts[offsets].tolist()
@@ -87,7 +93,7 @@ def _encode_whole(tokenizer: Tokenizer, batch: list[MarkedText], raw: list[bytes
 
 
 def _mask_between(edges: np.ndarray, starts: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, set[int]]:
-    """The mask of texts that lie back to back, and the numbers of those in which a token straddles an edge.
+    """Return the mask of texts that lie back to back, and the indices of texts in which a token straddles an edge.
 
     `edges` and the tokens' `starts` are in bytes, and the texts' `offsets` in tokens.
     """
@@ -98,7 +104,7 @@ def _mask_between(edges: np.ndarray, starts: np.ndarray, offsets: np.ndarray) ->
 
 
 def _in_bytes(marked: MarkedText, start: int, end: int) -> list[int]:
-    """Its edges, for a text that lies from byte `start` to `end`. The last is counted from the end, which is nearer."""
+    """Convert a text's edges from characters to bytes, for a text that lies from byte `start` to byte `end`."""
     places = []
     for before, edge in pairwise((0, *marked.edges[:-1])):
         start += len(marked.text[before:edge].encode())
@@ -142,7 +148,7 @@ def encode_exactly(tokenizer: Tokenizer, marked: MarkedText, strict: bool = True
 
 
 def _encode_parts(tokenizer: Tokenizer, parts: list[str], opening: bool) -> tuple[list[list[int]], bool]:
-    """The ids of the joined parts where they break between the parts; otherwise each part's own ids, and True."""
+    """Return each part's ids, and whether the parts had to be encoded one by one to end on token boundaries."""
     encode = tokenizer.backend.encode_text
     joint = encode("".join(parts), opening)
     own = [encode(part, False) for part in parts[1:]]

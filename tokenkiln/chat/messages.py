@@ -1,8 +1,6 @@
-"""A list of messages as any API or data set writes it, brought to the one form that chat templates expect.
+"""Read messages as any API or data set writes them, and bring them into the form that chat templates expect.
 
-A message's content as a list of parts: texts, reasoning, tool calls and their results.
-
-A conversation as a question for a model: all but its last answer, which becomes the gold one.
+That form is a mapping with `role`, `content` as text and, where they apply, `tool_calls` and a key for reasoning.
 """
 
 from collections.abc import Sequence
@@ -28,16 +26,21 @@ PARTLY_TRAINED = "only a part of a message is marked for training"
 
 @dataclass(slots=True)
 class Chat:
+    """A conversation, with everything else that its template is given."""
+
     messages: list[Message]  # `weight: 0` on one leaves it untrained
     tools: Tools = None
     variables: Options = field(default_factory=dict)  # this row's own for the template, such as `documents`
     group: str | None = None  # examples with the same group stay in one split
     cut: bool = False  # the last answer is incomplete, so no terminator may follow it
-    trained: Sequence[int] = ()  # the messages to train. A format leaves this to `training.examples_of`
+    trained: Sequence[int] = ()  # the messages to train. A format leaves this to `examples_of`
 
 
 def read_messages(value: object, name: str, unread: set[str]) -> list[Message]:
-    """Keys that mean nothing here stay in their message, since the template may read them."""
+    """Read the list of messages in the column `name`, and add the names of keys that get lost to `unread`.
+
+    A message keeps keys that mean nothing here, since the template may read them.
+    """
     if type(value) is list and all(map(_is_plain, value)):
         return list(value)
     messages: list[Message] = []
@@ -59,7 +62,7 @@ def _is_plain(given: object) -> bool:
 
 
 def _read_entry(given: JsonObject, unread: set[str]) -> tuple[list[Message], bool]:
-    """The messages that one entry stands for, and whether the first continues the assistant's message before it."""
+    """Return the messages that one entry stands for, and whether the first continues the assistant's last message."""
     role = str(take(given, spellings.ROLE) or "").strip().lower()
     if not role and given.get("type") in spellings.PARTS:  # an item of OpenAI's Responses: a part with no message
         return _message("assistant", [given], {}, unread), spellings.PARTS[given["type"]] == "call"
@@ -75,7 +78,7 @@ def _read_entry(given: JsonObject, unread: set[str]) -> tuple[list[Message], boo
 
 
 def _message(role: str, content: object, others: JsonObject, unread: set[str]) -> list[Message]:
-    """Results among its parts become messages of their own, before it."""
+    """Build a message. Tools' results among its parts become messages of their own, which go before it."""
     _refuse_media(others)
     trained, results = _take_flag(others), []
     calls = objects(take(others, spellings.CALLS), "tool_calls")
@@ -127,6 +130,8 @@ def _join(earlier: Message, later: Message) -> None:
 
 @dataclass
 class Parts:
+    """The content of a message that was given as a list of parts, sorted by kind."""
+
     text: str = ""
     reasoning: str = ""
     calls: list[JsonObject] = field(default_factory=list)
@@ -136,7 +141,7 @@ class Parts:
 
 
 def _take_flag(holder: JsonObject) -> bool | None:
-    """Removes the keys that say whether a message or a part is trained, and gives what they say."""
+    """Remove the keys that say whether a message or a part is trained. Return what they say, or None."""
     if take(holder, spellings.TRAINED_IN_PART):
         raise DroppedRow(PARTLY_TRAINED)
     said = set()
@@ -157,6 +162,7 @@ def _refuse_media(holder: JsonObject) -> None:
 
 
 def read_parts(content: list[object], unread: set[str]) -> Parts:
+    """Sort a message's list of parts into text, reasoning, calls and results."""
     parts = Parts()
     for given in content:
         part = {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else None
@@ -208,14 +214,14 @@ def _read_result(part: JsonObject, unread: set[str]) -> Message:
 
 
 def _result_text(content: object, unread: set[str]) -> str:
-    """A tool's result is text, a list of text parts, or any other JSON value, which is written out."""
+    """Return a tool's result as text. It may be given as text, as a list of text parts, or as any JSON value."""
     if isinstance(content, list) and content and all(map(_is_a_part, content)):
         return read_parts(content, unread).text
     return to_json_text(content) if isinstance(content, dict | list) else text_of(content, "content", needed=False)
 
 
 def _is_a_part(value: object) -> bool:
-    """A result such as [{"type": "ferry"}] is data."""
+    """Tell a part of a message from data in a tool's result, such as {"type": "ferry"}."""
     if not isinstance(value, dict):
         return False
     kind = str(value.get("type"))
@@ -227,7 +233,7 @@ def _is_a_part(value: object) -> bool:
 
 
 def as_question(chat: Chat, system: str | None) -> tuple[Chat, Message | None]:
-    """`system` is for a conversation that has no system prompt."""
+    """Split a conversation into a prompt and its last answer, if it has one. `system` is the default system prompt."""
     messages = [{key: value for key, value in message.items() if key != "weight"} for message in chat.messages]
     gold = messages.pop() if messages and messages[-1]["role"] == "assistant" else None
     if not any(message["role"] == "user" and message["content"].strip() for message in messages):
@@ -240,7 +246,7 @@ def as_question(chat: Chat, system: str | None) -> tuple[Chat, Message | None]:
 
 
 def with_call_ids(messages: list[Message]) -> list[Message]:
-    """Some templates insist on nine-character ids for calls and results, which most data sets do not have."""
+    """Give calls and their results the nine-character ids that some templates require."""
     named: list[Message] = []
     waiting: list[tuple[str | None, str]] = []
     count = 0

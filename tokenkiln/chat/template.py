@@ -1,4 +1,4 @@
-"""Jinja as transformers sets it up, but with a fixed date and without importing transformers."""
+"""Render chat templates with Jinja as transformers sets it up, but with a fixed date and without importing it."""
 
 import re
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ class _Generation(jinja2.ext.Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """The same rules, with a short cut for `message.role` and `loop.first`, whose checks took most of a render."""
+    """Jinja's sandbox with a short cut for `message.role` and `loop.first`, whose checks dominate a render's time."""
 
     def getattr(self, obj: object, attribute: str) -> object:
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
@@ -75,6 +75,7 @@ def _to_json(
 
 @lru_cache(maxsize=32)
 def compile_template(source: str) -> jinja2.Template:
+    """Compile a chat template, or raise an error that names the line of a syntax mistake."""
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
     environment.filters["tojson"] = _to_json
     try:
@@ -96,12 +97,13 @@ class RenderContext:
     null_content: bool = False
 
     def other_spellings(self) -> Iterator["RenderContext"]:
+        """Yield copies that spell calls as OpenAI's API does, for templates that refuse the usual form."""
         for as_text, null in ((True, False), (False, True), (True, True)):
             yield replace(self, arguments_as_text=as_text, null_content=null)
 
 
 def sample_context(with_tools: bool) -> RenderContext:
-    """For made-up conversations. Some templates write no call without a tool, or loop over documents unasked."""
+    """Return a context for made-up conversations. Some templates need a tool to write a call, or need `documents`."""
     return RenderContext(_SAMPLE_TOOLS if with_tools else None, {"documents": []})
 
 
@@ -120,6 +122,8 @@ def _respelt(message: Message, context: RenderContext) -> Message:
 
 
 class ChatTemplate:
+    """A compiled chat template with its fixed variables, and its variant for tools if it has one."""
+
     def __init__(self, settings: TemplateConfig, own_templates: dict[str, str], named_tokens: dict[str, str]) -> None:
         sources = {"default": settings.jinja} if settings.jinja else own_templates
         if "default" not in sources:
@@ -134,16 +138,19 @@ class ChatTemplate:
         self._words = set(re.findall(r"\w+", " ".join(self._sources)))
 
     def source(self, with_tools: bool) -> str:
+        """Return the Jinja source that is used with tools, or without."""
         return self._sources[with_tools]
 
     def mentions(self, name: str) -> bool:
+        """Say whether a name occurs as a word in the template's source."""
         return name in self._words
 
     def takes_variable(self, name: str) -> bool:
+        """Say whether the template reads this variable, and a row may set it."""
         return self.mentions(name) and name not in self._reserved and name not in ("messages", "add_generation_prompt")
 
     def render(self, messages: list[Message], context: RenderContext, ask: bool = False) -> str:
-        """With `ask`, end with the header that prompts the assistant to answer."""
+        """Render messages, or raise DroppedRow if the template refuses. `ask` is `add_generation_prompt`."""
         template = self._with_tools if context.tools else self._plain
         if context.arguments_as_text or context.null_content:
             messages = [_respelt(message, context) for message in messages]

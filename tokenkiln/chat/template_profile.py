@@ -1,7 +1,4 @@
-"""Learns how a template opens and closes an assistant's turn, by rendering a few made-up conversations.
-
-Finds the marks in a template that were meant as single tokens, and that this tokenizer would spell out.
-"""
+"""Learn how a chat template opens and closes an assistant's turn, by rendering a few made-up conversations."""
 
 import os
 import re
@@ -34,7 +31,7 @@ _LOOKS_LIKE_ONE = re.compile(r"<[|\uff5c][^<>\s]+>|<[^<>\s]+\|>|<[a-z]+_of_[a-z]
 
 @dataclass(frozen=True)
 class TemplateProfile:
-    """The comments show what they are for ChatML."""
+    """The text that a template writes around the assistant's turns. The comments show the values for ChatML."""
 
     stops: frozenset[str]  # what ends the last turn or a call, and so ends generation: <|im_end|>
     terminators: frozenset[str]  # what ends any turn: <|im_end|>
@@ -70,6 +67,7 @@ class _Prober:
 
 
 def profile_template(template: ChatTemplate, tokenizer: Tokenizer, with_tools: bool) -> TemplateProfile:
+    """Probe a template, with or without tools, and return what it writes around the assistant's turns."""
     probe, pattern = _Prober(template, with_tools), tokenizer.control_pattern
     last, earlier = probe.between(_CHAT[:2], _A1), probe.between(_CHAT, _A1, _Q2)
     opening = probe.between(_CHAT, _Q1, _A1)
@@ -108,9 +106,10 @@ def _after(prompt: str, text: str) -> str:
 def _closers(
     last: str, earlier: str, unasked: str, opening: str, pattern: re.Pattern[str]
 ) -> tuple[set[str], set[str]]:
-    """From the text after the last answer and after an earlier one: what ends the last, and what else ends a turn.
+    """Return the terminators of the last turn, and any other terminators that earlier turns have.
 
-    Some templates end every conversation with a new header, asked or not. Then `unasked` shows its tokens.
+    `last` and `earlier` are the text after the last answer and after an earlier one. Some templates end every
+    conversation with a new header, whether or not an answer is asked for. `unasked` then has that header.
     """
     in_last, in_earlier = pattern.findall(last), pattern.findall(earlier)
     openers = [token for token in pattern.findall(unasked)[1:] if "end_of" not in token.lower()]
@@ -133,7 +132,7 @@ def _closers(
 
 
 def _next_role(earlier: str, opening: str, pattern: re.Pattern[str]) -> set[str]:
-    """GLM writes nothing after an answer, and stops on the <|user|> that follows, which no other role has."""
+    """Return the token that opens the user's turn, for models such as GLM that stop on it and have no terminator."""
     found = pattern.match(earlier.lstrip())
     return {found[0]} if found and found[0] not in opening else set()
 
@@ -147,7 +146,7 @@ def _call_closers(probe: _Prober, closers: set[str], by_next_role: bool, pattern
 
 
 def _headers(prompt: str, opening: str, earlier: str, pattern: re.Pattern[str]) -> tuple[str, ...]:
-    """Each starts at a special token or a word, and is no part of a user's header."""
+    """Return the prompt's suffixes that identify an assistant's header. Each starts at a special token or a word."""
     header = REASONING_TAG.split(prompt)[0]
     if not opening.startswith(header):
         header = whole_words(os.path.commonprefix([header, opening]), pattern)
@@ -157,17 +156,18 @@ def _headers(prompt: str, opening: str, earlier: str, pattern: re.Pattern[str]) 
 
 
 def whole_words(text: str, controls: re.Pattern[str]) -> str:
-    """The text up to the end of its last special token or whitespace."""
+    """Cut a text after its last special token or whitespace."""
     ends = [found.end() for found in controls.finditer(text)]
     return text[: max([len(re.sub(r"\S*\Z", "", text)), *ends])]
 
 
 def _shows_reasoning(probe: _Prober, key: str) -> bool:
-    """Some templates show it only beside a call."""
+    """Say whether the template writes the reasoning under this key, beside an answer or beside a call."""
     return any(_THOUGHT in probe.text([_CHAT[0], answer | {key: _THOUGHT}]) for answer in (_CHAT[1], _CALLING[1]))
 
 
 def missing_special_tokens(profile: TemplateProfile, tokenizer: Tokenizer) -> list[str]:
+    """List the template's markers that look like special tokens, and that this tokenizer would split up."""
     marks = _LOOKS_LIKE_ONE.findall(" ".join([profile.prompt, *sorted(profile.terminators)]))
     unknown = [mark for mark in dict.fromkeys(marks) if mark not in tokenizer.controls]
     return [mark for mark in unknown if mark.encode() not in tokenizer.pieces]

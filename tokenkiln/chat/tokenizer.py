@@ -1,8 +1,7 @@
-"""tokenizer/: what is stored about a tokenizer. `tokenization.tokenizer.Tokenizer` reads it.
+"""Read the tokenizer that the `tokenizer` stage saved, and encode and decode with it.
 
-A resolved tokenizer, as the `tokenizer` stage saves it.
-
-The libraries that turn text into ids. Each is the reference for fastokens' version of it.
+Batches are encoded by fastokens where it supports the tokenizer. `tokenizers` or tiktoken is the reference: it checks a
+sample of every batch, and does everything else. A "control" is a special token, and a "piece" is an id's bytes.
 """
 
 import base64
@@ -30,6 +29,8 @@ if TYPE_CHECKING:
 
 
 class TokenizerManifest(Manifest, kw_only=True):
+    """The manifest of a saved tokenizer."""
+
     fingerprint: str  # of all that decides ids; the chat template does not
     vocab_size: int
 
@@ -43,7 +44,7 @@ class SpecialToken(NamedTuple):
 
 
 class TokenizerTraits(msgspec.Struct, kw_only=True):
-    """spec.json"""
+    """What is known of a tokenizer beside its vocabulary, as spec.json stores it."""
 
     tiktoken_pattern: str | None
     named_tokens: dict[str, str]  # such as eos_token → </s>
@@ -73,6 +74,8 @@ def _parse_fast(text: str) -> fastokens.Tokenizer:
 
 
 class HuggingFace:
+    """The reference encoder for a tokenizer.json, built on the `tokenizers` library."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -86,30 +89,35 @@ class HuggingFace:
 
     @cached_property
     def _inner(self) -> "tokenizers.Tokenizer":
-        """For text in the middle of other text, where a SentencePiece prefix space would be a stray one."""
+        """Return a tokenizer for the middle of a text, which adds no SentencePiece prefix space."""
         graph = json.loads(self._path.read_bytes())
         steps = {name: _without_prefix(graph[name]) for name in ("normalizer", "pre_tokenizer")}
         same = all(graph[name] == step for name, step in steps.items())
         return self._opening if same else _parse(json.dumps(graph | steps), True)
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """Encode texts, with the special tokens in them parsed and none added."""
         return [encoding.ids for encoding in self._whole.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_text(self, text: str, opening: bool) -> list[int]:
+        """Encode text in which special tokens stay ordinary text. `opening` says that it starts a text."""
         return (self._opening if opening else self._inner).encode(text, add_special_tokens=False).ids
 
     def normalize(self, text: str) -> str:
+        """Apply the tokenizer's normaliser, such as NFC, to a text."""
         return self._inner.normalizer.normalize_str(text) if self._inner.normalizer else text
 
     def decode(self, ids: list[int]) -> str:
+        """Decode ids, special tokens included."""
         return self._whole.decode(ids, skip_special_tokens=False)
 
     def fast(self) -> fastokens.Tokenizer:
+        """Load the same tokenizer with fastokens."""
         return _parse_fast(self._path.read_text(encoding="utf-8"))
 
 
 def _without_prefix(step: Any) -> Any:
-    """A part of tokenizer.json, less each of the three ways in which it can put a space before a text."""
+    """Copy a part of tokenizer.json, without the settings that put a space before a text."""
     if isinstance(step, list):
         return [_without_prefix(item) for item in step if not _prepends(item)]
     if not isinstance(step, dict):
@@ -125,6 +133,8 @@ def _prepends(step: object) -> bool:
 
 
 class Tiktoken:
+    """The reference encoder for a tiktoken encoding, with the same methods as `HuggingFace`."""
+
     def __init__(self, path: Path, pattern: str, controls: dict[str, int]) -> None:
         self._path, self._pattern, self._controls = path, pattern, controls
 
@@ -137,18 +147,23 @@ class Tiktoken:
         return tiktoken.Encoding("saved", pat_str=self._pattern, mergeable_ranks=ranks, special_tokens=self._controls)
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """Encode texts, with the special tokens in them parsed and none added."""
         return [self._encoding.encode(text, allowed_special="all") for text in texts]
 
     def encode_text(self, text: str, opening: bool) -> list[int]:
+        """Encode text in which special tokens stay ordinary text."""
         return self._encoding.encode_ordinary(text)
 
     def normalize(self, text: str) -> str:
+        """Return the text unchanged, since tiktoken has no normaliser."""
         return text
 
     def decode(self, ids: list[int]) -> str:
+        """Decode ids, special tokens included."""
         return self._encoding.decode(ids)
 
     def fast(self) -> fastokens.Tokenizer:
+        """Load the same encoding with fastokens."""
         # fastokens recognises gpt2's pattern, and scans it without a regex, in its tokenizer.json form.
         if (twin := self._path.with_name("tokenizer.json")).exists():
             return _parse_fast(twin.read_text(encoding="utf-8"))
@@ -160,6 +175,8 @@ class FastTokenizerDiffers(Exception):
 
 
 class Tokenizer(Artifact[TokenizerManifest]):
+    """A saved tokenizer. With `fast`, it encodes batches with fastokens."""
+
     manifest_type = TokenizerManifest
 
     def __init__(self, path: Path, verify: bool = True, fast: bool = True, cross_check: bool = True) -> None:
@@ -175,6 +192,7 @@ class Tokenizer(Artifact[TokenizerManifest]):
 
     @cached_property
     def backend(self) -> HuggingFace | Tiktoken:
+        """Return the reference encoder."""
         if pattern := self.spec.tiktoken_pattern:
             controls = {text: control.id for text, control in self.controls.items()}
             return Tiktoken(self.file("ranks.tiktoken"), pattern, controls)
@@ -189,11 +207,12 @@ class Tokenizer(Artifact[TokenizerManifest]):
 
     @cached_property
     def pieces(self) -> list[bytes]:
-        """The bytes that each id stands for."""
+        """Return the bytes that each id stands for."""
         blob = self.file("pieces.bin").read_bytes()
         return [blob[start:end] for start, end in pairwise(self.array("piece_offsets.bin", "<i8").tolist())]
 
     def holds_control(self, text: str) -> bool:
+        """Say whether a text spells any special token."""
         # Looking for a single character is many times faster than the regular expression.
         for start in self.control_starts:
             if (at := text.find(start)) >= 0 and self.control_pattern.search(text, at):
@@ -201,18 +220,18 @@ class Tokenizer(Artifact[TokenizerManifest]):
         return False
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Special tokens are shown, never skipped."""
+        """Decode ids, special tokens included."""
         if not self.spec.pieces_are_exact:
             return self.backend.decode([int(token) for token in ids])
         return b"".join(self.pieces[token] for token in ids).decode(errors="replace")
 
     def token_texts(self, ids: Iterable[int]) -> list[str]:
-        """Each token's text. A character that is spread over several tokens stands with the last of them."""
+        """Return each token's text. A character that spans several tokens goes with the last of them."""
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         return [decoder.decode(self.pieces[token]) for token in ids]
 
     def decode_flat(self, ids: np.ndarray) -> tuple[memoryview, np.ndarray]:
-        """The bytes of all ids, and where each id's bytes start, with no Python object for a token."""
+        """Decode an array of ids. Return the bytes, and the offset at which each id's bytes start."""
         import pyarrow as pa
 
         offsets, blob = self.array("piece_offsets.bin", "<i8"), self.array("pieces.bin", "u1")
@@ -225,7 +244,7 @@ class Tokenizer(Artifact[TokenizerManifest]):
         return memoryview(joined).cast("B")[: starts[-1]], starts
 
     def encode_flat(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """All ids in one array, and len(texts) + 1 offsets. Special tokens are parsed, and none is added."""
+        """Encode texts into one array of ids, with len(texts) + 1 offsets. Special tokens are parsed, never added."""
         if self._fast and texts:
             try:
                 ids, offsets = self._fast.encode_batch_flat(texts)

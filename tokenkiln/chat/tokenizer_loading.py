@@ -1,9 +1,8 @@
-"""Turns a tokenizer's settings into a saved `Tokenizer`.
+"""Load a tokenizer in any form in which models are published, and save it in the form that `Tokenizer` reads.
 
-transformers rebuilds a tokenizer's pipeline from its class, so `tokenizer.json` alone can give other ids than
-`AutoTokenizer` does. That takes seconds and imports torch, so the result is kept in the user's cache.
-
-Loads a tokenizer and its chat templates from a folder, in the forms in which models are published.
+transformers rebuilds a tokenizer's pipeline from its class, so tokenizer.json alone can give other ids than
+`AutoTokenizer` does. Loading through transformers takes seconds and imports torch, so the result is kept in the user's
+cache.
 """
 
 import base64
@@ -40,7 +39,7 @@ _SAMPLE = "Hello, world! It costs 12.50 euros in Zürich.\nIs that right?"
 
 
 def require_same_tokenizer(data: Tokenizer, own: TokenizerPlan | None, ctx: RunContext, key: str) -> Tokenizer | None:
-    """Returns the model's own, which may be shorter or longer."""
+    """Raise an error if a model's tokenizer reads the data's ids differently. Return it, or None if it has none."""
     if not own:
         warn(f"{key}: it has no tokenizer files, so nothing shows that it reads the data's ids as they are meant.")
         return None
@@ -50,7 +49,7 @@ def require_same_tokenizer(data: Tokenizer, own: TokenizerPlan | None, ctx: RunC
 
 
 def resolve_tokenizer(plan: TokenizerPlan | None, ctx: RunContext) -> Tokenizer:
-    """With no plan, the workspace's own."""
+    """Return the plan's tokenizer from the user's cache, building it if needed. None means the workspace's."""
     if plan is None:
         return Tokenizer(ctx.input("tokenizer"), fast=ctx.runtime.fast_tokenizer)
     content = [plan.origin.repo, plan.origin.commit, plan.origin.files, dataclasses.asdict(plan.options)]
@@ -148,7 +147,7 @@ def _characters() -> tokenizers.Tokenizer:
 
 
 def _load_backend(plan: TokenizerPlan, ctx: RunContext) -> tuple[tokenizers.Tokenizer, Any]:
-    """The `tokenizers` object and, where the files describe one, transformers' wrapper of it."""
+    """Return the `tokenizers` object and, where the files describe one, transformers' wrapper of that object."""
     if plan.options.char:
         return _characters(), None
     folder = ctx.locate(plan.origin, hub.TOKENIZER_FILES)
@@ -163,7 +162,7 @@ def _load_backend(plan: TokenizerPlan, ctx: RunContext) -> tuple[tokenizers.Toke
 
 
 def _not_yet_special(backend: tokenizers.Tokenizer, tokens: list[str]) -> list[str]:
-    """Adding one again would reset how it treats whitespace."""
+    """Leave out tokens that are special already, since adding one again resets how it treats whitespace."""
     special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
     return [token for token in tokens if token not in special]
 
@@ -211,7 +210,7 @@ def _hugging_face(plan: TokenizerPlan, ctx: RunContext, out: Path) -> tuple[Toke
 
 
 def _pieces(graph: dict[str, Any], vocabulary: dict[str, int]) -> tuple[list[bytes], bool]:
-    """Each id's bytes, and whether joining them gives the text back, as it does not for WordPiece."""
+    """Return each id's bytes, and whether joining such bytes gives a text back, which is not so for WordPiece."""
     steps = json.dumps([graph["pre_tokenizer"], graph["decoder"]], ensure_ascii=False)
     byte_level, spaces = '"ByteLevel"' in steps, "\u2581" in steps
     # A byte-level vocabulary spells a visible byte as itself, and the others as characters from U+0100 on.
@@ -232,7 +231,7 @@ def _pieces(graph: dict[str, Any], vocabulary: dict[str, int]) -> tuple[list[byt
 
 
 def _load_published(key: str, folder: Path, trust_remote_code: bool) -> Any:
-    """transformers' wrapper of a `tokenizers` object."""
+    """Load a model's tokenizer with `AutoTokenizer`, and explain what is missing if that fails."""
     from transformers import AutoTokenizer
 
     # With mistral-common installed, transformers would prefer it, and it has no `tokenizers` object and no template.
@@ -264,7 +263,7 @@ def _load_published(key: str, folder: Path, trust_remote_code: bool) -> Any:
 
 
 def _is_sentencepiece(file: Path) -> bool:
-    """tiktoken's ranks, which are text, are published under the same ending."""
+    """Tell a SentencePiece model from tiktoken's ranks, which are published as .model files too."""
     with file.open("rb") as content:
         return content.read(1) == b"\n"  # protobuf's tag for the first piece
 
@@ -279,7 +278,7 @@ def _require(key: str, file: str, packages: dict[str, str]) -> None:
 
 
 def _require_same_ids(key: str, wrapper: Any, model_file: Path) -> None:
-    """Without the name of the tokenizer's class, the conversion can lose the space that starts a text."""
+    """Raise an error if converting a SentencePiece model lost the space that starts a text."""
     from sentencepiece import SentencePieceProcessor
 
     expected = SentencePieceProcessor(str(model_file)).encode(_SAMPLE, out_type=str)
@@ -292,7 +291,7 @@ def _require_same_ids(key: str, wrapper: Any, model_file: Path) -> None:
 
 
 def _chat_templates(key: str, wrapper: Any) -> dict[str, str]:
-    """By name. Multimodal checkpoints may keep theirs in chat_template.json, which only their processor reads."""
+    """Return a model's chat templates by name, including those in a multimodal model's chat_template.json."""
     own = wrapper.chat_template or {}
     templates = {"default": own} if isinstance(own, str) else dict(own)
     file = Path(wrapper.name_or_path) / "chat_template.json"

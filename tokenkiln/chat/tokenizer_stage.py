@@ -1,4 +1,4 @@
-"""Saves the workspace's tokenizer, so that later stages need neither the Hub nor torch."""
+"""The `tokenizer` stage: save the workspace's tokenizer, so that later stages need neither the Hub nor torch."""
 
 import dataclasses
 import json
@@ -48,6 +48,7 @@ def workspace_tokenizer(ctx: PlanContext) -> TokenizerPlan:
 
 
 def save_tokenizer(plan: TokenizerPlan, ctx: RunContext) -> None:
+    """Copy the resolved tokenizer to data/tokenizer."""
     tokenizer = resolve_tokenizer(plan, ctx)
     with write_artifact(ctx, "tokenizer") as draft:
         for name in tokenizer.manifest.files:
@@ -85,7 +86,7 @@ def _compare(key: str, data: TokenizerPlan, own: TokenizerPlan, ctx: RunContext)
 
 
 def _vocabulary(plan: TokenizerPlan, ctx: RunContext) -> object:
-    """None without a tokenizer.json. Within a family these are mostly equal, which is quick to see."""
+    """Return the vocabulary in a tokenizer.json, or None without one. Comparing two needs no transformers."""
     if not (plan.origin.repo or "tokenizer.json" in plan.origin.files):
         return None
     try:

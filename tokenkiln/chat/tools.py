@@ -1,14 +1,12 @@
-"""Tool calls and tools' definitions, brought to the form that chat templates expect.
+"""Read tool definitions and tool calls, from data sets and from a model's output.
 
-Finds the tool calls in a model's output, in the notations that published models write.
+Calls in a model's output are found in these notations. The text is only parsed, and never run.
 
     {"name": "rain", "arguments": {"town": "Cork"}}                    Qwen, Llama, Hermes, Mistral
     <function=rain><parameter=town>Cork</parameter></function>         Qwen3.5 and Qwen3-Coder
     rain<arg_key>town</arg_key><arg_value>Cork</arg_value>             GLM
     rain[ARGS]{"town": "Cork"}, and other marks between the two        Mistral, DeepSeek, gpt-oss
     [rain(town="Cork")]                                                Llama 4, LFM
-
-The text is only parsed, and never run.
 """
 
 import ast
@@ -51,6 +49,7 @@ _OPENING = re.compile(rf"(?:{_MARKS}|[\[,]|assistant|function(?==|<)|<function=|
 
 
 def read_call(given: JsonObject, unread: set[str]) -> JsonObject:
+    """Bring a data set's tool call into the form that templates expect. Add its unused keys to `unread`."""
     call = dict(given)
     call.pop("type", None)
     function = call
@@ -71,7 +70,7 @@ def read_call(given: JsonObject, unread: set[str]) -> JsonObject:
 
 
 def split_calls(value: object) -> tuple[str, list[JsonObject]]:
-    """The content of a turn that holds calls as JSON: any reasoning or text before them, and the calls."""
+    """Split the content of a turn that holds calls as JSON into the text before the calls, and the calls."""
     if not isinstance(value, str):
         return "", objects(value, "a tool call")
     after_reasoning = value.rfind("</think>") + 1
@@ -83,7 +82,7 @@ def split_calls(value: object) -> tuple[str, list[JsonObject]]:
 
 
 def _json_values(text: str) -> list[object]:
-    """Empty unless all of the text is JSON values, one after another."""
+    """Parse a text that is only JSON values, one after another. Return an empty list for any other text."""
     values = []
     while text := text.lstrip():
         try:
@@ -96,7 +95,7 @@ def _json_values(text: str) -> list[object]:
 
 
 def read_tools(value: object, wrap_bare: bool) -> list[JsonObject]:
-    """With `wrap_bare`, a definition that is just {"name": ...} becomes {"type": "function", "function": ...} too."""
+    """Read tool definitions. With `wrap_bare`, {"name": ...} becomes {"type": "function", "function": ...}."""
     tools = []
     for given in objects(value, "tools"):
         tool = {"parameters" if key in spellings.SCHEMA else key: item for key, item in given.items()}
@@ -108,9 +107,9 @@ def read_tools(value: object, wrap_bare: bool) -> list[JsonObject]:
 
 
 def without_padding(tools: list[JsonObject], messages: list[JsonObject]) -> list[JsonObject]:
-    """A file that has been through Parquet or pandas gives each object the keys of all others, as nulls.
+    """Remove the null keys that Parquet and pandas add to every object, and return the cleaned tools.
 
-    Those leave the definitions, and the calls in `messages`. A null argument stays if its tool declares it.
+    The calls in `messages` are cleaned in place. A null argument stays if its tool declares that argument.
     """
     cleaned = [_without_nulls(tool) for tool in tools]
     functions = [tool.get("function", tool) for tool in cleaned]
@@ -210,7 +209,7 @@ def _as_python(text: str, schemas: dict[str, JsonObject]) -> Iterator[_Found]:
 
 
 def find_calls(text: str, tools: Tools) -> tuple[str, list[JsonObject]]:
-    """The text before the calls, and each call's `name` and `arguments`."""
+    """Return the text before the calls in a model's output, and each call's `name` and `arguments`."""
     schemas = {}
     for tool in tools or ():
         function = tool.get("function") or tool

@@ -1,6 +1,7 @@
-"""Finds each assistant turn in one marked render: from the end of its header through its terminator.
+"""Find each assistant turn in a marked render, from the end of its header through its terminator.
 
-Finding turns takes several renders, and most rows share a few shapes. So it is done once for each shape.
+Finding turns takes several renders, and most conversations share a few sequences of roles. So `Skeletons` does it once
+for each such sequence.
 """
 
 import os
@@ -36,6 +37,8 @@ Locate = Callable[[list[Message]], tuple[str, Spans, Notes]]
 
 @dataclass(frozen=True)
 class Render:
+    """A rendered conversation without its marks, and where the marks were."""
+
     text: str
     events: list[Event]
     literals: frozenset[int]
@@ -44,6 +47,8 @@ class Render:
 
 
 class TurnFinder:
+    """A search for the assistant's turns in one render. `notes` collects what the template left out."""
+
     def __init__(
         self,
         messages: list[Message],
@@ -52,8 +57,8 @@ class TurnFinder:
         controls: re.Pattern[str],
         lead: Callable[[int], str | None],
     ) -> None:
-        """`lead(i)` is what follows the last mark when the model is asked for message i. None if that is refused."""
-        self._messages, self._render, self._profiles = messages, render, profile
+        """Prepare the search. `lead(i)` gives the end of the prompt for message i, after its last mark, or None."""
+        self._messages, self._render, self._profile = messages, render, profile
         self._controls, self._lead = controls, lead
         self._leads: dict[tuple[str, str], str | None] = {}
         self.notes: Notes = set()
@@ -65,6 +70,7 @@ class TurnFinder:
         self._others = [event.position for event in self._opens if messages[event.owner]["role"] != "assistant"]
 
     def spans(self) -> Spans:
+        """Return the characters of each assistant message's turn. Raise DroppedRow if a turn cannot be found."""
         self._check_other_roles()
         spans: Spans = {}
         cursor = 0
@@ -77,7 +83,7 @@ class TurnFinder:
                 end = self._end(i, piece[-1])
                 if not cursor <= start < end or self._has_others(start, end):
                     raise DroppedRow(UNMASKABLE, f"message {i + 1} overlaps another")
-                if self._render.text[start:end].strip() in self._profiles.terminators:
+                if self._render.text[start:end].strip() in self._profile.terminators:
                     raise DroppedRow("empty answer", f"the template shows nothing of message {i + 1}")
                 spans[i].append((start, end))
                 cursor = end
@@ -87,7 +93,7 @@ class TurnFinder:
         return bisect_left(self._others, start) < bisect_left(self._others, end)
 
     def _pieces(self, shown: list[int]) -> list[list[int]]:
-        """Gemma 4 writes a call, then its result, and only then the text that stood beside the call."""
+        """Group a turn's positions into unbroken pieces. Gemma 4 writes a call's result in the middle of its turn."""
         pieces: list[list[int]] = []
         for position in sorted(shown):
             if not pieces or self._has_others(pieces[-1][-1], position):
@@ -106,7 +112,7 @@ class TurnFinder:
                 self.notes.add((None, "the template rewrites or leaves out the system prompt"))
 
     def _shown(self, i: int, cursor: int) -> list[int]:
-        """Positions that are known to lie in message i."""
+        """Return positions in the render that are known to lie in message i."""
         message, style = self._messages[i], self._render.style
         text, reasoning = self._marks[OPEN, i][:1] + self._marks[CLOSE, i][:1], self._marks[REASONING, i][:1]
         calls: list[int] = []
@@ -132,7 +138,7 @@ class TurnFinder:
         return text + reasoning + calls
 
     def _shows_all_parts(self, i: int, end: int, cursor: int) -> bool:
-        """A template that lays reasoning out anew loses the mark before it, but no text."""
+        """Say whether all of message i's text is there, for templates that rewrite its reasoning tags."""
         parts = REASONING_TAG.split(self._messages[i]["content"])
         return all(self._render.text.find(part.strip(), cursor, end) >= 0 for part in parts)
 
@@ -145,7 +151,7 @@ class TurnFinder:
         return position in self._marks[OPEN, i] or position in self._marks[REASONING, i]
 
     def _text_start(self, i: int, first: int) -> int:
-        """For a turn that no prompt asks for. Its mark stands after any whitespace that its text starts with."""
+        """Return where the text of message i starts, with its indent, for a turn that no prompt asks for."""
         if not self._starts_text(i, first):
             raise DroppedRow(UNMASKABLE, f"message {i + 1} does not follow the prompt that asks for it")
         content = self._messages[i]["content"]
@@ -153,7 +159,7 @@ class TurnFinder:
         return first - len(indent) if self._render.text.endswith(indent, 0, first) else first
 
     def _start(self, i: int, first: int, cursor: int) -> int:
-        """Where the model takes over: at the end of the prompt, or of as much of it as the whole conversation has."""
+        """Return where the model starts writing message i: after as much of its prompt as the render has."""
         text = self._render.text
         if i == 0 and self._starts_text(i, first):  # no prompt asks for it, so only its own text is the model's
             after_header = self._after_header(0, first)
@@ -165,9 +171,7 @@ class TurnFinder:
         if lead is not None and self._follows(lead, anchor, first) and anchor + len(lead) >= cursor:
             start = anchor + len(lead)
             # Some templates write a header after a tool's result that their prompt does not have.
-            start += next(
-                (len(header) for header in self._profiles.headers if text.startswith(header, start, first)), 0
-            )
+            start += next((len(header) for header in self._profile.headers if text.startswith(header, start, first)), 0)
             return start
         by_lead = anchor + self._shared(lead or "", anchor, first)
         start = max(by_lead, self._after_header(max(anchor, cursor), first))
@@ -185,27 +189,30 @@ class TurnFinder:
         return 0
 
     def _lead_for(self, i: int, gap: str) -> str | None:
-        """It takes a render, so turns with the same text before them share one."""
+        """Return `lead(i)`. It costs a render, so turns with the same text before them share one."""
         key = (self._messages[i - 1]["role"] if i else "", gap)
         if key not in self._leads:
             lead = self._lead(i) if i else None
-            self._leads[key] = None if lead is None else lead + self._profiles.unasked_header
+            self._leads[key] = None if lead is None else lead + self._profile.unasked_header
         return self._leads[key]
 
     def _follows(self, lead: str, anchor: int, first: int) -> bool:
-        """A prompt may end with <think>. An answer that starts with that tag is then trained from after it."""
+        """Say whether `lead` stands at `anchor`. It may reach into the answer, but only by a tag such as <think>."""
         inside = lead[first - anchor :].strip()
         return self._render.text.startswith(lead, anchor) and (not inside or bool(REASONING_TAG.fullmatch(inside)))
 
     def _shared(self, prompt: str, at: int, first: int) -> int:
-        """How much of a prompt stands at `at`. If it goes on where the turn does not, only its whole words count."""
+        """Return how many characters of a prompt stand at `at`. Where the two diverge, only whole words count."""
         matched = os.path.commonprefix([prompt, self._render.text[at : min(at + len(prompt), first)]])
         return len(matched if matched == prompt or at + len(matched) == first else whole_words(matched, self._controls))
 
     def _after_header(self, begin: int, first: int) -> int:
-        """0 if there is no header. Before the first mark, a default system prompt may quote one, so the last counts."""
-        text, prompt = self._render.text, self._profiles.prompt
-        for header in self._profiles.headers:
+        """Return the end of the assistant's header between two positions, or 0 if there is none.
+
+        At the start of a render the last header counts, since a default system prompt may quote one.
+        """
+        text, prompt = self._render.text, self._profile.prompt
+        for header in self._profile.headers:
             with_any_number = re.compile(re.sub(r"\d+", r"\\d+", re.escape(header)))  # it may count the turns
             found = list(with_any_number.finditer(text, begin, first))
             at, end = found[0 if begin else -1].span() if found else (-1, -1)
@@ -214,7 +221,7 @@ class TurnFinder:
         return 0
 
     def _end(self, i: int, last: int) -> int:
-        text, message, profile = self._render.text, self._messages[i], self._profiles
+        text, message, profile = self._render.text, self._messages[i], self._profile
         following = self._opens[bisect_left(self._opens, last, key=lambda event: event.position) :]
         limit = next((event.position for event in following if event.owner != i), len(text))
         ends_with_call = "tool_calls" in message and last not in self._marks[CLOSE, i]
@@ -233,7 +240,7 @@ class TurnFinder:
         return last + len(trailing) if text.startswith(trailing, last) else last
 
     def _after_first(self, terminators: frozenset[str], begin: int, limit: int) -> int:
-        """0 if there is none. One that is only whitespace counts if there is no other."""
+        """Return the end of the first terminator in a range, or 0. One that is only whitespace is the last choice."""
         text, found = self._render.text, []
         for terminator in terminators:
             at = text.find(terminator, begin, limit)
@@ -245,7 +252,7 @@ class TurnFinder:
 
 
 def notes_on(notes: Notes, trained: Sequence[int]) -> list[str]:
-    """Those about the whole conversation, or about a message that is trained."""
+    """Return the notes that are about the whole conversation, or about a trained message."""
     return sorted({note for about, note in notes if about is None or about in trained})
 
 
@@ -260,6 +267,8 @@ class Skeleton:
 
 
 class Skeletons:
+    """A cache of skeletons, with one for each sequence of roles and keys."""
+
     def __init__(self, tokenizer: Tokenizer, locate: Locate) -> None:
         self._tokenizer, self._locate = tokenizer, locate
         self._known: dict[tuple[tuple[str, ...], ...], Skeleton | None] = {}
@@ -271,7 +280,7 @@ class Skeletons:
         return self._known.get(shape)
 
     def fill(self, messages: list[Message], text: str) -> tuple[Spans, Notes] | None:
-        """If the skeleton of this conversation's shape, filled in, is the real render, then its turns are known."""
+        """Return a conversation's turns and notes, or None unless its skeleton, filled in, equals `text`."""
         if not (skeleton := self._skeleton_for(messages)):
             return None
         parts = list(skeleton.parts)

@@ -1,1 +1,1 @@
-"""The `tokenkiln` command."""
+"""The `tokenkiln` command. Start at `main.py`."""

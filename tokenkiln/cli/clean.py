@@ -11,7 +11,7 @@ from tokenkiln.pipeline.registry import STAGES
 
 
 def clean_workspace(root: Path) -> None:
-    """Refused while any stage runs, since its unfinished work looks like a leftover."""
+    """Delete unfinished work and trial outputs. This is refused while a stage runs, whose work would be lost."""
     ctx = RunContext.load(root)
     scratch = ctx.data / "scratch"
     with ctx.lock_all():
@@ -29,7 +29,7 @@ def clean_workspace(root: Path) -> None:
 
 
 def _is_read(folder: Path, ctx: RunContext) -> bool:
-    """Whether params.yaml names a trial's output, such as a student, as an input."""
+    """Say whether params.yaml names a trial's output, such as a student, as an input."""
     return any(Path(place).resolve().is_relative_to(folder.resolve()) for place in ctx.locations.values())
 
 

@@ -15,6 +15,7 @@ from tokenkiln.training.records import TrainedStudent
 
 
 def export_rows(selection: Selection, layout: str, out: Path) -> None:
+    """Write a data set in another trainer's layout, and print that trainer's settings and what was left out."""
     layout = choose("--format", layout, EXPORTERS)
     table = EXPORTERS[layout](selection)
     say(f"export: {counted(write_dataset(table, out), 'row')} of {', '.join(table.schema.names)} → {out}")
@@ -25,6 +26,7 @@ def export_rows(selection: Selection, layout: str, out: Path) -> None:
 
 
 def export_student(root: Path, name: str, out: Path) -> None:
+    """Write a student as a model that loads by itself, with any adapter merged into its base."""
     from tokenkiln.cli.status import why_stale
 
     name = choose("--student", name, sorted(path.parent.name for path in root.glob("data/students/*/model")))

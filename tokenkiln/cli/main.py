@@ -109,7 +109,7 @@ def export(
     split: Annotated[str, typer.Option(help="train or val.")] = "train",
     teacher: Annotated[str | None, typer.Option(help="For the distillation formats.")] = None,
     source: Annotated[str | None, typer.Option(help="For teacher_logits.")] = None,
-    packed: Annotated[bool, typer.Option("--packed", help="For trl: packed rows, with seq_lengths.")] = False,
+    packed: Annotated[bool, typer.Option("--packed", help="For trl: packed sequences, with seq_lengths.")] = False,
     student: Annotated[str | None, typer.Option(help="Write this student instead, with any adapter merged.")] = None,
 ) -> None:
     """Write a Hugging Face data set for another trainer, or a student as a standalone model."""
@@ -149,6 +149,7 @@ def unpin(repos: Annotated[list[str] | None, typer.Argument(help="Hub names. Def
 
 
 def main() -> None:
+    """Run the command that the command line names."""
     refuse_hub_kernels()
     with reported():
         app()

@@ -1,7 +1,4 @@
-"""`tokenkiln repro`: runs `dvc repro`, and turns what DVC and the stages print into a line a stage and a summary.
-
-What `tokenkiln repro` shows: a live line for the running stage, a lasting one for each that ran, and a summary.
-"""
+"""`tokenkiln repro`: run `dvc repro`, and turn what DVC and the stages print into a line a stage and a summary."""
 
 import json
 import os
@@ -56,7 +53,7 @@ class _Running:
 
 
 def _shortened(warnings: list[str]) -> Iterator[str]:
-    """Many sources give many warnings that differ in little but the name. Those open with the same two words."""
+    """Yield the warnings, but only the first few of those that many sources give alike."""
     kinds: dict[str, list[str]] = {}
     for text in dict.fromkeys(warnings):
         kinds.setdefault(" ".join(text.split()[:2]), []).append(text)
@@ -69,6 +66,8 @@ def _shortened(warnings: list[str]) -> Iterator[str]:
 
 
 class Screen:
+    """The display of a run: a live line for the running stage, a lasting one for each that ran, and a summary."""
+
     def __init__(self) -> None:
         self._console, self._start = Console(highlight=False, soft_wrap=True), time.monotonic()
         self._bar = Progress(
@@ -102,11 +101,12 @@ class Screen:
 
     @property
     def has_begun(self) -> bool:
+        """Say whether DVC has reached any stage."""
         return bool(self._running or self._failed or self.current_stages)
 
     @property
     def current_stages(self) -> list[str]:
-        """Those that are up to date now, or will be if the running one succeeds."""
+        """Return the stages that are up to date now, or will be if the running one succeeds."""
         return [*self._ran, *self._restored, *self._skipped, *([self._running.name] if self._running else [])]
 
     def _print(self, text: str, style: str = "") -> None:
@@ -120,32 +120,38 @@ class Screen:
         self._console.print(line)
 
     def start(self, name: str) -> None:
+        """Show a stage as running. The one before it has then succeeded."""
         self._finish()
         self._running = _Running(name)
         self._task = self._bar.add_task(printable(name), total=None, count="")
 
     def restore(self, name: str) -> None:
+        """Show that DVC has restored a stage from its run cache."""
         self._finish()
         self._restored.append(name)
         self._line("restored", "cyan", name, "", "from DVC's cache")
 
     def skip(self, name: str) -> None:
+        """Count a stage as up to date."""
         self._finish()
         self._skipped.append(name)
 
     def fail(self, cause: str) -> None:
+        """Show that the running stage has failed."""
         self._finish(cause)
 
     def interrupt(self) -> None:
+        """Record a Ctrl-C, so that the stage is shown as stopped and not as failed."""
         self._interrupted = True
 
     def blame(self, names: list[str]) -> None:
-        """DVC's own list of the stages that failed. With --keep-going, the last one to run need not be among them."""
+        """Record the stages that DVC lists as failed. With --keep-going, the last to run need not be one."""
         self._finish("it did not finish" if self._running and self._running.name in names else "")
         self._ran = [name for name in self._ran if name not in names]
         self._failed = list(dict.fromkeys([*self._failed, *names]))
 
     def said(self, text: str) -> None:
+        """Keep a stage's message for its closing line."""
         if not self._running:
             self._print(text)
             return
@@ -154,11 +160,13 @@ class Screen:
         self._running.messages.append(text.removeprefix(f"{stage.removesuffix('_student')} {run}".rstrip() + ": "))
 
     def warned(self, text: str) -> None:
+        """Keep a stage's warning for the summary."""
         self._warnings.append(text)
         if self._running:
             self._running.warnings.append(text)
 
     def advanced(self, done: int, total: int | None, unit: str) -> None:
+        """Update the running stage's progress and, once it has run for long, print its waiting messages."""
         if not (running := self._running):
             return
         count, now = f"{done:,}{f' of {total:,}' if total else ''} {unit}", time.monotonic()
@@ -175,7 +183,7 @@ class Screen:
             self._print(f"  {running.name}: {count}")
 
     def pass_on(self, line: str) -> None:
-        """An error, or what a library or a user's own stage prints."""
+        """Print a line that is not ours: an error, or the output of a library or of a user's own stage."""
         running = self._running
         if not line:
             if running and running.has_printed:
@@ -209,6 +217,7 @@ class Screen:
         self._line("done", "green", running.name, took, "; ".join(filter(None, [*closing, *others])))
 
     def close(self, succeeded: bool, report: Report | None) -> None:
+        """Print the summary: what ran, the scores, the warnings, and where the report is."""
         self._finish("" if succeeded else "it did not finish")
         parts = [f"{counted(len(self._ran), 'stage')} ran in {duration(time.monotonic() - self._start)}"]
         if self._restored:
@@ -236,7 +245,7 @@ class Screen:
 
 
 def reproduce(root: Path, arguments: list[str]) -> int:
-    """Returns DVC's exit status."""
+    """Run `dvc repro` with these arguments, draw its progress, and return its exit status."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     command, environment = [sys.executable, "-m", "dvc", "repro", *arguments], os.environ | {"PATH": path}
     if any(map(_PLAIN.fullmatch, arguments)):
@@ -272,7 +281,7 @@ def reproduce(root: Path, arguments: list[str]) -> int:
 
 
 def _follow(screen: Screen, line: str) -> bool:
-    """False for an error of DVC's before any stage, which our own may replace."""
+    """Show one line of DVC's output. Return False for a line before any stage, which the caller holds back."""
     before, is_event, event = line.partition(EVENT)
     if is_event:
         if before:  # another program's unfinished line
@@ -311,7 +320,7 @@ def _follow(screen: Screen, line: str) -> bool:
 
 
 def _blame_settings(root: Path) -> None:
-    """DVC reads params.yaml before `configure` can, and words a mistake there by its own insides."""
+    """Raise our own error for a mistake in params.yaml, which DVC reads first and explains poorly."""
     from tokenkiln.pipeline.configure import plan_run
 
     plan_run(root)

@@ -41,6 +41,7 @@ def _record(directory: Path) -> None:
 
 
 def create(directory: Path) -> None:
+    """Make a new workspace in a folder, with the pipeline, default settings, sample data, git and DVC."""
     files = _shipped(_PIPELINE + _STARTER)
     if taken := [name for name in files if (directory / name).exists()]:
         raise KilnError(f"{directory / taken[0]} exists already. Name a new folder, or add --upgrade for a workspace.")
@@ -56,7 +57,7 @@ def create(directory: Path) -> None:
 
 
 def _remove_retired(directory: Path, before: dict[str, str]) -> None:
-    """Files that an earlier release put there, and that this one does not have."""
+    """Delete the unedited files that an earlier release wrote, and that this one does not have."""
     for name in sorted(before.keys() - _shipped(_PIPELINE).keys()):
         path = directory / name
         is_ours = Path(name).parts[:1] in [(part,) for part in _PIPELINE] and ".." not in Path(name).parts
@@ -89,7 +90,7 @@ def _forget_steps(lock: Path) -> None:
 
 
 def upgrade(directory: Path) -> None:
-    """params.yaml, pins.json and data/ are never touched, and an edited file is kept beside its replacement."""
+    """Replace a workspace's dvc.yaml, conf/ and stages/ with this release's. An edited file is kept as a backup."""
     if not (directory / "dvc.yaml").exists():
         raise KilnError(f"{directory} is not a workspace: it has no dvc.yaml.")
     before = read_cached_json(directory / SHIPPED_FILES, dict[str, str]) or {}

@@ -19,6 +19,7 @@ from tokenkiln.training.workspace import Workspace
 def show_sources(
     root: Path, source: str | None, row: int | None, limit: int | None, tokens: bool, dropped: bool
 ) -> None:
+    """Print examples of one source or of all with their targets marked or, with `dropped`, the dropped rows."""
     names = [source] if source else sorted(path.parent.name for path in root.glob(f"data/formatted/*/{MANIFEST}"))
     if not names:
         raise KilnError("nothing has been formatted yet. Run `dvc repro`, or `dvc pull`.")

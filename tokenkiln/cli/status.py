@@ -72,7 +72,7 @@ def _cost(address: str, stale: dict[str, Any], upstream: dict[str, list[str]], c
 
 
 def why_stale(root: Path, address: str) -> list[str]:
-    """Nothing if the stage is up to date, or if that cannot be told."""
+    """List the reasons why a stage would run again. The list is empty if it would not, or if that is unknown."""
     with contextlib.suppress(KilnError):
         reasons = _stale_stages(root, plan_run(root).plan_files(), _upstream_stages(root)).get(address, [])
         return [reason for reason in reasons if reason != _NEVER_RAN]

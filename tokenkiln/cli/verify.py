@@ -1,6 +1,6 @@
-"""`tokenkiln verify`: checks each artifact on its own, and against those that it was made from.
+"""`tokenkiln verify`: check each artifact on its own, and against those that it was made from.
 
-`tokenkiln verify --repair`: a good copy of a file, in data/, DVC's cache or the remote, mends the others.
+With `--repair`, a good copy of a file in data/, in DVC's cache or on the remote first replaces the damaged copies.
 """
 
 import dataclasses
@@ -25,6 +25,7 @@ from tokenkiln.pipeline.registry import STAGES
 
 
 def verify_workspace(root: Path, recompute: int, repair: bool = False) -> bool:
+    """Print every fault in the workspace's artifacts and DVC's cache, and return whether there was none."""
     store = open_store(root)
     if repair and store:
         repair_workspace(RunContext(root), store)
@@ -55,7 +56,7 @@ def verify_workspace(root: Path, recompute: int, repair: bool = False) -> bool:
 
 
 def _is_an_output(folder: Path, store: DvcStore | None) -> bool:
-    """A user may keep a folder of their own beside ours, as in data/raw."""
+    """Tell a stage's output, even an incomplete one, from a user's own folder beside it."""
     if (folder / MANIFEST).exists():
         return True
     return any((folder / name).exists() for name in store.locked_files(folder)) if store else any(folder.iterdir())
@@ -85,6 +86,8 @@ def _faults(stage: Stage[Any], path: Path, root: Path, recompute: int) -> Iterat
 
 
 class Repair:
+    """One run of `tokenkiln verify --repair`. `scratch` is a folder for its temporary copies."""
+
     def __init__(self, ctx: RunContext, store: DvcStore, scratch: Path) -> None:
         self._ctx, self._store, self._copy = ctx, store, scratch / "copy"
         self._remote = True
@@ -93,6 +96,7 @@ class Repair:
         self._suspects = set(read_cached_json(self._suspects_file, list[str]) or ())
 
     def run(self) -> None:
+        """Mend DVC's cache, then the artifacts under data/, and then the remote."""
         self._mend_cache()
         for stage in STAGES.values():
             for folder in sorted(self._ctx.data.glob(stage.outputs)):
@@ -165,7 +169,7 @@ class Repair:
 
 
 def _damaged_files(folder: Path) -> Iterator[tuple[str, FileSum | None]]:
-    """Each with what it should be. The caller has tried to mend a damaged manifest before this goes on."""
+    """Yield each damaged file of an artifact with its right checksum. The manifest comes first, with None."""
     try:
         AnyArtifact(folder)
     except KilnError as error:
@@ -181,12 +185,13 @@ def _damaged_files(folder: Path) -> Iterator[tuple[str, FileSum | None]]:
 
 
 def _listing_of(folder: Path) -> bytes:
-    """As DVC writes it. It is used only if its hash comes out right."""
+    """Rebuild the list of a folder's files as DVC stores it. It is used only if its hash comes out right."""
     files = [{"md5": file_md5(folder / name), "relpath": name} for name in sorted(entries(folder))]
     return json.dumps(files).encode()
 
 
 def repair_workspace(ctx: RunContext, store: DvcStore) -> None:
+    """Repair damaged files, while no stage may run."""
     ctx.work.mkdir(parents=True, exist_ok=True)
     with ctx.lock_all(), tempfile.TemporaryDirectory(dir=ctx.work) as scratch:
         Repair(ctx, store, Path(scratch)).run()

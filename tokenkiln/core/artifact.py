@@ -1,6 +1,7 @@
-"""What every artifact's manifest.json holds. Each kind of artifact adds fields of its own in a subclass.
+"""Write and read artifacts: the folders that stages leave under data/.
 
-An artifact is a folder with a manifest of checksums. It appears whole or not at all.
+An artifact has a manifest.json with the checksum of each of its files. It is written in a staging folder and then moved
+into place, so it appears whole or not at all.
 """
 
 import copyreg
@@ -38,16 +39,22 @@ Reader = TypeVar("Reader")
 
 
 class FileSum(msgspec.Struct):
+    """A file's size and checksum, as a manifest records them."""
+
     bytes: int
     sha256: str
 
     @classmethod
     def of(cls, path: Path) -> "FileSum":
+        """Measure and hash a file."""
         return cls(path.stat().st_size, file_sha256(path))
 
 
 class Manifest(msgspec.Struct, kw_only=True):
-    """A stage leaves these fields to `drafting`. A subclass's are stored in the order in which it lists them."""
+    """The fields of every manifest.json, which `draft_artifact` fills in.
+
+    Each kind of artifact adds its own fields in a subclass. They are stored in the order in which it lists them.
+    """
 
     format_version: int = FORMAT_VERSION
     kind: str = ""
@@ -56,7 +63,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     checksum: str = ""  # of all other fields
 
     def stored(self) -> dict[str, object]:
-        """As manifest.json has it."""
+        """Return the content of manifest.json, with its keys in their stored order."""
         own = msgspec.to_builtins(self)
         for shared in Manifest.__struct_fields__:
             own.pop(shared, None)
@@ -73,7 +80,7 @@ SomeManifest = TypeVar("SomeManifest", bound=Manifest)
 
 
 def mapped(path: Path) -> "np.ndarray":
-    """A file's bytes, read-only. Unlike numpy's, pyarrow's map holds no file descriptor, of which a process has few."""
+    """Map a file's bytes read-only. Unlike numpy's map, pyarrow's keeps no file descriptor open."""
     import numpy as np  # `configure` imports this module too, and is quicker without these
     import pyarrow as pa
 
@@ -82,13 +89,14 @@ def mapped(path: Path) -> "np.ndarray":
 
 
 def json_lines(records: Iterable[msgspec.Struct]) -> bytes:
+    """Serialise records as JSON Lines."""
     plain = (msgspec.to_builtins(record, enc_hook=float) for record in records)  # a row's numbers are a kind of float
     text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in plain)
     return text.encode(errors="backslashreplace")  # a lone surrogate has no UTF-8 form, but its escape is valid JSON
 
 
-def _side_by_side(hashing: Callable[[str], T], names: list[str]) -> list[T]:
-    """Hashing a file leaves Python free, so threads do take several cores."""
+def _map_in_threads(hashing: Callable[[str], T], names: list[str]) -> list[T]:
+    """Hash several files in threads, which can use several cores since hashing releases the GIL."""
     if len(names) < 2:
         return list(map(hashing, names))
     with ThreadPoolExecutor(_HASHING_THREADS) as pool:
@@ -98,7 +106,7 @@ def _side_by_side(hashing: Callable[[str], T], names: list[str]) -> list[T]:
 def _checksums(folder: Path, known: dict[str, FileSum]) -> dict[str, FileSum]:
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     return dict(
-        zip(names, _side_by_side(lambda name: known.get(name) or FileSum.of(folder / name), names), strict=True)
+        zip(names, _map_in_threads(lambda name: known.get(name) or FileSum.of(folder / name), names), strict=True)
     )
 
 
@@ -118,6 +126,7 @@ class Draft:
 
 @contextmanager
 def draft_artifact(target: Path, staging: Path, kind: str, private: bool = False) -> Iterator[Draft]:
+    """Yield a draft in the folder `staging`. If the block succeeds, write its manifest and move it to `target`."""
     hidden = user_cache("private") / f"draft-{digest(str(staging))}"
     draft = Draft(staging, hidden if private else staging)
     for folder in (draft.path, draft.secret):
@@ -154,7 +163,7 @@ def _replace(target: Path, source: Path) -> None:
 
 @contextmanager
 def write_artifact(ctx: RunContext, *parts: str, private: bool = False) -> Iterator[Draft]:
-    """Write data/PARTS in a side folder, and move it into place once its manifest is there."""
+    """Yield a draft of a stage's output. If the block succeeds, move the draft to data/PARTS."""
     target = ctx.output(*parts)
     refuse_links(ctx, target)
     with draft_artifact(target, ctx.work / "drafts" / "-".join(parts), parts[0], private) as draft:
@@ -163,7 +172,7 @@ def write_artifact(ctx: RunContext, *parts: str, private: bool = False) -> Itera
 
 
 def put_in_place(ctx: RunContext, parts: tuple[str, ...], finished: Path) -> None:
-    """Move a whole artifact, such as an earlier result, to data/PARTS."""
+    """Move a finished artifact, such as a result from DVC's cache, to data/PARTS."""
     target = ctx.output(*parts)
     refuse_links(ctx, target)
     _replace(target, finished)
@@ -176,6 +185,7 @@ def _note_written(ctx: RunContext, target: Path) -> None:
 
 
 def refuse_links(ctx: RunContext, output: Path) -> None:
+    """Raise an error if the output, or a folder between data/ and the output, is a symbolic link."""
     if link := first_link(ctx.data, output):
         raise KilnError(
             f"{link.relative_to(ctx.root)} is a link, and writing {output.relative_to(ctx.root)} would delete what "
@@ -184,7 +194,7 @@ def refuse_links(ctx: RunContext, output: Path) -> None:
 
 
 class Artifact(Generic[SomeManifest]):
-    """Reads an artifact. Each file's size, and with `verify` its checksum, is checked on first use."""
+    """The base of every artifact's reader. On first use it checks a file's size and, with `verify`, its checksum."""
 
     manifest_type: type[SomeManifest]
 
@@ -219,13 +229,15 @@ class Artifact(Generic[SomeManifest]):
 
     @property
     def private(self) -> bool:
+        """Say whether the artifact belongs to a private task, whose text lies in the user's cache."""
         return self.manifest.private_files is not None
 
     def damaged(self, name: str, how: str) -> KilnError:
+        """Make the error for a damaged file of this artifact."""
         return KilnError(f"{self.path / name} is damaged: {how}. Run `tokenkiln verify --repair`.")
 
     def file(self, name: str, trusted: bool = False) -> Path:
-        """`trusted` says that another process has checked its checksum."""
+        """Check one of the artifact's files and return its path. With `trusted`, skip the checksum."""
         secret = self.manifest.private_files or {}
         path = _private_folder(secret) / name if name in secret else self.path / name
         if name in self._checked:
@@ -246,36 +258,37 @@ class Artifact(Generic[SomeManifest]):
         return path
 
     def check(self, prefix: str = "") -> None:
-        """Check the files now, for readers that open them by other means."""
-        _side_by_side(self.file, [name for name in self.manifest.files if name.startswith(prefix)])
+        """Check every file whose name starts with `prefix`, for readers that do not go through `file`."""
+        _map_in_threads(self.file, [name for name in self.manifest.files if name.startswith(prefix)])
 
     def array(self, name: str, dtype: "DTypeLike") -> "np.ndarray":
-        """A read-only memory map."""
+        """Return a file as a read-only, memory-mapped array."""
         if name not in self._maps:
             self._maps[name] = mapped(self.file(name)).view(dtype)
         return self._maps[name]
 
     def copy_of(self, name: str, dtype: "DTypeLike", start: int = 0, end: int | None = None) -> "np.ndarray":
-        """A copy of these elements. Unlike the pages of a map, it stops counting as memory once it is dropped."""
+        """Read a slice of an array file into memory, which is freed sooner than the pages of a memory map."""
         import numpy as np
 
         count = -1 if end is None else end - start
         return np.fromfile(self.file(name), dtype, count, offset=start * np.dtype(dtype).itemsize)
 
     def lines(self, name: str, kind: type[Line]) -> Iterator[Line]:
+        """Yield the records of a JSON Lines file."""
         with self.file(name).open("rb") as lines:
             for line in lines:
                 yield msgspec.convert(json.loads(line), kind)  # msgspec's own parser refuses lone surrogates
 
 
 class AnyArtifact(Artifact[Manifest]):
-    """For checking the files of an artifact of any kind."""
+    """A reader for an artifact of any kind, which can only check its files."""
 
     manifest_type = Manifest
 
 
 def open_if_present(reader: Callable[[Path, bool], Reader], path: Path) -> Reader | None:
-    """After a partial pull, what is absent cannot be compared with. What is damaged is reported in its own turn."""
+    """Open an artifact without checksums. Return None if it is damaged or missing, as after a partial pull."""
     try:
         return reader(path, False)
     except KilnError:

@@ -1,4 +1,4 @@
-"""Where a stage runs: everything that it needs and that must stay out of its plan."""
+"""What a running stage needs beside its plan: the workspace's folders and the settings of this machine."""
 
 import dataclasses
 import json
@@ -21,6 +21,8 @@ from tokenkiln.core.settings import Choice, Count, Many, Settings
 
 @dataclass(frozen=True, kw_only=True)
 class RuntimeConfig(Settings):
+    """The `runtime` keys of params.yaml. They say how work is done here, and are never part of a plan."""
+
     device: str = "auto"
     device_map: str | None = None
     workers: Count | None = None
@@ -46,6 +48,8 @@ class RuntimeConfig(Settings):
 
 @dataclass(frozen=True)
 class RunContext:
+    """The workspace and the machine that a stage runs in. `configure` saves it, and each stage loads it."""
+
     root: Path
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
     locations: dict[str, str] = field(default_factory=dict)  # a params key → the folder of its pinned files
@@ -55,28 +59,33 @@ class RunContext:
 
     @property
     def data(self) -> Path:
+        """Return the folder that holds all stages' outputs."""
         return self.root / "data"
 
     @property
     def work(self) -> Path:
-        """Unfinished and machine-local files, which DVC never sees."""
+        """Return the folder for unfinished and machine-local files, which DVC never sees."""
         return self.data / ".work"
 
     def output(self, *parts: str) -> Path:
+        """Return where to write data/PARTS. In a trial run, that is in the scratch folder."""
         return (self.scratch or self.data).joinpath(*parts)
 
     def input(self, *parts: str) -> Path:
+        """Return where to read data/PARTS. A trial run's own output goes before the workspace's."""
         return self.output(*parts) if self.output(*parts).exists() else self.data.joinpath(*parts)
 
     def shown(self, *parts: str) -> str:
+        """Return an output's path from the workspace's folder, for messages."""
         return os.path.relpath(self.output(*parts), self.root)
 
     def receipt(self, output: Path) -> Path:
-        """Holds the hash of the manifest that a stage last wrote there, which tells that output from a copy."""
+        """Return the file with the hash of the manifest last written to `output`, which tells it from a user's copy."""
         return self.work / "written" / "-".join(output.relative_to(self.data).parts)
 
     @classmethod
     def load(cls, root: Path) -> "RunContext":
+        """Read the context that `configure` saved in a workspace, and apply TOKENKILN_* variables to it."""
         import msgspec  # the GPU check imports this module where msgspec may be absent
 
         path = cls(root).work / "site.json"
@@ -88,14 +97,16 @@ class RunContext:
         return cls(root, with_environment(runtime), locations, planned=saved.get("planned", []))
 
     def save(self) -> None:
+        """Store the context for the stages that follow."""
         saved = {"runtime": dataclasses.asdict(self.runtime), "locations": self.locations, "planned": self.planned}
         write_atomic(self.work / "site.json", to_json(saved))
 
     def locate_model(self, origin: Pinned, weights: bool = True) -> Path:
+        """Return the folder of a pinned model. From the Hub, fetch its config and, if asked, its weights."""
         return self.locate(origin, hub.MODEL_FILES if weights else hub.CONFIG_FILES)
 
     def locate(self, origin: Pinned, patterns: Sequence[str] = ()) -> Path:
-        """The folder that holds exactly the pinned files. Of a Hub repository, those that match are fetched."""
+        """Return the folder of pinned files, after checking local ones or fetching the Hub's that match `patterns`."""
         if origin.repo:
             return hub.snapshot(origin.key, origin.repo, origin.commit, patterns)
         hashes = HashCache(self.work / "hashes.json")
@@ -112,6 +123,7 @@ class RunContext:
 
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
+        """Hold the lock with this name, or raise an error if another process has it."""
         from filelock import FileLock, Timeout
 
         lock = FileLock(self.work / "locks" / name)
@@ -126,7 +138,7 @@ class RunContext:
 
     @contextmanager
     def lock_all(self) -> Iterator[None]:
-        """Refused while any stage runs."""
+        """Hold every stage's lock, or raise an error if any stage is running."""
         with ExitStack() as locks:
             for lock in self.work.glob("locks/*"):
                 locks.enter_context(self.lock(lock.name))
@@ -134,7 +146,7 @@ class RunContext:
 
 
 def with_environment(runtime: RuntimeConfig) -> RuntimeConfig:
-    """TOKENKILN_DEVICE and its like override `runtime`, so that a shared params.yaml fits every machine."""
+    """Override `runtime` with variables such as TOKENKILN_DEVICE, so that one params.yaml fits every machine."""
     values, overrides = dataclasses.asdict(runtime), {}
     for name in values:
         if text := os.environ.get(f"TOKENKILN_{name.upper()}"):
@@ -167,6 +179,7 @@ def _check_servers(urls: list[str]) -> None:
 
 
 def validate_device(runtime: RuntimeConfig) -> None:
+    """Raise an error if `runtime.device` or TOKENKILN_DEVICE names no known device."""
     for key, device in (("runtime.device", runtime.device), ("TOKENKILN_DEVICE", os.environ.get("TOKENKILN_DEVICE"))):
         if device and not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
             advice = (

@@ -10,23 +10,26 @@ STAGE_VARIABLE = "DVC_STAGE"  # DVC gives each command the name of its stage, su
 
 
 class DvcRun(NamedTuple):
+    """A running DVC process, and the arguments that it was started with."""
+
     pid: int
     started: float  # which tells it from a later process with the same id
     arguments: list[str]  # those after `repro` or `run`
 
     @property
     def is_whole(self) -> bool:
-        """Whether no target was named, so that all stages run in the order of dvc.yaml."""
+        """Say whether no target was named, so that all stages run in the order of dvc.yaml."""
         return all(word.startswith("-") or "=" in word for word in self.arguments)
 
     @property
     def repeats_work(self) -> bool:
-        """Whether it has `--force`. With `--downstream` too, only what the target changes is meant to be redone."""
+        """Say whether the user asked to compute stored results again: `--force` without `--downstream`."""
         short = [word for word in self.arguments if word.startswith("-") and word[1:].isalpha()]
         is_forced = "--force" in self.arguments or any("f" in word for word in short)
         return is_forced and "--downstream" not in self.arguments
 
     def has_ended(self) -> bool:
+        """Say whether the DVC process has exited."""
         try:
             process = psutil.Process(self.pid)
             return process.create_time() != self.started or process.status() == psutil.STATUS_ZOMBIE

@@ -1,9 +1,8 @@
-"""What DVC has recorded of stages' outputs. This reads its files without importing DVC, which takes a second.
+"""Read what DVC has stored: dvc.lock, the run cache, the object cache and the default remote.
 
-DVC's cache and default remote, where each file lies under its MD5, and a folder as a list of its files.
-
-DVC has no public way to read an object by its hash. So this module, and no other, uses DVC's internals, and
-pyproject.toml allows only the minor release that is tested.
+The cache and the remote keep each file under its MD5, and a folder as a JSON list of its files. DVC has no public way
+to read an object by its hash. So this module, and no other, uses DVC's internals, and pyproject.toml allows only the
+minor release that is tested. Lock files are read without importing DVC, which takes a second.
 """
 
 import hashlib
@@ -66,7 +65,10 @@ def locked_outputs(root: Path) -> dict[str, str]:
 
 
 def committed_outputs(root: Path, prefix: str) -> Iterator[Recorded]:
-    """From the last commits of dvc.lock, the newest first. Only these tell a new teammate of replaced results."""
+    """Yield the outputs below `prefix` in the last commits of dvc.lock, the newest first.
+
+    In a fresh clone, git's history is the only record of results that have since been replaced.
+    """
 
     def git(*arguments: str) -> bytes:
         return subprocess.run(["git", *arguments], cwd=root, capture_output=True).stdout
@@ -80,7 +82,7 @@ def committed_outputs(root: Path, prefix: str) -> Iterator[Recorded]:
 
 
 def run_cache_outputs(folder: Path, prefix: str) -> Iterator[Recorded]:
-    """The newest first."""
+    """Yield the outputs below `prefix` that DVC's run cache records, the newest first."""
     for file in sorted(folder.glob("*/*/*"), key=lambda file: -file.stat().st_mtime):
         if prefix.encode() in (content := file.read_bytes()):
             try:
@@ -90,68 +92,76 @@ def run_cache_outputs(folder: Path, prefix: str) -> Iterator[Recorded]:
 
 
 def outputs_seen(ctx: RunContext, prefixes: tuple[str, ...]) -> list[Recorded]:
-    """Those in dvc.lock now, then those that it held at the start of earlier runs."""
+    """Return the outputs below `prefixes` that dvc.lock has now, then those that it had before earlier runs."""
     earlier = read_cached_json(ctx.work / "outputs_seen.json", list[Recorded]) or []
     return [out for out in dict.fromkeys([*locked_outputs(ctx.root).items(), *earlier]) if out[0].startswith(prefixes)]
 
 
 def remember_outputs(ctx: RunContext, prefixes: tuple[str, ...]) -> None:
-    """One stage can overwrite the entry that a later one needs, as when a source is split in two."""
+    """Save dvc.lock's outputs before a run, in which one stage may overwrite an entry that a later stage needs."""
     write_atomic(ctx.work / "outputs_seen.json", to_json(outputs_seen(ctx, prefixes)[:_REMEMBERED]))
 
 
 class RemoteUnreachable(KilnError):
-    pass
+    """DVC's remote gave no answer, so nothing is known about what it holds."""
 
 
 def file_md5(path: Path) -> str:
+    """Return the hash under which DVC stores a file."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
 
 
 def is_intact(path: Path, md5: str) -> bool:
+    """Say whether a file exists and has the content that DVC's hash stands for."""
     return path.is_file() and file_md5(path) == md5.removesuffix(".dir")
 
 
 class DvcStore:
+    """A workspace's DVC cache and default remote, in which objects are found by their hashes."""
+
     def __init__(self, root: Path, repo: Any) -> None:
         self._root, self._repo = root, repo
         self.objects, self.runs = Path(repo.cache.local.path), Path(repo.stage_cache.cache_dir)
 
     def cached(self, md5: str) -> Path:
+        """Return the path of an object in the cache, whether it exists or not."""
         return Path(self._repo.cache.local.oid_to_path(md5))
 
     def damaged_objects(self) -> list[str]:
-        """DVC itself trusts every object that is read-only."""
+        """Hash every cached object, and list the damaged ones. DVC itself trusts any object that is read-only."""
         named = {path.parent.name + path.name: path for path in sorted(self.objects.glob("??/*"))}
         return [md5 for md5, path in named.items() if _OBJECT.fullmatch(md5) and not is_intact(path, md5)]
 
     def put(self, md5: str, source: Path) -> None:
+        """Copy a file into the cache under this hash."""
         copy_atomic(source, self.cached(md5))
         self.cached(md5).chmod(0o444)
 
     def fetch(self, md5: str, target: Path, remote: bool) -> bool:
-        """Copies an intact object from the cache or else, if allowed, from the remote. False if neither has one."""
+        """Copy an intact object from the cache or, with `remote`, from the remote. Return False if neither has one."""
         if is_intact(self.cached(md5), md5):
             shutil.copyfile(self.cached(md5), target)
             return True
         return remote and self._download(md5, target) and is_intact(target, md5)
 
     def read(self, md5: str, remote: bool) -> bytes | None:
+        """Return an object's content, or None if `fetch` does not find the object."""
         with tempfile.TemporaryDirectory() as folder:
             copy = Path(folder) / "object"
             return copy.read_bytes() if self.fetch(md5, copy, remote) else None
 
     def listing(self, md5: str, remote: bool) -> dict[str, str]:
-        """The hash of each file of a folder. Empty if that list cannot be had."""
+        """Return the hash of each file in a stored folder. The result is empty if the folder's list is not found."""
         return {entry["relpath"]: entry["md5"] for entry in json.loads(self.read(md5, remote) or "[]")}
 
     @cached_property
     def locked(self) -> dict[str, str]:
+        """Return the hash of each output in dvc.lock, by its path."""
         return locked_outputs(self._root)
 
     def locked_files(self, folder: Path, remote: bool = False) -> dict[str, str]:
-        """The hash of each file that dvc.lock has below this folder, by its name there."""
+        """Return the hash of each file that dvc.lock has below `folder`, by its path from that folder."""
         files: dict[str, str] = {}
         for path, md5 in self.locked.items():
             output = self._root / path
@@ -164,7 +174,7 @@ class DvcStore:
         return files
 
     def other_size_on_remote(self, md5: str) -> bool:
-        """Finds a truncated copy without downloading it."""
+        """Say whether the remote's copy of an object has another size than the cache's. Nothing is downloaded."""
         with self._reaching():
             try:
                 return self._remote.fs.size(self._remote.odb.oid_to_path(md5)) != self.cached(md5).stat().st_size
@@ -172,7 +182,7 @@ class DvcStore:
                 return False
 
     def mend_remote(self, md5: str) -> bool:
-        """Replaces the remote's copy with the cache's, if the remote has a damaged one."""
+        """Replace a damaged object on the remote with the cache's copy. Return whether it was damaged."""
         with tempfile.TemporaryDirectory() as folder:
             copy = Path(folder) / "object"
             if not self._download(md5, copy) or is_intact(copy, md5):
@@ -185,6 +195,7 @@ class DvcStore:
 
     @property
     def has_remote(self) -> bool:
+        """Say whether the workspace has a default remote."""
         return bool(self._repo.config["core"].get("remote"))
 
     @cached_property
@@ -215,7 +226,7 @@ class DvcStore:
 
 
 def open_store(root: Path) -> DvcStore | None:
-    """None for a folder in which DVC has never run."""
+    """Open the workspace's DVC store. Return None if DVC has never run there."""
     if not ((root / "dvc.lock").exists() or (root / ".dvc/cache").exists()):
         return None
     from dvc.exceptions import NotDvcRepoError

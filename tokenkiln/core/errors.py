@@ -24,7 +24,7 @@ class DroppedRow(Exception):
 
 
 def nearest(word: object, valid: Iterable[str]) -> str:
-    """A sentence with the closest valid spelling, or with all of them if none is close."""
+    """Return a sentence that suggests the valid word closest to `word`, or lists all if none is close."""
     options = list(valid)
     lowered = {option.lower(): option for option in options}
     if close := difflib.get_close_matches(str(word).lower(), lowered, n=1):
@@ -33,7 +33,7 @@ def nearest(word: object, valid: Iterable[str]) -> str:
 
 
 def spelling(value: object, valid: Iterable[str]) -> str | None:
-    """The valid option that `value` spells, in any letter case."""
+    """Return the valid option that `value` spells in any letter case, or None."""
     for option in valid:
         if isinstance(value, str) and value.strip().lower() == option.lower():
             return option
@@ -41,7 +41,7 @@ def spelling(value: object, valid: Iterable[str]) -> str | None:
 
 
 def choose(key: str, value: object, valid: Iterable[str]) -> str:
-    """The same, but it is an error if there is none."""
+    """Return the valid option that `value` spells in any letter case, or raise an error about `key`."""
     options = list(valid)
     if (found := spelling(value, options)) is not None:
         return found
@@ -50,7 +50,7 @@ def choose(key: str, value: object, valid: Iterable[str]) -> str:
 
 @contextmanager
 def _with_causes() -> Iterator[None]:
-    """Our errors hide the exception that led to them."""
+    """Let a KilnError's traceback show the exception that led to it, which `from None` hides."""
     try:
         yield
     except KilnError as error:
@@ -86,25 +86,28 @@ def reported() -> Iterator[None]:
 
 
 class Mistakes:
-    """Gathers faults that do not depend on each other, so that a user sees all of them at once."""
+    """A list of independent faults in the settings, so that a user sees all of them at once."""
 
     def __init__(self) -> None:
         self.messages: list[str] = []
         self.entries: set[str] = set()  # such as sources.mine, which later checks then leave alone
 
     def add(self, entry: str, message: str) -> None:
+        """Record a fault in an entry of params.yaml, such as `sources.mine`."""
         self.entries.add(entry)
         if message not in self.messages:
             self.messages.append(message)
 
     @contextmanager
     def noting(self, entry: str) -> Iterator[None]:
+        """Catch a KilnError from the block, and record it as a fault in this entry."""
         try:
             yield
         except KilnError as error:
             self.add(entry, str(error))
 
     def raise_any(self) -> None:
+        """Raise one error with all recorded faults, if there are any."""
         if len(self.messages) == 1:
             raise KilnError(self.messages[0])
         if self.messages:

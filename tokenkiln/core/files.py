@@ -1,7 +1,4 @@
-"""Hashes, atomic writes and the user's own cache folder.
-
-CSV for DVC's plots. Cells are numbers and names from params.yaml, which cannot start a spreadsheet formula.
-"""
+"""Small file helpers: hashes, atomic writes, JSON, CSV and the user's cache folder."""
 
 import csv
 import hashlib
@@ -22,21 +19,23 @@ T = TypeVar("T")
 
 
 def to_json(value: object) -> bytes:
+    """Serialise a value as indented JSON, the form of manifests and plans."""
     return (json.dumps(value, indent=1, allow_nan=False) + "\n").encode()
 
 
 def digest(value: object) -> str:
-    """SHA-256 of anything that JSON can hold."""
+    """Return the SHA-256 of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def file_sha256(path: Path) -> str:
+    """Return the SHA-256 of a file's content."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_atomic(path: Path, content: bytes, mode: int = 0o666) -> None:
-    """Readers see the old file or the whole new one, whenever the writer dies."""
+    """Write a file so that readers see the old content or all of the new, even if the writer dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
@@ -48,6 +47,7 @@ def write_atomic(path: Path, content: bytes, mode: int = 0o666) -> None:
 
 
 def copy_atomic(source: Path, target: Path) -> None:
+    """Copy a file so that readers never see a partial copy."""
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
     try:
@@ -58,7 +58,7 @@ def copy_atomic(source: Path, target: Path) -> None:
 
 
 def read_cached_json(path: Path, kind: type[T]) -> T | None:
-    """For JSON that only saves work. None if it is absent, or if a crash left it empty or cut short."""
+    """Read a JSON file that is only a cache. Return None if it is absent, or if a crash left it incomplete."""
     import msgspec  # the GPU check imports this module where msgspec may be absent
 
     try:
@@ -68,12 +68,13 @@ def read_cached_json(path: Path, kind: type[T]) -> T | None:
 
 
 def private_folder(path: Path) -> Path:
+    """Create a folder that only this user can read, and return it."""
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     return path
 
 
 def user_cache(part: str) -> Path:
-    """A folder that all of this user's workspaces share, and that only this user can read."""
+    """Return a folder of the cache that this user's workspaces share, and that nobody else can read."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenkiln"
     folder = private_folder(private_folder(Path(os.environ.get("TOKENKILN_CACHE") or home).expanduser()) / part)
     if not (folder / ".gitignore").exists():  # it may lie inside a repository
@@ -90,6 +91,7 @@ class HashCache:
         self._known = read_cached_json(path, dict[str, tuple[int, int, int, str]]) or {}
 
     def sha256(self, file: Path) -> str:
+        """Return a file's SHA-256, reading the file only if it has changed."""
         stat = file.stat()
         stamp = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         if self._known.get(str(file), ())[:3] != stamp:
@@ -97,12 +99,13 @@ class HashCache:
         return self._known[str(file)][3]
 
     def save(self) -> None:
+        """Store the hashes for later runs."""
         write_atomic(self._path, to_json(self._known))
 
 
 @contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
-    """A place to build it, alone in a temporary folder. It appears at `out` whole or not at all."""
+    """Yield a temporary path at which to build a folder, and rename it to `out` if the block succeeds."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise KilnError(f"{out} exists already. Remove it, or name another folder.")
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -112,6 +115,7 @@ def new_folder(out: Path) -> Iterator[Path]:
 
 
 def to_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
+    """Serialise a table for DVC's plots. Its cells are numbers and entries' names, which cannot start a formula."""
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([header, *rows])
     return text.getvalue().encode()

@@ -44,7 +44,7 @@ def _response(error: BaseException) -> Any:
 
 
 def with_retries(call: Callable[[], T]) -> T:
-    """Waits and asks again on HTTP 429. The Hub's client does that for downloads, but not for listings."""
+    """Return `call()`, waiting and retrying on HTTP 429. The Hub's client does that only for downloads."""
     for usual in _WAITS_S:
         try:
             return call()
@@ -62,13 +62,14 @@ def with_retries(call: Callable[[], T]) -> T:
 
 
 def note_file(*about: object) -> Path:
-    """Where to keep an answer of the Hub for runs without it. It lies beside the Hub's cache, and moves with it."""
+    """Return the file that keeps one of the Hub's answers for offline runs. It lies beside the Hub's cache."""
     from huggingface_hub import constants
 
     return Path(constants.HF_ASSETS_CACHE) / "tokenkiln" / digest(about)
 
 
 def keep_note(file: Path, content: bytes) -> None:
+    """Write a file from `note_file`, unless the cache is read-only."""
     with suppress(OSError):  # a cluster's shared cache is often read-only
         write_atomic(file, content)
 
@@ -114,6 +115,7 @@ def hub_errors(key: str, repo: str, known: Iterable[str] = ()) -> Iterator[None]
 
 
 def resolve_commit(key: str, repo: str, revision: str, kind: str, known: Iterable[str]) -> str:
+    """Return the commit that a Hub revision points to. `known` has names to suggest for a misspelt one."""
     from huggingface_hub import HfApi, constants, snapshot_download
 
     with hub_errors(key, repo, known):
@@ -131,7 +133,7 @@ def resolve_commit(key: str, repo: str, revision: str, kind: str, known: Iterabl
 
 
 def snapshot(key: str, repo: str, commit: str | None, patterns: Sequence[str]) -> Path:
-    """A folder with the model's files that match. Pickled weights are never fetched."""
+    """Download a model's files that match `patterns`, and return their folder."""
     from huggingface_hub import snapshot_download, utils
 
     if not sys.stderr.isatty():

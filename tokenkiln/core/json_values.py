@@ -35,6 +35,7 @@ class Number(float):
     text: str
 
     def __new__(cls, text: str) -> "Number":
+        """Make the float that a JSON number's text stands for."""
         number = super().__new__(cls, text)
         number.text = text
         return number
@@ -54,6 +55,7 @@ _QUICK = msgspec.json.Decoder(float_hook=Number)
 
 
 def parse(line: str | bytes) -> Any:
+    """Parse JSON text. Numbers with a fraction or an exponent become `Number`s, which keep their spelling."""
     data = line if isinstance(line, bytes) else line.encode(errors="surrogatepass")
     if not _MINUS_ZERO.search(data):  # which the quick parser would turn into 0
         try:
@@ -64,6 +66,7 @@ def parse(line: str | bytes) -> Any:
 
 
 def serialize(value: object) -> bytes:
+    """Write a value as compact JSON, with each number as it was spelt."""
     try:
         return orjson.dumps(value)
     except TypeError:  # a Number, a very large integer or a lone surrogate
@@ -75,14 +78,14 @@ def serialize(value: object) -> bytes:
 
 
 def to_json_text(value: object, **options: Any) -> str:
-    """`json.dumps`, with numbers as they were written and by default without escaping letters."""
+    """Do what `json.dumps` does, with numbers as they were spelt and by default without escaping letters."""
     options.setdefault("ensure_ascii", False)
     text = json.dumps(_tag_numbers(value), **options)
     return _TAGGED_NUMBER.sub(r"\1", text) if _NUMBER_TAG in text else text
 
 
 def _tag_numbers(value: object) -> object:
-    """`json` cannot be told how to write a float. So each one goes through as a string, and loses its quotes after."""
+    """Replace each Number with a tagged string, since `json.dumps` cannot be told how to write a float."""
     if isinstance(value, dict):
         return {key: _tag_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -91,12 +94,13 @@ def _tag_numbers(value: object) -> object:
 
 
 def too_deep(value: Any, room: int = MAX_DEPTH) -> bool:
+    """Say whether a list or an object is nested more than `room` levels deep."""
     items = value.values() if isinstance(value, dict) else value
     return room == 0 or any(too_deep(item, room - 1) for item in items if isinstance(item, dict | list))
 
 
 def as_text(value: object) -> str | None:
-    """A scalar as it was written. Null is empty; a list or an object is None."""
+    """Return a scalar as it was written, "" for null, and None for a list or an object."""
     if isinstance(value, str):
         return value
     if isinstance(value, bool):
@@ -108,11 +112,12 @@ def as_text(value: object) -> str | None:
 
 @lru_cache(maxsize=4096)
 def normalize_name(name: str) -> str:
+    """Return a column's name in lower case, with one underscore for any run of spaces, hyphens and underscores."""
     return re.sub(r"[\s_\-]+", "_", name.strip()).casefold()
 
 
 def find_column(columns: Iterable[str], name: str) -> str | None:
-    """The column called `name`, whatever its letter case and spacing."""
+    """Return the column called `name` in any letter case and spacing, or None."""
     if name in columns:
         return name
     found = [column for column in columns if normalize_name(column) == normalize_name(name)]
@@ -124,12 +129,13 @@ def find_column(columns: Iterable[str], name: str) -> str | None:
 
 
 def cell(row: Row, name: str) -> Any:
+    """Return a row's value in the column called `name` in any letter case and spacing, or None."""
     column = find_column(row, name)
     return None if column is None else row[column]
 
 
 def missing_columns(columns: Iterable[str], options: list[list[str]]) -> list[str]:
-    """What `columns` lacks of the option that it comes closest to."""
+    """Return the columns that are lacking. `options` lists sets of columns, of which the nearest one counts."""
     if all(name in columns for name in options[0]):
         return []
     return min(([name for name in option if find_column(columns, name) is None] for option in options), key=len)
@@ -148,6 +154,7 @@ def serialize_record(record: msgspec.Struct) -> bytes:
 
 
 def text_of(value: object, name: str, needed: bool = True) -> str:
+    """Return a cell as text. Raise DroppedRow if it is a list or an object, or is `needed` and blank."""
     text = as_text(value)
     if text is None:
         raise DroppedRow(MALFORMED, f"{name} is a list or an object, not text")
@@ -157,18 +164,19 @@ def text_of(value: object, name: str, needed: bool = True) -> str:
 
 
 def is_empty(value: object) -> bool:
+    """Say whether a value is null, or an empty string, list or object."""
     return value is None or (isinstance(value, str | list | dict) and not value)
 
 
 def as_flag(value: object) -> bool | None:
-    """True or false as JSON, a spreadsheet or a number spells it. None for anything else."""
+    """Read true or false as JSON, a spreadsheet or a number spells it. Return None for anything else."""
     return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}.get(
         str(value).strip().lower()
     )
 
 
 def take(mapping: JsonObject, keys: Iterable[str]) -> Any:
-    """Removes and gives the value of the first of these keys that has one."""
+    """Remove the first of these keys that has a value from the mapping, and return that value or None."""
     for key in keys:
         if not is_empty(mapping.get(key)):
             return mapping.pop(key)
@@ -176,7 +184,7 @@ def take(mapping: JsonObject, keys: Iterable[str]) -> Any:
 
 
 def unwrap_json(value: object, name: str) -> Any:
-    """A list or an object, which CSV files and many data sets hold as a JSON string."""
+    """Parse a value that is JSON text, as lists and objects are in CSV files. Return any other value unchanged."""
     if not isinstance(value, str):
         return value
     try:
@@ -189,7 +197,7 @@ def unwrap_json(value: object, name: str) -> Any:
 
 
 def objects(value: object, name: str) -> list[JsonObject]:
-    """A list of objects. The list or its objects may be JSON text, and a single object needs no list around it."""
+    """Read a value as a list of objects. The list or its items may be JSON text, and one object needs no list."""
     value = unwrap_json(value, name)
     if value is None:
         return []

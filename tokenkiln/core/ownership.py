@@ -1,4 +1,4 @@
-"""Which files a stage wrote. Nothing else is ever deleted, and no link is followed."""
+"""Tell the files that a stage wrote from a user's own, so that only the former are ever deleted."""
 
 import json
 import os
@@ -14,7 +14,7 @@ _LITTER = (".DS_Store", "._*", "Thumbs.db", "desktop.ini", ".directory", ".nfs*"
 
 
 def named_files(folder: Path) -> set[str]:
-    """The manifest and the files that it names, if the folder has a manifest of ours."""
+    """Return the names of a folder's manifest and the files that it lists, or none if it has no manifest."""
     try:
         stored = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError):
@@ -25,7 +25,7 @@ def named_files(folder: Path) -> set[str]:
 
 
 def entries(folder: Path) -> Iterator[str]:
-    """Every file and link below the folder, by its relative name."""
+    """Yield the relative path of every file and link below a folder, without following links."""
     for parent, folders, files in os.walk(folder):
         links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
         for name in files + links:
@@ -33,17 +33,18 @@ def entries(folder: Path) -> Iterator[str]:
 
 
 def is_litter(name: str) -> bool:
+    """Say whether a file is one that file managers and editors leave behind, such as .DS_Store."""
     return any(Path(name).match(pattern) for pattern in _LITTER)
 
 
 def other_files(folder: Path) -> list[str]:
-    """Those that no stage wrote."""
+    """List the files in an artifact's folder that its manifest does not name."""
     named = named_files(folder)
     return sorted(name for name in entries(folder) if name not in named and not is_litter(name))
 
 
 def edited_files(folder: Path) -> list[str]:
-    """Those that differ from what the folder's manifest says a stage wrote."""
+    """List the files in an artifact's folder whose content differs from what its manifest records."""
     written = json.loads((folder / MANIFEST).read_bytes())["files"]
     present = [name for name in entries(folder) if name in written and (folder / name).is_file()]
     return sorted(name for name in present if file_sha256(folder / name) != written[name]["sha256"])
@@ -56,7 +57,7 @@ def keep_folder(folder: Path) -> None:
 
 
 def first_link(top: Path, path: Path) -> Path | None:
-    """The first link on the way down from `top` to `path`."""
+    """Return the first symbolic link on the way from `top` down to `path`, or None."""
     for part in path.relative_to(top).parts:
         top /= part
         if top.is_symlink():
@@ -65,7 +66,7 @@ def first_link(top: Path, path: Path) -> Path | None:
 
 
 def remove_artifact(folder: Path) -> int:
-    """Deletes the files that its manifest names, and the folder if that empties it. Returns the bytes freed."""
+    """Delete the files that a folder's manifest names, and the folder if it is then empty. Return the bytes freed."""
     if folder.is_symlink() or not (named := named_files(folder)):
         return 0
     freed = 0

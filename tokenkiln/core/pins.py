@@ -1,4 +1,8 @@
-"""pins.json: the commit of each Hub name, the hashes of each local path, and the version of lm-eval."""
+"""Pin a workspace's inputs in pins.json: each Hub name's commit, each local file's hash, and lm-eval's version.
+
+A Hub name is resolved once and then keeps its commit. Local files are hashed on every run. Where they are absent, as on
+a teammate's machine, their saved hashes stand in for them.
+"""
 
 import glob
 import json
@@ -18,7 +22,7 @@ Lister = Callable[[Path], tuple[Path, list[Path]]]  # a path as given → a fold
 
 @dataclass(frozen=True)
 class Pinned:
-    """A Hub commit, or local files by content."""
+    """An exact version of an input: a Hub commit, or local files by their hashes. `key` is its place in params.yaml."""
 
     key: str
     repo: str | None = None
@@ -43,10 +47,12 @@ def _read_saved(path: Path) -> _Saved:
 
 
 class Pins:
+    """The content of pins.json, which `pin` adds to while `configure` runs."""
+
     def __init__(
         self, root: Path, sha256: Callable[[Path], str] = file_sha256, usual: Sequence[str] = (), fresh: bool = False
     ) -> None:
-        """`usual` has Hub names to suggest for a misspelt one. With `fresh`, an existing pins.json is ignored."""
+        """Read pins.json, unless `fresh` is set. `usual` has Hub names to suggest for a misspelt one."""
         self.root, self._sha256, self._usual, self._path = root, sha256, usual, root / "pins.json"
         saved = _Saved() if fresh else _read_saved(self._path)
         self.commits, self.bases = saved.hub, saved.bases
@@ -55,6 +61,7 @@ class Pins:
         self.inputs: dict[Path, str] = {}  # each local file → the key that names it
 
     def save(self) -> None:
+        """Write pins.json if it has changed."""
         saved: dict[str, object] = {
             "hub": dict(sorted(self.commits.items())),
             "files": dict(sorted(self.files.items())),
@@ -64,7 +71,10 @@ class Pins:
             write_atomic(self._path, content)
 
     def pin(self, key: str, origin: Origin, kind: str, lister: Lister, variant: str = "") -> Pinned:
-        """`variant` tells apart two uses of one path that read different files."""
+        """Resolve an entry's `repo` to a commit, or hash the files that `lister` finds at its `path`.
+
+        `kind` is "model" or "dataset". `variant` tells apart two uses of one path that read different files.
+        """
         if origin.repo:
             return Pinned(
                 key,
@@ -74,6 +84,7 @@ class Pins:
         return Pinned(key, files=self._local(key, origin.path, lister, variant) if origin.path else {})
 
     def version_of(self, key: str, package: str, installed: str) -> str:
+        """Pin a package's version and return it. Raise an error if another version is pinned than is installed."""
         pinned = self.commits.setdefault(f"package:{package}@version", installed)
         if pinned != installed:
             raise KilnError(
@@ -124,10 +135,13 @@ class Pins:
 
 
 def repo_of(pin: str) -> str:
+    """Return the repository in a key of pins.json, such as `model:owner/name@main`."""
     return pin.split(":", 1)[1].split("@")[0]
 
 
 def model_files(patterns: tuple[str, ...], needs_weights: bool = False) -> Lister:
+    """Make a lister for `Pins.pin` that finds the files of a local model or tokenizer."""
+
     def lister(path: Path) -> tuple[Path, list[Path]]:
         if not path.is_dir():
             return path.parent, [path] if path.is_file() else []

@@ -1,4 +1,4 @@
-"""Hands pieces of work to Ray workers, and gives a piece to another worker if its own dies."""
+"""Hand pieces of work to Ray workers, and give a piece to another worker if the first one dies."""
 
 import os
 from collections import deque
@@ -21,7 +21,7 @@ _ATTEMPTS = 4  # for each piece, so that one that kills every worker ends the ru
 
 @contextmanager
 def connected(address: str | None) -> Iterator[Any]:
-    """Gives the `ray` module."""
+    """Connect to a Ray cluster, or start a local one if there is no address, and yield the `ray` module."""
     try:
         import ray
     except ImportError:
@@ -57,10 +57,10 @@ def require_same_release(drivers_code: str) -> None:
 def drive(
     ray: Any, workers: list[Any], pieces: Iterable[Piece], describe: Callable[[Piece], str], *shared: Any
 ) -> Iterator[tuple[Piece, Any]]:
-    """Each piece with the result of some worker's `compute`, as they finish. Pieces are taken only as they are needed.
+    """Call `compute(piece, *shared)` on some worker for each piece, and yield pieces and results as they finish.
 
-    `compute` gets `shared` after each piece. A worker gets pieces only once it has answered, so one whose node never
-    returns holds none back.
+    Pieces are read only as they are needed. A worker gets pieces only once it has started, so a worker whose node never
+    comes up holds none back.
     """
     fresh = ((piece, 1) for piece in pieces)
     waiting = deque(islice(fresh, 1))
@@ -96,7 +96,7 @@ def drive(
 
 
 def _result(ray: Any, task: Any) -> Any:
-    """None if its worker died."""
+    """Return a Ray task's result, or None if its worker died."""
     try:
         return ray.get(task)
     except ray.exceptions.RayTaskError as error:

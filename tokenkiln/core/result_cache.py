@@ -1,7 +1,7 @@
-"""Finds a model's earlier results under any name: in the workspace, in DVC's cache, and last on the remote.
+"""Find a model's stored results under any name: in the workspace, in DVC's cache, and last on the remote.
 
-DVC deletes a stage's output before running it, and `configure` removes that of a name which is gone. Both stay in DVC's
-cache, under the hashes that dvc.lock and the run cache hold.
+DVC deletes a stage's output before running the stage, and `configure` removes the output of a renamed entry. Both
+outputs stay in DVC's cache, under the hashes that dvc.lock and the run cache hold.
 """
 
 import json
@@ -37,23 +37,25 @@ _Copy = Callable[[str, Path], bool]  # a file's name and where to put it → whe
 
 @dataclass(frozen=True)
 class CachedResult(Generic[SomeManifest]):
+    """An artifact of an earlier run, whose files are fetched one by one as they are needed."""
+
     manifest: SomeManifest
     _copy: _Copy
 
     def fetch(self, name: str, target: Path) -> bool:
-        """False if the file is missing or damaged."""
+        """Copy one of the artifact's files to `target`. Return False if the file is missing or damaged."""
         return self._copy(name, target) and FileSum.of(target) == self.manifest.files[name]
 
 
 def retired_folder(ctx: RunContext, kind: str) -> Path:
-    """For results of a name that is gone, which DVC's cache does not hold."""
+    """Return the folder that keeps a removed entry's results when DVC's cache does not hold them."""
     return ctx.work / "resume" / f"retired-{kind}"
 
 
 def cached_results(
     ctx: RunContext, parts: tuple[str, ...], kind: type[SomeManifest], remote: bool = True
 ) -> Iterator[CachedResult[SomeManifest]]:
-    """Artifacts of the same kind as data/PARTS, the nearest first. A caller that stops early never needs the remote."""
+    """Yield stored artifacts of the same kind as data/PARTS. Those on the remote come last, and only if needed."""
     for content, copy in _found(ctx, parts, remote and ctx.runtime.reuse == "remote"):
         try:
             manifest = msgspec.convert(json.loads(content), kind)

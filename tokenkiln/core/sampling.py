@@ -1,7 +1,4 @@
-"""Hashes of whole arrays of numbers, the same on any numpy.
-
-Choosing and grouping items.
-"""
+"""Seeded choices and groupings that give the same result on every machine."""
 
 import random
 from collections import defaultdict
@@ -12,7 +9,7 @@ import numpy as np
 
 
 def scramble(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser: equal in, equal out, and otherwise as good as random."""
+    """Hash each 64-bit integer of an array with SplitMix64's finaliser."""
     values = values ^ (values >> 30)
     values *= np.uint64(0xBF58476D1CE4E5B9)
     values ^= values >> 27
@@ -22,7 +19,10 @@ def scramble(values: np.ndarray) -> np.ndarray:
 
 
 def covering_subset(families: Sequence[Hashable], size: int | None, seed: int) -> list[int]:
-    """`size` indices in their order: one of each family first, then the rest in proportion to the families' sizes."""
+    """Draw a stratified sample of `size` indices, and return them sorted.
+
+    `families[i]` is the stratum of item i. Each family gets one item first, and the rest in proportion to its size.
+    """
     if size is None or size >= len(families):
         return list(range(len(families)))
     rng = random.Random(seed)
@@ -39,7 +39,7 @@ def covering_subset(families: Sequence[Hashable], size: int | None, seed: int) -
 
 
 def equal_lengths(lengths: Sequence[int], chosen: Sequence[int], size: Callable[[int], int]) -> Iterator[list[int]]:
-    """Batches of `chosen` that need no padding. `size` gives the batch size for a length."""
+    """Group the `chosen` indices into batches of equal length. `size` gives the batch size for a length."""
     for length, group in groupby(sorted(chosen, key=lengths.__getitem__), key=lengths.__getitem__):
         rows = list(group)
         yield from (rows[start : start + size(length)] for start in range(0, len(rows), size(length)))

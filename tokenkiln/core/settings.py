@@ -1,9 +1,8 @@
-"""The kinds of value that a setting can have, and the other ways in which people may type them.
+"""The types that settings are declared with, and helpers that check and split them.
 
-pydantic finds these rules through `__get_pydantic_core_schema__`. They import it only then, because stages and the GPU
-check use the settings' classes without checking any.
-
-Keeps a user's text from OmegaConf's ${...}, which could otherwise pull a secret from the environment.
+A feature declares its keys as a frozen dataclass that derives from `Settings`. Types such as `Count`, `Choice` and
+`Many` add limits and accept the other ways in which people type a value. pydantic finds those rules through
+`__get_pydantic_core_schema__`, and is imported only then, because stages use the dataclasses without checking them.
 """
 
 import dataclasses
@@ -62,7 +61,7 @@ class Settings:
 
 
 def _with_text_keys(value: object) -> object:
-    """To YAML, the key of `{2024: year}` is a number."""
+    """Turn a mapping's keys into text, since YAML reads the key of `{2024: year}` as a number."""
     return {str(key): item for key, item in value.items()} if isinstance(value, dict) else value
 
 
@@ -129,6 +128,8 @@ Share = Annotated[float, Range(0, 1)]
 
 @dataclass(frozen=True, kw_only=True)
 class Origin(Settings):
+    """Where an input comes from: a Hub repository or a local path."""
+
     repo: str | None = None
     revision: str | None = None
     path: str | None = None
@@ -138,24 +139,26 @@ Part = TypeVar("Part", bound=Settings)
 
 
 def project(kind: type[Part], entry: Settings) -> Part:
-    """One stage's part of an entry: `project(Storing, teacher)` has `top_k`, but not `repo`."""
+    """Cut an entry down to the keys of `kind`. For example, `project(TopKConfig, teacher)` has no `repo`."""
     names = [part.name for part in dataclasses.fields(kind)]  # type: ignore[arg-type]
     return kind(**{name: getattr(entry, name) for name in names})
 
 
 def non_default_keys(entry: Settings, kind: type[Settings]) -> list[str]:
-    """Those keys of `kind` that the entry does not leave at their defaults."""
+    """List the keys of `kind` that the entry sets to something other than their defaults."""
     usual = type(entry)()
     names = [part.name for part in dataclasses.fields(kind)]  # type: ignore[arg-type]
     return [name for name in names if getattr(entry, name) != getattr(usual, name)]
 
 
 def require_name(key: str, name: str, group: Collection[str]) -> None:
+    """Raise an error about `key` unless `name` is in the group."""
     if name not in group:
         raise KilnError(f'{key}: there is no "{name}". {nearest(name, group)}')
 
 
 def require_one_origin(key: str, entry: Origin, *kinds: str, required: bool = True) -> None:
+    """Raise an error unless the entry sets exactly one of the keys in `kinds`, or none if none is `required`."""
     given = [kind for kind in kinds if getattr(entry, kind)]
     if len(given) > 1 or (required and not given):
         raise KilnError(f"{key}: set exactly one of {', '.join(kinds)} (it has {' and '.join(given) or 'none'}).")
@@ -164,7 +167,7 @@ def require_one_origin(key: str, entry: Origin, *kinds: str, required: bool = Tr
 
 
 def escape_interpolations(value: object) -> object:
-    """Escapes every ${ in the value. Backslashes before one are doubled, since they would escape it in turn."""
+    """Escape every ${ in a value, so that OmegaConf cannot put a secret from the environment into a user's text."""
     if isinstance(value, dict):
         return {key: escape_interpolations(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -168,7 +168,7 @@ def _without_defaults(value: object, always_stored: Collection[str]) -> object:
 
 @contextmanager
 def _withholding_errors(address: str) -> Iterator[None]:
-    """An exception's text may quote a private prompt, as when a user's generator fails to look one up."""
+    """Replace an unexpected exception's text, which may quote a private task's prompt, with its type and place."""
     try:
         yield
     except Exception as error:

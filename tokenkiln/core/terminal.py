@@ -1,8 +1,6 @@
-"""Text for people to read.
+"""Print progress, warnings and results, and format values for people to read.
 
-What stages print: progress, warnings and a closing line.
-
-Under `tokenkiln repro` they print events instead, one line of JSON each, and that command draws the run.
+Under `tokenkiln repro`, a stage prints each message as an event, one line of JSON, and that command draws the run.
 """
 
 import json
@@ -28,18 +26,18 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """For a name in a table or a message, which a line break would let pose as another line."""
+    """Escape line breaks, tabs and control characters, so that a name cannot pose as several lines."""
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def counted(number: int, noun: str) -> str:
-    """Such as "1 shard" and "1,200 shards"."""
+    """Write a number with its noun, such as "1 shard" or "1,200 shards"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 @contextmanager
 def withholding(private: bool) -> Iterator[None]:
-    """A stage of a private task runs inside this, since terminals end up in shared logs."""
+    """Make `quoted` hide users' text inside the block if `private` is set, since terminals end up in shared logs."""
     before = _PRIVATE.set(private)
     try:
         yield
@@ -48,11 +46,12 @@ def withholding(private: bool) -> Iterator[None]:
 
 
 def quoted(text: object, instead: str = "[private]") -> str:
-    """Every message that repeats something from a user's rows, even a column's name, passes it through here."""
+    """Make text from a user's rows safe for a message. In a private task's stage, return `instead`."""
     return instead if _PRIVATE.get() else one_line(str(text))
 
 
 def is_watched() -> bool:
+    """Say whether `tokenkiln repro` reads this process's output."""
     return WATCHED in os.environ
 
 
@@ -62,6 +61,7 @@ def _event(*parts: object) -> None:
 
 
 def say(text: str) -> None:
+    """Print a line about what a stage has done."""
     if is_watched():
         _event("say", printable(text))
     else:
@@ -69,6 +69,7 @@ def say(text: str) -> None:
 
 
 def warn(text: str) -> None:
+    """Print a warning."""
     if is_watched():
         _event("warn", printable(text))
     else:
@@ -76,16 +77,19 @@ def warn(text: str) -> None:
 
 
 def tally(counts: Mapping[str, int]) -> str:
+    """Write counts by reason, such as "too long: 3, empty answer: 1"."""
     return ", ".join(f"{reason}: {count:,}" for reason, count in counts.items())
 
 
 def size(n_bytes: int) -> str:
+    """Write a number of bytes, such as "1.2 MB"."""
     from rich.filesize import decimal  # the GPU check imports this module where rich may be absent
 
     return decimal(n_bytes)
 
 
 def duration(seconds: float) -> str:
+    """Write a time in seconds, minutes or hours, whichever reads best."""
     if seconds < 100:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -75,7 +75,7 @@ def _targets(settings: object) -> Iterator[str]:
 
 
 def require_module(key: str, target: str, root: Path) -> None:
-    """Without importing it, which may take seconds."""
+    """Raise an error if the module of a `_target_` does not exist. The module is not imported, which may be slow."""
     module = target.partition(".")[0]
     is_own = (root / f"{module}.py").exists() or (root / module).is_dir()
     if "." not in target or not module.isidentifier() or not (is_own or importlib.util.find_spec(module)):

@@ -1,4 +1,4 @@
-"""Checks typed-in settings with pydantic, and words a mistake by its key in params.yaml."""
+"""Check settings with pydantic, and word each mistake by its key in params.yaml."""
 
 from functools import cache
 from typing import Any, TypeVar
@@ -29,7 +29,7 @@ def _adapter(kind: type) -> TypeAdapter:
 
 
 def validate(kind: type[SomeSettings], values: object, key: str = "") -> SomeSettings:
-    """`key` is where `values` stand in params.yaml."""
+    """Build the settings `kind` from plain values, or raise an error. `key` is their place in params.yaml."""
     settings_class: type = kind
     try:
         return _adapter(settings_class).validate_python([values])[0]
@@ -38,7 +38,7 @@ def validate(kind: type[SomeSettings], values: object, key: str = "") -> SomeSet
 
 
 def validate_all(kind: type[SomeSettings], values: dict[str, Any], mistakes: Mistakes) -> SomeSettings:
-    """Notes every mistake, and goes on without the key that has it. `values` loses those keys."""
+    """Build the settings `kind` from `values`. Record the mistake of each invalid key, and remove that key."""
     settings_class: type = kind
     while True:
         try:
@@ -59,7 +59,7 @@ def _path(error: ErrorDetails) -> list[str | int]:
 
 
 def _remove(values: dict[str, Any], path: list[str | int]) -> None:
-    """A fault inside a list takes the whole list."""
+    """Delete the key at `path` from nested mappings. A path into a list deletes the whole list."""
     for name in [name for name in values if str(name) == str(path[0])]:
         if len(path) > 1 and isinstance(values[name], dict) and str(path[1]) in map(str, values[name]):
             _remove(values[name], path[1:])

@@ -1,1 +1,1 @@
-"""Reads files and Hub data sets into rows, and rows into conversations. Start at `reader.py` and `formats/`."""
+"""Read files and Hub data sets into rows, and rows into conversations. Start at `reader.py` and `formats/`."""

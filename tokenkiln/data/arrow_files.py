@@ -1,4 +1,4 @@
-"""Parquet and Arrow."""
+"""Read rows from Parquet and Arrow files."""
 
 import math
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from tokenkiln.core.terminal import quoted
 
 
 def read_columnar(file: IO[bytes], kind: str) -> Iterator[Located]:
+    """Yield each row of a Parquet or Arrow file as JSON values, with its place in the file."""
     number = 0
     try:
         for batch in _batches(file, kind):

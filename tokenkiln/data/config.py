@@ -13,6 +13,8 @@ FileType = Choice[Literal["json", "jsonl", "csv", "tsv", "parquet", "arrow", "tx
 
 @dataclass(frozen=True, kw_only=True)
 class SyntheticConfig(Settings):
+    """The keys under `synthetic`, which makes up puzzles in place of reading a file."""
+
     n: Annotated[int, Range(1, 10_000_000)] = 200
     families: Many[Choice[Literal["sum", "reverse", "sort", "chain"]]] = field(
         default_factory=lambda: ["sum", "reverse", "sort", "chain"]
@@ -26,6 +28,8 @@ class SyntheticConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class ReadingConfig(Settings):
+    """The keys that say how to read rows from files."""
+
     name: str | None = None
     split: str | None = None
     limit: Count | None = None
@@ -40,11 +44,13 @@ class ReadingConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class RowsConfig(Origin, ReadingConfig):
-    pass
+    """The keys that sources and tasks share: where their rows are, and how to read them."""
 
 
 @dataclass(frozen=True)
 class RowsPlan:
+    """The pinned files to read rows from, how to read them, and the columns that the rows must have."""
+
     origin: Pinned
     reading: ReadingConfig
     columns: list[list[str]]  # a row must have every column of one of these lists
@@ -54,6 +60,7 @@ class RowsPlan:
 
 
 def validate_rows(key: str, rows: RowsConfig) -> None:
+    """Raise an error if the keys for reading rows are invalid or contradict each other."""
     require_one_origin(key, rows, "repo", "path", "synthetic")
     try:
         codecs.lookup(rows.encoding)

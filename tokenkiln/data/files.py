@@ -1,9 +1,4 @@
-"""Which files a path means, and what kind each one is.
-
-Compressed files, by their endings.
-
-What to tell a user whose file does not fit its settings. Each sentence continues one that names the file.
-"""
+"""Find and open the data files that a `path` means, and word advice for a file that does not fit its settings."""
 
 import bz2
 import glob
@@ -51,20 +46,23 @@ DECOMPRESSION_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError, 
 
 
 def uncompressed(name: str) -> PurePosixPath:
+    """Return a file's name without an ending such as .gz."""
     path = PurePosixPath(name)
     return path.with_suffix("") if path.suffix.lower() in _DECOMPRESSORS else path
 
 
 def file_type(name: str, reading: ReadingConfig) -> str | None:
+    """Return the `file_type` setting, or else the type that the file's ending shows, or None."""
     return reading.file_type or _TYPES.get(uncompressed(name).suffix.lower()[1:])
 
 
 def is_archive(name: str) -> bool:
+    """Say whether a file is a zip archive."""
     return name.lower().endswith(".zip")
 
 
 def files_with_rows(key: str, holder: str, names: list[str], reading: ReadingConfig) -> list[str]:
-    """Of the files in a folder or an archive, those to read. The user is told of the others, unless they are hidden."""
+    """Choose the data files among the `names` in a folder or an archive, and warn of the other visible ones."""
     chosen: list[str] = []
     skipped: list[str] = []
     for name in names:
@@ -94,7 +92,10 @@ def files_with_rows(key: str, holder: str, names: list[str], reading: ReadingCon
 def list_files(
     path: Path, key: str, reading: ReadingConfig, is_output: Callable[[Path, Path], bool]
 ) -> tuple[Path, list[Path]]:
-    """A folder, and the data files under it in reading order. `is_output(file, folder)` leaves a match out."""
+    """Return the folder of a file, folder or glob, and its data files in reading order.
+
+    A match is left out if `is_output(file, folder)` says that the pipeline wrote it.
+    """
     if (path / "dataset_dict.json").is_file():
         splits = json.loads((path / "dataset_dict.json").read_bytes())["splits"]
         split = reading.split or (splits[0] if len(splits) == 1 else "train")
@@ -135,15 +136,18 @@ def _matching(folder: Path, pattern: str) -> list[Path]:
 
 
 def decompressed(name: str, file: IO[bytes]) -> IO[bytes]:
+    """Wrap an open file in the decompressor that its name calls for, if any."""
     opener = _DECOMPRESSORS.get(PurePosixPath(name).suffix.lower())
     return cast(IO[bytes], opener(file)) if opener else file
 
 
 def list_columns(columns: list[str]) -> str:
+    """Write columns' names for a message."""
     return quoted(", ".join(column[:40] for column in columns), f"{len(columns)} other names") or "nothing"
 
 
 def advise_on_columns(name: str, columns: list[str], plan: RowsPlan) -> str:
+    """Say which column a row lacks and what to set. The text continues a sentence that names the row."""
     key, column = plan.origin.key, missing_columns(columns, plan.columns)[0]
     problem = f'has no "{column}" (it has: {list_columns(columns)}).'
     if file_type(name, plan.reading) == "txt":
@@ -162,6 +166,7 @@ def _other_formats(columns: list[str], key: str) -> str:
 
 
 def advise_on_encoding(name: str, plan: RowsPlan, after_others: bool) -> str:
+    """Say what to do about a file that cannot be decoded. The text continues a sentence that names the file."""
     key, encoding = plan.origin.key, plan.reading.encoding
     if after_others:
         return f"is not {encoding} text, though the files before it are. Convert this one file to {encoding}."

@@ -1,6 +1,6 @@
-"""A row's values as `where` sees them: the same from a CSV file as from JSON.
+"""Choose a source's rows by its `where` and `sample` keys.
 
-`where` and `sample`: which of a source's rows are used.
+`where` is a Jinja expression. It sees every value as a `Cell`, so that it chooses the same rows from CSV and from JSON.
 """
 
 import operator
@@ -29,6 +29,8 @@ _EXAMPLE = "Write it like this: lang == 'en' and stars is not none and output | 
 
 @dataclass(frozen=True, kw_only=True)
 class FilterConfig(Settings):
+    """The keys that choose which rows are used."""
+
     where: str | None = None
     sample: Annotated[float, Range(0, 1, open_low=True)] | None = None
 
@@ -68,7 +70,7 @@ def _arithmetic(combine: Callable[..., object], swapped: bool = False) -> Callab
 
 
 class Cell(str):
-    """A value as written, in a CSV file or in JSON. Beside a number it acts as one. An empty one passes no test."""
+    """A value's text, which acts as a number beside a number. An empty cell passes no comparison but `== none`."""
 
     __slots__ = ()
     __hash__ = str.__hash__
@@ -99,7 +101,7 @@ def _as_cells(value: object) -> object:
 
 
 def _parse_if_json(value: object) -> object:
-    """A CSV file holds an object or a list as JSON text."""
+    """Parse a value that is an object or a list in JSON text, as in a CSV file. Return any other unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             return EXACT_DECODER.decode(value)
@@ -107,7 +109,7 @@ def _parse_if_json(value: object) -> object:
 
 
 def nested_keys(value: object) -> Iterator[str]:
-    """At any depth."""
+    """Yield the keys of every object inside a value, at any depth."""
     waiting = [value]
     while waiting:
         inner = _parse_if_json(waiting.pop())
@@ -133,7 +135,7 @@ def _is_empty(value: object) -> bool:
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """A key comes before a method, so that `meta.items` is the row's value."""
+        """Look for a key before a method, so that `meta.items` is the row's value."""
         inner = _parse_if_json(obj)
         if isinstance(inner, dict) and attribute in inner:
             return _as_cells(inner[attribute])
@@ -144,7 +146,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 def _keys_in(tree: nodes.Node) -> Iterator[str]:
-    """The names that an expression looks up inside its columns."""
+    """Yield the names that an expression looks up inside its columns."""
     methods = {id(call.node) for call in tree.find_all(nodes.Call)}
     yield from (node.attr for node in tree.find_all(nodes.Getattr) if id(node) not in methods)
     named = [node.arg for node in tree.find_all(nodes.Getitem)]
@@ -171,6 +173,8 @@ def _environment() -> Environment:
 
 
 class RowFilter:
+    """A source's compiled `where` and `sample`. Columns in `ignored` have no effect on `sample`."""
+
     def __init__(self, key: str, settings: FilterConfig, ignored: Iterable[str] = ()) -> None:
         self._ignored = set(map(normalize_name, ignored))
         self._key, self._share = f"{key}.where", settings.sample
@@ -189,6 +193,7 @@ class RowFilter:
                 raise KilnError(f"{self._key}: Jinja has no null, and no functions such as len(). {_EXAMPLE}")
 
     def left_out(self, row: Row, number: int) -> DroppedRow | None:
+        """Return the reason why a row is left out, or None if it is used. `number` is for error messages."""
         if self._test:
             try:
                 if not self._test(**{name: _as_cells(cell(row, name)) for name in self.columns}):
@@ -203,7 +208,7 @@ class RowFilter:
 
 
 def _content_hash(row: Row, ignored: set[str]) -> int:
-    """The same in any kind of file and any order of columns, so that adding rows or raising the share moves no row."""
+    """Hash a row's values, whatever the kind of file and the order of columns, so that no other row affects it."""
     texts = {
         normalize_name(name): to_json_text(value) if as_text(value) is None else as_text(value)
         for name, value in row.items()

@@ -1,4 +1,4 @@
-"""A Hub data set's files. `datasets` finds them; its readers are not used, because they retype values."""
+"""Find and open the files of a Hub data set. `datasets` lists them, but its readers would change values' types."""
 
 import dataclasses
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class Card:
     lines_above_rows: int = 0
 
     def applied_to(self, reading: ReadingConfig) -> ReadingConfig:
-        """A key that the user has changed stays as it is."""
+        """Return the reading settings with the card's values for the keys that the user left at their defaults."""
         unset = {
             key: value for key, value in self.reading.items() if getattr(reading, key) == getattr(ReadingConfig(), key)
         }
@@ -36,11 +36,12 @@ class Card:
 
     @property
     def header(self) -> Header | None:
+        """Return the columns' names, if the card gives them for a table."""
         return Header(self.column_names, self.lines_above_rows) if self.column_names else None
 
 
 def hub_files(plan: RowsPlan) -> tuple[dict[str, Opener], Card]:
-    """Each file of the split by name, and the card."""
+    """Return a function that opens each file of the planned split, by the file's name, and the data set's card."""
     from huggingface_hub import HfFileSystem, hf_hub_download, try_to_load_from_cache
 
     origin, reading, card = plan.origin, plan.reading, _card(plan)
@@ -59,7 +60,7 @@ def hub_files(plan: RowsPlan) -> tuple[dict[str, Opener], Card]:
 
 
 def _card(plan: RowsPlan) -> Card:
-    """A commit never changes, so its card is asked for once. After that, cached files can be read offline."""
+    """Return the data set's card. It is fetched once for each commit, so that later runs can be offline."""
     from huggingface_hub import constants, snapshot_download
 
     origin = plan.origin

@@ -1,9 +1,7 @@
-"""Walks through JSON text of any size, holding one value at a time.
+"""Read rows from JSON Lines, and from JSON documents of any size with one row in memory at a time.
 
-The standard library parses each value. Streaming parsers such as ijson turn 1e-05 into 0.00001 and refuse pandas' NaN,
-so a row would not reach the tokens as it was written.
-
-JSON Lines, and JSON documents that hold an array of rows.
+The standard library parses each value of a document. Streaming parsers such as ijson turn 1e-05 into 0.00001 and refuse
+pandas' NaN, so a row would not reach the tokens as it was written.
 """
 
 import json
@@ -35,10 +33,11 @@ _SPACE = re.compile(r"[ \t\n\r\ufeff]*")
 
 
 class TooLarge(KilnError):
-    """The stream still stands before that value."""
+    """The next value is past the limit for a row. The stream has not moved, so its parts can still be read."""
 
 
 def broken_json(error: Exception, line: int) -> KilnError:
+    """Make the error for JSON that cannot be parsed on this line."""
     if isinstance(error, RecursionError):
         return KilnError(f"line {line} {TOO_DEEP}")
     if isinstance(error, json.JSONDecodeError):
@@ -47,6 +46,8 @@ def broken_json(error: Exception, line: int) -> KilnError:
 
 
 class JsonStream:
+    """A cursor in JSON text, which reads only as much of the file as the next value needs."""
+
     def __init__(self, file: TextIO) -> None:
         self._file, self._text, self._at, self._ended = file, "", 0, False
         self._line, self._counted = 1, 0  # the line on which the character at `_counted` stands
@@ -54,12 +55,13 @@ class JsonStream:
 
     @property
     def line(self) -> int:
+        """Return the number of the line that the cursor is on."""
         self._line += self._text.count("\n", self._counted, self._at)
         self._counted = self._at
         return self._line
 
     def _read_more(self) -> None:
-        """Lets go of what has been parsed, and doubles the rest."""
+        """Drop the parsed text from the buffer, and read about as much again as is left in it."""
         newline = self._text.rfind("\n", 0, self._at)
         self._line, self._column = self.line, self._at - newline - 1 + (self._column if newline < 0 else 0)
         rest = self._text[self._at :]
@@ -67,7 +69,7 @@ class JsonStream:
         self._text, self._at, self._counted, self._ended = rest + more, 0, 0, not more
 
     def peek(self) -> str:
-        """The next character that is not a space. Empty at the end."""
+        """Skip whitespace and return the next character, or "" at the end of the file."""
         while True:
             self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
             if self._at < len(self._text) or self._ended:
@@ -75,6 +77,7 @@ class JsonStream:
             self._read_more()
 
     def value(self) -> Any:
+        """Parse and return the next value."""
         self.peek()
         while True:
             try:
@@ -114,12 +117,12 @@ class JsonStream:
             yield
 
     def elements(self) -> Iterator[Any]:
-        """Of the array that starts here."""
+        """Yield the elements of the array at the cursor."""
         for _ in self._members("[]"):
             yield self.value()
 
     def keys(self) -> Iterator[str]:
-        """Of the object that starts here. The caller reads or skips each one's value."""
+        """Yield the keys of the object at the cursor. The caller must read or skip each key's value."""
         for _ in self._members("{}"):
             if self.peek() != '"':
                 self._take('"')
@@ -128,6 +131,7 @@ class JsonStream:
             yield key
 
     def skip(self) -> None:
+        """Move past the next value, without holding all of it in memory."""
         if self.peek() == "{":
             for _ in self.keys():
                 self.skip()
@@ -139,6 +143,7 @@ class JsonStream:
 
 
 def read_jsonl(file: TextIO, plan: RowsPlan) -> Iterator[Located]:
+    """Yield each row of a JSON Lines file with its place."""
     for number, line in enumerate(lines(file), 1):
         if line.startswith("["):
             raise KilnError(f"line {number} starts an array, not a row. If the file is one array, set file_type: json.")
@@ -150,7 +155,7 @@ def read_jsonl(file: TextIO, plan: RowsPlan) -> Iterator[Located]:
 
 
 def read_json(file: TextIO, plan: RowsPlan) -> Iterator[Located]:
-    """One document, or several in a row: many tools write JSON Lines under the name .json."""
+    """Yield each row of a JSON file with its place. The file may hold several documents, as JSON Lines does."""
     stream, count = JsonStream(file), 0
     path = plan.reading.rows_at.split(".") if plan.reading.rows_at else []
     while first := stream.peek():
@@ -189,7 +194,7 @@ def _rows_of(document: Any, plan: RowsPlan) -> Iterator[Any]:
 
 
 def _unwrapped(document: Row, plan: RowsPlan) -> object:
-    """An object is one row, or holds the array of rows."""
+    """Return the object if it is one row, or else the array of rows inside it."""
     arrays = [
         key for key, value in document.items() if value and isinstance(value, list) and isinstance(value[0], dict)
     ]
@@ -209,7 +214,7 @@ def _unwrapped(document: Row, plan: RowsPlan) -> object:
 
 
 def _rows_of_a_large_object(stream: JsonStream, path: list[str], plan: RowsPlan) -> Iterator[Any]:
-    """It is past the limit for a row, so it must hold the rows: under `path`, or else in its only array of objects."""
+    """Yield the rows inside an object that is too large to be one: those under `path`, or in its only array."""
     line, keys, found = stream.line, [], None
     for key in stream.keys():  # noqa: SIM118
         keys.append(key)
@@ -249,7 +254,7 @@ def _say_skipped(keys: list[str], array: str, plan: RowsPlan) -> None:
 
 
 def _squad_questions(article: Row) -> Iterator[Row]:
-    """A row for each question, with the columns of the Hub's copy of SQuAD."""
+    """Yield a row for each question of a SQuAD article, with the columns of the Hub's copy of SQuAD."""
     try:
         for paragraph in article["paragraphs"]:
             for qa in paragraph["qas"]:

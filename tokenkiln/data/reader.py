@@ -1,4 +1,4 @@
-"""The one way in for rows: opens each file, picks its reader, and enforces the columns and the limits."""
+"""Read the rows of a source or a task: open each file, pick its reader, and check each row's columns and size."""
 
 import codecs
 import dataclasses
@@ -59,6 +59,7 @@ class ReadRow:
 
 
 def read_rows(plan: RowsPlan, ctx: RunContext, for_training: bool) -> Iterator[ReadRow]:
+    """Yield the plan's rows in order. `for_training` chooses between the two disjoint sets of synthetic puzzles."""
     origin, count = plan.origin, 0
     # Columns that no row has had so far, each with the setting that names it.
     unseen = dict.fromkeys(plan.in_where, "where") | {name: f"fields.{key}" for key, name in plan.renamed.items()}
@@ -121,7 +122,7 @@ def _files(plan: RowsPlan, ctx: RunContext, for_training: bool) -> Iterator[tupl
 
 
 def _members(name: str, opener: Opener, plan: RowsPlan) -> Iterator[tuple[str, Opener]]:
-    """A zip archive is read as a folder is."""
+    """Yield the name of each data file in a zip archive, and a function that opens it."""
     try:
         with opener() as file, zipfile.ZipFile(file) as archive:
             entries = {entry.filename: entry for entry in archive.infolist() if not entry.is_dir()}

@@ -47,11 +47,12 @@ _FAMILIES: dict[str, tuple[Callable[[random.Random, int], tuple[str, str]], str,
 
 
 def _is_for_training(puzzle: str) -> bool:
-    """Three puzzles in four are."""
+    """Assign a puzzle to training or to evaluation by its hash. Three in four go to training."""
     return hashlib.sha256(puzzle.encode()).digest()[0] >= 64
 
 
 def generate(spec: SyntheticConfig, for_training: bool) -> Iterator[Row]:
+    """Yield `spec.n` distinct puzzles as rows, from the training set or from the evaluation set."""
     rng = random.Random(spec.seed)
     seen: set[str] = set()
     kinds = cycle(product(spec.templates, spec.depths, spec.families))

@@ -1,4 +1,4 @@
-"""CSV, TSV and plain text. Every cell stays the text that it is."""
+"""Read rows from CSV, TSV and plain text files. Every cell stays text."""
 
 import csv
 import io
@@ -26,6 +26,7 @@ class Header(NamedTuple):
 
 
 def lines(file: TextIO) -> Iterator[str]:
+    """Yield a file's lines, and raise an error for a line that is past the limit for a row."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARS:
             raise KilnError(f"line {number} {TOO_LARGE}")
@@ -33,6 +34,7 @@ def lines(file: TextIO) -> Iterator[str]:
 
 
 def read_text(file: TextIO, plan: RowsPlan) -> Iterator[Located]:
+    """Yield a row for each line, for each paragraph or for the whole file, as `sample_by` says."""
     if plan.reading.sample_by == "document":
         yield "line 1", {"text": file.read(MAX_ROW_CHARS + 1)}
         return
@@ -53,6 +55,7 @@ def read_text(file: TextIO, plan: RowsPlan) -> Iterator[Located]:
 
 
 def read_table(file: TextIO, plan: RowsPlan, usual: str = ",", given: Header | None = None) -> Iterator[Located]:
+    """Yield each row of a table with its place. `usual` is the delimiter to try first."""
     csv.field_size_limit(MAX_ROW_CHARS)
     rest = lines(file)
     top = list(islice(rest, _HEADER_WITHIN))
@@ -113,12 +116,12 @@ def read_table(file: TextIO, plan: RowsPlan, usual: str = ",", given: Header | N
 
 
 def _is_a_row(line: str, columns: int, delimiter: str) -> bool:
-    """An indented line of code in a cell has tabs too, but starts with one."""
+    """Say whether a line has a row's number of cells. A line of tab-indented code does not count."""
     return columns > 1 and line.count(delimiter) == columns - 1 and not line.startswith(delimiter)
 
 
 def _repeats_header(cells: list[str], names: list[str], line: int) -> bool:
-    """Files that were joined have a header each."""
+    """Say whether a row is the header again, as it is where several files were joined."""
     if len(cells[0]) > _LONGEST_NAME or sorted(
         found := [normalize_name(value[:_LONGEST_NAME]) for value in cells]
     ) != sorted(names):
@@ -133,7 +136,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _delimiter_for(top: list[str], columns: int, usual: str) -> str:
-    """For a table with no header: the first one that gives its first row that many cells."""
+    """Return the first delimiter that gives the first row of a table with no header this many cells."""
     for delimiter in usual + _DELIMITERS:
         rows = (cells for cells in csv.reader(top, delimiter=delimiter) if "".join(cells).strip())
         if len(next(rows, [])) == columns:
@@ -142,14 +145,14 @@ def _delimiter_for(top: list[str], columns: int, usual: str) -> str:
 
 
 def _is_spaced(top: list[str], delimiter: str) -> bool:
-    """Whether the header and the first row have a space after each delimiter, which is then no part of a cell."""
+    """Say whether the header and the first row have a space after each delimiter, which is then no part of a cell."""
     columns = top[0].count(delimiter)
     first_two = [line for line in top if line.strip()][:2]
     return columns > 0 and all(line.count(f"{delimiter} ") >= columns for line in first_two)
 
 
 def _find_header(top: list[str], plan: RowsPlan, usual: str) -> tuple[int, str]:
-    """The header's line, counted from 0, and its delimiter. Any lines above it are a title.
+    """Return the header's line, counted from 0, and its delimiter. Any lines above the header are a title.
 
     Each of the top lines is tried with each delimiter. The pair that names the most wanted columns wins. Among
     equals, a line that looks like a table goes before one that does not, then the earliest, then the widest.

@@ -1,1 +1,1 @@
-"""Stores a teacher's most likely tokens: the stages `logits` and `assign`."""
+"""Store a teacher's most likely tokens, in the stages `logits` and `assign`."""

@@ -1,4 +1,4 @@
-"""Notes which teacher rows a student learns from, so that it is trained again only when those change.
+"""The `assign` stage: record which teacher shards a student learns from, so that only they can make it stale.
 
 dvc.yaml cannot name one student's teacher. So this quick stage depends on all teachers, and `train` on its output.
 """
@@ -17,6 +17,8 @@ from tokenkiln.distill.shards import TeacherLogits
 
 @dataclass(frozen=True)
 class AssignPlan:
+    """The plan of the `assign` stage for one student."""
+
     student: str
     teacher: str | None
     sources: list[str]
@@ -34,6 +36,7 @@ def _plan(name: str, student: AssignConfig, ctx: PlanContext) -> Iterator[Assign
 
 
 def assign(plan: AssignPlan, ctx: RunContext) -> None:
+    """Write a hash of the shards of the student's teacher for each source."""
     shards = {}
     if plan.teacher:
         for source in plan.sources:

@@ -1,7 +1,4 @@
-"""From a teacher's rows to a shard's bytes.
-
-From one shard's examples to its file's bytes.
-"""
+"""Have an engine score a shard's examples, and encode the teacher's distributions as the shard's file."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -27,33 +24,41 @@ Sink = Callable[[ShardInput, bytes], None]
 
 @dataclass(frozen=True)
 class DenseDistributions:
-    ids: np.ndarray  # [rows, k], with -1 for no entry
+    """A shard's top-k distributions as matrices, before they are encoded."""
+
+    ids: np.ndarray  # [distributions, k], with -1 for no entry
     logprobs: np.ndarray
     logsumexp: np.ndarray | None
     actual: np.ndarray | None
     losses: np.ndarray  # each example's mean over its targets
 
 
-def _distribution_layout(work: ShardInput, positions: str) -> tuple[np.ndarray, np.ndarray]:
-    """Where each example's rows start, and the end; and whether each row describes a target."""
+def _distribution_layout(shard_input: ShardInput, positions: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the offsets of each example's distributions, and whether each distribution is for a target."""
     if positions == "all":
-        return work.offsets - np.arange(len(work.offsets)), np.delete(work.mask, work.offsets[:-1]) == 1
-    offsets = np.append(0, np.cumsum(work.mask, dtype=np.int64))[work.offsets]
+        return shard_input.offsets - np.arange(len(shard_input.offsets)), np.delete(
+            shard_input.mask, shard_input.offsets[:-1]
+        ) == 1
+    offsets = np.append(0, np.cumsum(shard_input.mask, dtype=np.int64))[shard_input.offsets]
     return offsets, np.ones(offsets[-1], bool)
 
 
 def encode_shard(
-    work: ShardInput,
-    rows: DenseDistributions,
+    shard_input: ShardInput,
+    dense: DenseDistributions,
     storing: TopKConfig,
     vocab_size: int,
     dtype: str,
     route: str | None,
     probe: Probe | None,
 ) -> bytes:
-    row_offsets, is_target = _distribution_layout(work, storing.positions)
-    probs = np.exp(rows.logprobs)
-    kept = (probs >= storing.min_prob) & (rows.ids >= 0)
+    """Apply `min_prob` and `store_dtype` to a shard's distributions, and return its safetensors file.
+
+    `dtype`, `route` and `probe` say how the teacher computed them, and go into the file's header.
+    """
+    row_offsets, is_target = _distribution_layout(shard_input, storing.positions)
+    probs = np.exp(dense.logprobs)
+    kept = (probs >= storing.min_prob) & (dense.ids >= 0)
     kept[:, 0] = True
     counts = kept.sum(1)
     targets = np.add.reduceat(is_target.astype(np.int64), row_offsets[:-1])
@@ -63,54 +68,57 @@ def encode_shard(
         dtype=dtype,
         route=route,
         targets=int(targets.sum()),
-        loss=min(float((rows.losses * targets).sum()), 1e30),  # JSON has no infinity
+        loss=min(float((dense.losses * targets).sum()), 1e30),  # JSON has no infinity
         mass={str(k): round(float(mass[k - 1]), 3) for k in ranks},
         probe=probe,
     )
     arrays = {
-        "ids": rows.ids[kept].astype(np.min_scalar_type(vocab_size - 1)),
+        "ids": dense.ids[kept].astype(np.min_scalar_type(vocab_size - 1)),
         "counts": counts.astype(np.min_scalar_type(kept.shape[1])),
-        "actual": rows.actual,
-        "logsumexp": rows.logsumexp,
-        "losses": rows.losses.astype(np.float32),
+        "actual": dense.actual,
+        "logsumexp": dense.logsumexp,
+        "losses": dense.losses.astype(np.float32),
         "row_offsets": row_offsets.astype(np.uint32),
         "entry_offsets": np.append(0, np.cumsum(counts))[row_offsets].astype(np.int64),
     }
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items() if array is not None}
-    tensors["logprobs"] = torch.from_numpy(rows.logprobs[kept]).to(getattr(torch, storing.store_dtype))
+    tensors["logprobs"] = torch.from_numpy(dense.logprobs[kept]).to(getattr(torch, storing.store_dtype))
     return safetensors.torch.save(tensors, {"tokenkiln": facts.to_json()})
 
 
 class ShardMaker:
+    """A maker of shards from a started engine. Ids from `vocab_size` on get no probability."""
+
     def __init__(self, engine: Engine, storing: TopKConfig, vocab_size: int) -> None:
-        """The engine has been started."""
+        """Take an engine that has been started, and the settings for what to store."""
         self._engine, self._key, self._storing, self._vocab_size = engine, engine.key, storing, vocab_size
 
-    def submit(self, work: ShardInput) -> Callable[[], bytes]:
-        self._engine.require_known_ids(int(work.tokens.max()))
+    def submit(self, shard_input: ShardInput) -> Callable[[], bytes]:
+        """Queue a shard's examples on the engine, and return a function that waits for the shard's file."""
+        self._engine.require_known_ids(int(shard_input.tokens.max()))
         everywhere = self._storing.positions == "all"
         requests = [
             Request(
-                work.tokens[start:end],
-                np.arange(1, end - start) if everywhere else np.flatnonzero(work.mask[start:end]),
+                shard_input.tokens[start:end],
+                np.arange(1, end - start) if everywhere else np.flatnonzero(shard_input.mask[start:end]),
             )
-            for start, end in pairwise(work.offsets.tolist())
+            for start, end in pairwise(shard_input.offsets.tolist())
         ]
         wait = self._engine.score(requests, self._storing.top_k, self._storing.temperature, self._vocab_size)
-        return lambda: self._encode(work, wait())
+        return lambda: self._encode(shard_input, wait())
 
-    def run(self, works: Iterable[ShardInput], sink: Sink) -> None:
-        """A second thread waits for each shard's results and writes them, while later shards are being computed."""
+    def run(self, inputs: Iterable[ShardInput], sink: Sink) -> None:
+        """Compute each shard and hand its file to `sink`, in a second thread, while later shards are computed."""
 
-        def finish(work: ShardInput, encode: Callable[[], bytes]) -> None:
-            sink(work, encode())
+        def finish(shard_input: ShardInput, encode: Callable[[], bytes]) -> None:
+            sink(shard_input, encode())
             return_freed_memory()
 
         writer = ThreadPoolExecutor(1)
         pending: deque[tuple[Future[None], int]] = deque()
         try:
-            for work in works:
-                pending.append((writer.submit(finish, work, self.submit(work)), len(work.tokens)))
+            for shard_input in inputs:
+                pending.append((writer.submit(finish, shard_input, self.submit(shard_input)), len(shard_input.tokens)))
                 while sum(tokens for _, tokens in pending) - pending[0][1] > self._engine.tokens_ahead:
                     pending.popleft()[0].result()
             while pending:
@@ -121,18 +129,18 @@ class ShardMaker:
         finally:
             writer.shutdown()
 
-    def _encode(self, work: ShardInput, scores: Scores) -> bytes:
-        (row_offsets, is_target), setup = _distribution_layout(work, self._storing.positions), self._engine.setup
+    def _encode(self, shard_input: ShardInput, scores: Scores) -> bytes:
+        (row_offsets, is_target), setup = _distribution_layout(shard_input, self._storing.positions), self._engine.setup
         if len(bad := np.flatnonzero(~np.isfinite(scores.logprobs[:, 0]) | np.isnan(scores.actual))):
-            row = work.rows[np.searchsorted(row_offsets, bad[0], side="right") - 1]
+            row = shard_input.rows[np.searchsorted(row_offsets, bad[0], side="right") - 1]
             advice = "Start vLLM with another --dtype" if setup.probe else f"Try {self._key}.dtype: float32"
             raise KilnError(f"{self._key}: its logits for row {row} are NaN or infinite. {advice}.")
         losses = np.add.reduceat(np.where(is_target, -scores.actual.astype(np.float64), 0), row_offsets[:-1])
         losses /= np.add.reduceat(is_target.astype(np.int64), row_offsets[:-1])
-        rows = DenseDistributions(scores.ids, scores.logprobs, scores.logsumexp, scores.actual, losses)
-        return encode_shard(work, rows, self._storing, self._vocab_size, setup.dtype, setup.route, setup.probe)
+        dense = DenseDistributions(scores.ids, scores.logprobs, scores.logsumexp, scores.actual, losses)
+        return encode_shard(shard_input, dense, self._storing, self._vocab_size, setup.dtype, setup.route, setup.probe)
 
 
-def shard_job(storing: TopKConfig, vocab_size: int, engine: Engine, work: ShardInput) -> Callable[[], bytes]:
-    """What a Ray worker does with a shard."""
-    return ShardMaker(engine, storing, vocab_size).submit(work)
+def shard_job(storing: TopKConfig, vocab_size: int, engine: Engine, shard_input: ShardInput) -> Callable[[], bytes]:
+    """Queue one shard on a Ray worker's engine, as `ShardMaker.submit` does."""
+    return ShardMaker(engine, storing, vocab_size).submit(shard_input)

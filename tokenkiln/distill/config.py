@@ -12,6 +12,8 @@ from tokenkiln.models.ref import ModelRef
 
 @dataclass(frozen=True, kw_only=True)
 class TopKConfig(Settings):
+    """A teacher's keys that say what is stored of its distributions."""
+
     top_k: Count = 100
     min_prob: Annotated[float, Range(0, 1, open_high=True)] = 0.0
     temperature: Annotated[float, Range(0, open_low=True)] = 1.0
@@ -21,6 +23,8 @@ class TopKConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class TeacherConfig(WeightsConfig, TopKConfig):
+    """An entry of `teachers` in params.yaml."""
+
     sources: Many[str] | None = None
     limit: Count | None = None
     shard_rows: Annotated[int, Range(2)] = 100
@@ -28,6 +32,8 @@ class TeacherConfig(WeightsConfig, TopKConfig):
 
 @dataclass(frozen=True)
 class TeacherPlan:
+    """A teacher's pinned model and settings, which are the same for each of its sources."""
+
     model: ModelRef
     tokenizer: TokenizerPlan | None
     storing: TopKConfig
@@ -37,12 +43,15 @@ class TeacherPlan:
 
 @dataclass(frozen=True)
 class LogitsPlan:
+    """The plan of the `logits` stage for one teacher and one source."""
+
     teacher: str
     source: str
     scoring: TeacherPlan | None  # None: this teacher leaves this source out
 
 
 def validate_teacher(key: str, teacher: TeacherConfig) -> None:
+    """Raise an error if a teacher's engine cannot give what its keys ask for."""
     require_one_origin(key, teacher, "repo", "path")
     validate_serving(key, teacher)
     if teacher.engine == "openai":

@@ -1,6 +1,7 @@
-"""Stores a teacher's rows for one source, computing only the shards that exist nowhere yet.
+"""The `logits` stage: store a teacher's top-k distributions for one source.
 
-How fast each teacher has been on this machine, for `tokenkiln status`.
+Shards that exist anywhere already are reused, and only the others are computed. The stage also records its speed on
+this machine, from which `tokenkiln status` estimates the next pass.
 """
 
 import dataclasses
@@ -39,7 +40,9 @@ from tokenkiln.prepare.records import Examples, token_dtype
 
 _ENOUGH_S = 60  # a shorter pass says less than a longer one before it
 
-_ROW_BYTES = 10  # beside a row's entries: its count, its log-sum-exp and its real token's log-probability
+_DISTRIBUTION_BYTES = (
+    10  # beside a distribution's entries: its count, its log-sum-exp and its real token's log-probability
+)
 _HEADER_BYTES = 1000
 
 
@@ -60,6 +63,7 @@ def _plan(name: str, teacher: TeacherConfig, ctx: PlanContext) -> Iterator[Logit
 
 
 def store_logits(plan: LogitsPlan, ctx: RunContext) -> None:
+    """Gather or compute every shard of one teacher for one source, and write them with their manifest."""
     parts, label = ("logits", plan.teacher, plan.source), f"logits {plan.teacher}-{plan.source}"
     if not plan.scoring:
         with write_artifact(ctx, *parts) as draft:
@@ -68,30 +72,30 @@ def store_logits(plan: LogitsPlan, ctx: RunContext) -> None:
         return
     examples, tokenizer = Examples(ctx.input("formatted", plan.source)), Tokenizer(ctx.input("tokenizer"))
     reuse = ShardReuse(plan, ctx, examples, tokenizer.vocab_size)
-    works, side = reuse.works, reuse.side
-    side.begin(plan.scoring.storing)
+    inputs, partial_shards = reuse.inputs, reuse.partial_shards
+    partial_shards.begin(plan.scoring.storing)
     reuse.gather(label)
     if computed := reuse.missing():
         probes = _stored_probes(reuse) if plan.scoring.model.serving else []
         scoring = dataclasses.replace(plan.scoring, model=plan.scoring.model.deciding())
-        _compute(label, computed, scoring, ctx, tokenizer, side, probes)
+        _compute(label, computed, scoring, ctx, tokenizer, partial_shards, probes)
 
     with write_artifact(ctx, *parts) as draft:
-        for name in {work.file for work in works}:
-            _link(side.shards[name], draft.path / name)
-            draft.checksums[name] = FileSum(side.shards[name].stat().st_size, side.checksum(name))
-        draft.manifest = made = _summarise(draft.path, works, plan.scoring, examples, tokenizer.vocab_size)
-    shutil.rmtree(side.path)
+        for name in {shard_input.file for shard_input in inputs}:
+            _link(partial_shards.shards[name], draft.path / name)
+            draft.checksums[name] = FileSum(partial_shards.shards[name].stat().st_size, partial_shards.checksum(name))
+        draft.manifest = made = _summarise(draft.path, inputs, plan.scoring, examples, tokenizer.vocab_size)
+    shutil.rmtree(partial_shards.path)
     n_bytes = sum(path.stat().st_size for path in ctx.output(*parts).iterdir())
     say(
-        f"{label}: {counted(made.targets, 'target')} in {counted(len(works), 'shard')} ({len(computed)} computed), "
+        f"{label}: {counted(made.targets, 'target')} in {counted(len(inputs), 'shard')} ({len(computed)} computed), "
         f"mass covered {made.mass:.2%}, teacher's loss {made.loss:.3f}, "
         f"{n_bytes / max(made.targets, 1):.1f} bytes a target, {size(n_bytes)} → {ctx.shown(*parts)}"
     )
 
 
 def _link(source: Path, target: Path) -> None:
-    """Moving would lose the shard if the stage died before its manifest was written."""
+    """Hard-link or copy a shard. Moving would lose it if the stage died before its manifest was written."""
     try:
         os.link(source, target)
     except OSError:
@@ -99,8 +103,8 @@ def _link(source: Path, target: Path) -> None:
 
 
 def _stored_probes(reuse: ShardReuse) -> list[Probe]:
-    """From this run's shards and from all earlier results. The engine heeds those of its own model."""
-    found = [*(Shard(path).facts.probe for _, path in sorted(reuse.side.shards.items())), *reuse.probes]
+    """Return the distinct probes in this run's shards and in all earlier results, for a server to agree with."""
+    found = [*(Shard(path).facts.probe for _, path in sorted(reuse.partial_shards.shards.items())), *reuse.probes]
     distinct: list[Probe] = []
     for probe in found:
         if isinstance(probe, Probe) and probe not in distinct:
@@ -110,11 +114,11 @@ def _stored_probes(reuse: ShardReuse) -> list[Probe]:
 
 def _compute(
     label: str,
-    works: list[ShardInput],
+    inputs: list[ShardInput],
     plan: TeacherPlan,
     ctx: RunContext,
     tokenizer: Tokenizer,
-    side: PartialShards,
+    partial_shards: PartialShards,
     probes: list[Probe],
 ) -> None:
     from tokenkiln.distill.compute import ShardMaker, shard_job
@@ -125,22 +129,23 @@ def _compute(
     if not (runtime.uses_ray or plan.model.serving):
         pick_device(runtime.device)
 
-    def sink(work: ShardInput, content: bytes) -> None:
-        side.add(work.file, content)
-        advance(len(work.tokens))
+    def sink(shard_input: ShardInput, content: bytes) -> None:
+        partial_shards.add(shard_input.file, content)
+        advance(len(shard_input.tokens))
 
     with open_engine(plan.model, ctx, tokenizer) as engine:
         own = require_same_tokenizer(tokenizer, plan.tokenizer, ctx, key)
-        largest = max(int(work.tokens.max()) for work in works)
+        largest = max(int(shard_input.tokens.max()) for shard_input in inputs)
         if own and largest >= own.vocab_size:  # a padded embedding would take the id, and give noise
             raise KilnError(
                 f"{key}: the data holds {tokenizer.decode([largest])!r}, which its tokenizer lacks. Use a teacher that "
                 "knows that token, or let this one write answers with a source's generate."
             )
-        for work in works:
-            if (lengths := np.diff(work.offsets)).max() > engine.context:
+        for shard_input in inputs:
+            if (lengths := np.diff(shard_input.offsets)).max() > engine.context:
+                row = shard_input.rows[lengths.argmax()]
                 raise KilnError(
-                    f"{key}: row {work.rows[lengths.argmax()]} has {lengths.max():,} tokens, and the teacher's context "
+                    f"{key}: row {row} has {lengths.max():,} tokens, and the teacher's context "
                     f"is {engine.context:,}. Set format.max_tokens to {engine.context} or less{engine.longer_context}."
                 )
         on_ray = runtime.uses_ray and not plan.model.serving
@@ -148,27 +153,29 @@ def _compute(
             engine.start(min(plan.storing.top_k, tokenizer.vocab_size), probes).report(label)
             engine.require_known_ids(largest)
         start = time.monotonic()
-        with progress(label, sum(len(work.tokens) for work in works), "tokens") as advance:
+        with progress(label, sum(len(shard_input.tokens) for shard_input in inputs), "tokens") as advance:
             if on_ray:
                 job = partial(shard_job, plan.storing, tokenizer.vocab_size)
-                for work, content, _ in run_on_ray(label, plan.model, ctx, job, works, ShardInput.described):
-                    sink(work, content)
+                for shard_input, content, _ in run_on_ray(label, plan.model, ctx, job, inputs, ShardInput.described):
+                    sink(shard_input, content)
             else:
-                ShardMaker(engine, plan.storing, tokenizer.vocab_size).run(works, sink)
-        _save_rate(plan.model, runtime, sum(len(work.tokens) for work in works), time.monotonic() - start)
+                ShardMaker(engine, plan.storing, tokenizer.vocab_size).run(inputs, sink)
+        _save_rate(
+            plan.model, runtime, sum(len(shard_input.tokens) for shard_input in inputs), time.monotonic() - start
+        )
 
 
 def _summarise(
-    folder: Path, works: list[ShardInput], plan: TeacherPlan, examples: Examples, vocab: int
+    folder: Path, inputs: list[ShardInput], plan: TeacherPlan, examples: Examples, vocab: int
 ) -> TeacherManifest:
-    facts = [Shard(folder / work.file).facts for work in works]
+    facts = [Shard(folder / shard_input.file).facts for shard_input in inputs]
     targets = sum(fact.targets for fact in facts)
     mass: dict[str, float] = {}
     for fact in facts:
         for k, covered in fact.mass.items():
             mass[k] = mass.get(k, 0) + covered
     coverage = {k: round(total / targets, 6) for k, total in mass.items()}
-    n_bytes = sum((folder / work.file).stat().st_size for work in works)
+    n_bytes = sum((folder / shard_input.file).stat().st_size for shard_input in inputs)
     return TeacherManifest(
         tokens_hash=examples.tokens_hash,
         engine=plan.model.serving.engine if plan.model.serving else "transformers",
@@ -180,13 +187,16 @@ def _summarise(
         store_dtype=plan.storing.store_dtype,
         route=", ".join(sorted({fact.route for fact in facts if fact.route})) or None,
         probe=next((fact.probe for fact in facts if fact.probe), msgspec.UNSET),
-        examples=sum(len(work.rows) for work in works),
+        examples=sum(len(shard_input.rows) for shard_input in inputs),
         targets=targets,
         loss=round(sum(fact.loss for fact in facts) / max(targets, 1), 6),
         mass=max(coverage.values(), default=0.0),
         mass_by_k=coverage,
         shard_bytes_per_target=round(n_bytes / max(targets, 1), 2),
-        shards=[ShardEntry(work.file, len(work.rows), fact.dtype) for work, fact in zip(works, facts, strict=True)],
+        shards=[
+            ShardEntry(shard_input.file, len(shard_input.rows), fact.dtype)
+            for shard_input, fact in zip(inputs, facts, strict=True)
+        ],
     )
 
 
@@ -211,23 +221,27 @@ def _estimate(plan: LogitsPlan, ctx: RunContext) -> str:
     vocab_size, storing = Tokenizer(ctx.input("tokenizer")).vocab_size, plan.scoring.storing
     reuse = ShardReuse(plan, ctx, Examples(ctx.input("formatted", plan.source)), vocab_size)
     reuse.look()
-    works, needed = reuse.works, reuse.missing()
-    tokens = sum(len(work.tokens) for work in needed)
-    n_bytes = sum(_shard_bytes(work, storing, vocab_size) for work in needed)
-    rows = len({row for work in needed for row in work.rows.tolist()})
+    inputs, needed = reuse.inputs, reuse.missing()
+    tokens = sum(len(shard_input.tokens) for shard_input in needed)
+    n_bytes = sum(_shard_bytes(shard_input, storing, vocab_size) for shard_input in needed)
+    rows = len({row for shard_input in needed for row in shard_input.rows.tolist()})
     rate, takes = _saved_rate(plan.scoring.model, ctx.runtime), ""
     if rate and tokens:
         takes = f". That takes about {duration(tokens / rate)}, at an earlier pass's {rate:,.0f} tokens a second"
     return (
-        f"teacher pass: {len(needed):,} of {counted(len(works), 'shard')}, {counted(rows, 'row')}, {tokens:,} tokens, "
+        f"teacher pass: {len(needed):,} of {counted(len(inputs), 'shard')}, {counted(rows, 'row')}, {tokens:,} tokens, "
         f"{'at most' if storing.min_prob else 'about'} {size(n_bytes)} on disk, and as much again in DVC's cache{takes}"
     )
 
 
-def _shard_bytes(work: ShardInput, storing: TopKConfig, vocab_size: int) -> int:
-    rows = len(work.tokens) - len(work.rows) if storing.positions == "all" else int(np.count_nonzero(work.mask))
+def _shard_bytes(shard_input: ShardInput, storing: TopKConfig, vocab_size: int) -> int:
+    rows = (
+        len(shard_input.tokens) - len(shard_input.rows)
+        if storing.positions == "all"
+        else int(np.count_nonzero(shard_input.mask))
+    )
     entry_bytes = token_dtype(vocab_size).itemsize + (4 if storing.store_dtype == "float32" else 2)
-    return rows * (min(storing.top_k, vocab_size) * entry_bytes + _ROW_BYTES) + _HEADER_BYTES
+    return rows * (min(storing.top_k, vocab_size) * entry_bytes + _DISTRIBUTION_BYTES) + _HEADER_BYTES
 
 
 STAGE = Stage(

@@ -1,7 +1,4 @@
-"""A shard that is still to be computed.
-
-A teacher shard's header. It stands apart from the reader, since the GPU check writes shards without msgspec.
-"""
+"""A shard's input and its header. They stand apart from `shards.py`, since the GPU check runs without msgspec."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -22,18 +19,22 @@ class ShardInput:
     rows: np.ndarray
 
     def described(self) -> str:
+        """Name the shard for a message."""
         return f"the shard from row {self.rows[0]}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShardFacts:
+    """A shard's header: how it was computed, and sums from which the manifest's means are made."""
+
     dtype: str  # that the teacher computed in
-    route: str | None = None  # the first release did not record it
+    route: str | None = None  # older shards have none
     targets: int
     loss: float  # the sum over its examples' targets
     mass: dict[str, float]  # k → the probability in the first k entries, summed over its targets
     probe: Probe | None = None
 
     def to_json(self) -> str:
+        """Serialise the header, without the fields that are None."""
         values = {name: value for name, value in asdict(self).items() if value is not None}
         return json.dumps(values, separators=(",", ":"))

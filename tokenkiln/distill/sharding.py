@@ -1,4 +1,4 @@
-"""Cuts a source into shards at boundaries that its content decides, so that an edit disturbs only nearby shards."""
+"""Cut a source into shards at boundaries that its content decides, so that an edit disturbs only nearby shards."""
 
 import hashlib
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ Span = tuple[int, int]  # a shard's first example, and the one after its last
 
 
 def boundaries(groups: np.ndarray, shard_rows: int) -> list[int]:
-    """Where shards start, and the end. `groups` holds a hash for each example.
+    """Return the examples at which shards start, followed by the end. `groups` has a hash for each example.
 
     A shard starts at each example whose hash is the lowest within half a shard on either side. That depends only on
     its neighbours, so adding a row far away moves no cut. Neighbours with one hash, such as questions on one context,
@@ -45,11 +45,12 @@ def boundaries(groups: np.ndarray, shard_rows: int) -> list[int]:
 
 
 def covered(examples: Examples, plan: TeacherPlan) -> int:
+    """Return how many of a source's first examples the teacher scores under its `limit`."""
     return int(np.searchsorted(examples.rows, plan.limit, side="right")) if plan.limit else len(examples)
 
 
 def salt_of(plan: TeacherPlan, vocab_size: int) -> bytes:
-    """Every stored shard's name depends on this. A new setting may join it only where it is not at its default."""
+    """Hash the teacher and its settings for its shards' names. Add a new setting only when it is not at its default."""
     model, storing = plan.model, plan.storing
     stored = {
         "top_k": storing.top_k,
@@ -62,6 +63,7 @@ def salt_of(plan: TeacherPlan, vocab_size: int) -> bytes:
 
 
 def spans(examples: Examples, plan: TeacherPlan, vocab_size: int) -> Iterator[Span]:
+    """Yield the range of examples in each shard. A shard that would take too much memory is cut further."""
     offsets, most = examples.offsets, min(_MAX_TOKENS, _MAX_ENTRIES // min(plan.storing.top_k, vocab_size))
     for first, last in pairwise(boundaries(examples.groups[: covered(examples, plan)], plan.shard_rows)):
         while first < last:
@@ -72,7 +74,7 @@ def spans(examples: Examples, plan: TeacherPlan, vocab_size: int) -> Iterator[Sp
 
 
 class Sharder:
-    """Makes the shards of one source. Their tokens are hashed once, however many salts are tried."""
+    """A namer of one source's shards. Their tokens are hashed once, however many salts are tried."""
 
     def __init__(self, examples: Examples) -> None:
         self._examples = examples
@@ -84,14 +86,17 @@ class Sharder:
         return examples.tokens[tokens], examples.mask[tokens], offsets[first : end + 1] - offsets[first]
 
     def name(self, span: Span, salt: bytes) -> str:
+        """Return the file name of the shard with these examples, under a salt from `salt_of`."""
         if span not in self._hashes:
             self._hashes[span] = b"".join(hashlib.sha256(array.data).digest() for array in self._arrays(*span))
         return f"{hashlib.sha256(salt + self._hashes[span]).hexdigest()[:32]}.safetensors"
 
-    def work(self, span: Span, salt: bytes) -> ShardInput:
+    def input_for(self, span: Span, salt: bytes) -> ShardInput:
+        """Return the input for the shard with these examples."""
         return ShardInput(self.name(span, salt), *self._arrays(*span), self._examples.rows[slice(*span)])
 
 
 def shards(examples: Examples, plan: TeacherPlan, vocab_size: int) -> Iterator[ShardInput]:
+    """Yield the input of each shard of a source."""
     sharder, salt = Sharder(examples), salt_of(plan, vocab_size)
-    return (sharder.work(span, salt) for span in spans(examples, plan, vocab_size))
+    return (sharder.input_for(span, salt) for span in spans(examples, plan, vocab_size))

@@ -1,4 +1,4 @@
-"""logits/T/S: shards of a teacher's most likely tokens. A shard is a safetensors file, read by memory map."""
+"""Read data/logits/T/S: teacher T's top-k distributions for source S, in memory-mapped safetensors shards."""
 
 import json
 import uuid
@@ -24,13 +24,15 @@ _OPEN_SHARDS = 4096  # in the whole process, which Linux allows 65,530 memory ma
 
 
 class ShardEntry(msgspec.Struct):
+    """A shard as the manifest lists it, with the number type that the teacher computed in."""
+
     file: str
     examples: int
     dtype: str
 
 
 class TeacherManifest(Manifest, kw_only=True):
-    """The defaults stand for what a `LeftOutManifest`, or one from the first release, does not say."""
+    """The manifest of data/logits/T/S. Its defaults stand for fields that a stored manifest may lack."""
 
     tokens_hash: str = ""
     engine: str = "transformers"
@@ -52,14 +54,14 @@ class TeacherManifest(Manifest, kw_only=True):
 
 
 class LeftOutManifest(Manifest, kw_only=True):
-    """For a source that the teacher does not cover."""
+    """The manifest for a source that the teacher does not cover."""
 
     examples: int = 0
     shards: list[ShardEntry] = []
 
 
 class Shard:
-    """`ids` and `logprobs` hold a value for each entry. docs/artifacts.md lists the arrays for rows and examples."""
+    """One shard's header and arrays, which docs/artifacts.md lists."""
 
     def __init__(self, path: Path) -> None:
         raw = mapped(path)
@@ -73,46 +75,48 @@ class Shard:
         }
 
     def logprobs(self, start: int = 0, end: int | None = None) -> np.ndarray:
+        """Return a range of the stored log-probabilities as float32."""
         stored = self.arrays["logprobs"][start:end]
         return (stored.astype(np.uint32) << 16).view(np.float32) if self._bfloat16 else stored.astype(np.float32)
 
 
 @dataclass(frozen=True)
 class TeacherDistributions:
-    """One example's rows. Row j describes its j-th target, and was computed at the position before that token."""
+    """One example's top-k distributions. Number j is over its j-th target, given the tokens before that."""
 
     flat_ids: np.ndarray
     flat_logprobs: np.ndarray
     counts: np.ndarray
     logsumexp: np.ndarray | None  # raw logit = temperature * (log-probability + logsumexp). None from a server
     loss: float  # the teacher's mean loss on this example's targets
-    actual: np.ndarray | None = None  # each row's real token's log-probability at temperature 1. None in older shards
+    actual: np.ndarray | None = None  # each real token's log-probability at temperature 1. Older shards have none
 
     def __len__(self) -> int:
         return len(self.counts)
 
     @property
     def ids(self) -> np.ndarray | list[np.ndarray]:
-        """`ids[j]`, most likely first: a matrix, or a list of arrays where `min_prob` left rows of unequal length."""
-        return self._rows(self.flat_ids)
+        """Return each distribution's ids, most likely first: a matrix, or a list if `min_prob` cut some short."""
+        return self._split(self.flat_ids)
 
     @property
     def logprobs(self) -> np.ndarray | list[np.ndarray]:
-        return self._rows(self.flat_logprobs)
+        """Return the log-probabilities of `ids`, in the same shape."""
+        return self._split(self.flat_logprobs)
 
     @property
     def tail(self) -> np.ndarray:
-        """The probability that each row leaves out."""
+        """Return the probability that each distribution leaves out."""
         starts = np.cumsum(self.counts) - self.counts
         return np.maximum(0, 1 - np.add.reduceat(np.exp(self.flat_logprobs), starts))
 
-    def _rows(self, flat: np.ndarray) -> np.ndarray | list[np.ndarray]:
+    def _split(self, flat: np.ndarray) -> np.ndarray | list[np.ndarray]:
         if (self.counts == self.counts[0]).all():
             return flat.reshape(len(self), -1)
         return np.split(flat, np.cumsum(self.counts[:-1]))
 
     def dense(self, width: int) -> tuple[np.ndarray, np.ndarray]:
-        """Matrices of `width` columns. Short rows are filled with id 0 and a log-probability of -inf."""
+        """Return ids and log-probabilities as matrices of `width` columns, filled up with id 0 and -inf."""
         if len(self.flat_ids) == len(self) * width:
             return self.flat_ids.reshape(-1, width), self.flat_logprobs.reshape(-1, width)
         filled = np.arange(width) < self.counts[:, None]
@@ -123,12 +127,12 @@ class TeacherDistributions:
 
 @lru_cache(maxsize=_OPEN_SHARDS)
 def _open_shard(reader: uuid.UUID, folder: Path, name: str) -> Shard:
-    """Each reader has its own, since a later one may find other files in the same place."""
+    """Map a shard once for each reader, since a later reader may find another file in the same place."""
     return Shard(folder / name)
 
 
 class TeacherLogits(Artifact[TeacherManifest]):
-    """The rows of the first `len(self)` examples of a source."""
+    """The reader of data/logits/T/S: a sequence with the distributions of each of the source's first examples."""
 
     manifest_type = TeacherManifest
 
@@ -149,18 +153,19 @@ class TeacherLogits(Artifact[TeacherManifest]):
         index = range(len(self))[index]
         number = bisect_right(self._firsts, index) - 1
         shard, local = self.shard(number), index - self._firsts[number]
-        rows = slice(*shard.arrays["row_offsets"][local : local + 2])
+        own = slice(*shard.arrays["row_offsets"][local : local + 2])
         start, end = shard.arrays["entry_offsets"][local : local + 2]
         return TeacherDistributions(
             shard.arrays["ids"][start:end],
             shard.logprobs(start, end),
-            shard.arrays["counts"][rows].astype(np.int64),
-            shard.arrays["logsumexp"][rows] if "logsumexp" in shard.arrays else None,
+            shard.arrays["counts"][own].astype(np.int64),
+            shard.arrays["logsumexp"][own] if "logsumexp" in shard.arrays else None,
             float(shard.arrays["losses"][local]),
-            shard.arrays["actual"][rows] if "actual" in shard.arrays else None,
+            shard.arrays["actual"][own] if "actual" in shard.arrays else None,
         )
 
     def shard(self, number: int) -> Shard:
+        """Check and open one shard, by its place in the manifest."""
         name = self.manifest.shards[number].file
         if name not in self._checked:
             trusted, self.checked[number] = bool(self.checked[number]), True
@@ -186,10 +191,11 @@ class TeacherLogits(Artifact[TeacherManifest]):
         return np.concatenate(parts)
 
     def row_positions(self, mask: np.ndarray) -> np.ndarray:
-        """Which token each row of an example with this mask describes."""
+        """Return the position of the token that each distribution is over, in an example with this mask."""
         return np.arange(1, len(mask)) if self.manifest.positions == "all" else np.flatnonzero(mask)
 
     def require_tokens(self, tokens_hash: str) -> None:
+        """Raise an error unless the shards were computed from the examples with this `tokens_hash`."""
         if len(self) and self.manifest.tokens_hash != tokens_hash:
             raise KilnError(
                 f"{self.path} belongs to other tokens than the ones it is read with. "

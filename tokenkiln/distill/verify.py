@@ -1,4 +1,4 @@
-"""Compares stored teacher rows with fresh ones: from a plain forward pass, or from the server if it has the model."""
+"""The checks that `tokenkiln verify` runs on a teacher's shards, and its comparison with freshly computed ones."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +21,7 @@ _ROUNDING = {"float32": 0.0, "float16": 5e-4, "bfloat16": 4e-3}
 
 
 def verify_logits(path: Path, ctx: RunContext) -> Iterator[str]:
+    """Yield each fault in a teacher's shards: wrong lengths, unknown ids, or entries that are no distribution."""
     logits, examples = TeacherLogits(path, verify=False), open_if_present(Examples, ctx.data / "formatted" / path.name)
     tokenizer = open_if_present(Tokenizer, ctx.data / "tokenizer")
     if examples:
@@ -33,31 +34,31 @@ def verify_logits(path: Path, ctx: RunContext) -> Iterator[str]:
     for number, entry in enumerate(logits.manifest.shards):
         shard, held = logits.shard(number), range(first, first + entry.examples)
         first += entry.examples
-        rows = np.diff(shard.arrays["row_offsets"].astype(np.int64))  # of each example
-        if len(rows) != entry.examples or not _lengths_agree(shard, int(rows.sum())):
+        counts = np.diff(shard.arrays["row_offsets"].astype(np.int64))  # of each example
+        if len(counts) != entry.examples or not _lengths_agree(shard, int(counts.sum())):
             yield f"the arrays of {entry.file} disagree in length"
             continue
         if tokenizer and shard.arrays["ids"].max() >= tokenizer.vocab_size:
             yield f"{entry.file} has an id outside the vocabulary"
-        if not _rows_are_ranked_distributions(shard):
+        if not _holds_ranked_distributions(shard):
             yield f"{entry.file} has a row that is not a ranked distribution"
-        if examples and rows.tolist() != [len(logits.row_positions(examples[i].mask)) for i in held]:
+        if examples and counts.tolist() != [len(logits.row_positions(examples[i].mask)) for i in held]:
             yield f"{entry.file} does not have one row for each target"
 
 
-def _lengths_agree(shard: Shard, rows: int) -> bool:
+def _lengths_agree(shard: Shard, counts: int) -> bool:
     arrays = shard.arrays
-    for_each_row = [arrays[name] for name in ("counts", "logsumexp", "actual") if name in arrays]
+    per_distribution = [arrays[name] for name in ("counts", "logsumexp", "actual") if name in arrays]
     entries = int(arrays["counts"].sum(dtype=np.int64))
     entries_agree = entries == len(arrays["ids"]) == len(arrays["logprobs"])
-    return entries_agree and all(len(array) == rows for array in for_each_row)
+    return entries_agree and all(len(array) == counts for array in per_distribution)
 
 
-def _rows_are_ranked_distributions(shard: Shard) -> bool:
+def _holds_ranked_distributions(shard: Shard) -> bool:
     logprobs, counts = shard.logprobs(), shard.arrays["counts"]
     ends = np.cumsum(counts, dtype=np.int64)
     rises = logprobs[1:] > logprobs[:-1]
-    rises[ends[:-1] - 1] = False  # from the end of one row to the start of the next
+    rises[ends[:-1] - 1] = False  # from the end of one distribution to the start of the next
     totals = np.add.reduceat(np.exp(logprobs), ends - counts)
     return not rises.any() and bool((totals <= 1.02).all())  # rounding for storage can leave a sum above 1
 

@@ -1,1 +1,1 @@
-"""Scores models on tasks: the stage `task`, and `score` with its steps `pretokenize`, `predict` and `evaluate`."""
+"""Score models on tasks, in the stage `task`, and in `score` with its steps `pretokenize`, `predict` and `evaluate`."""

@@ -38,6 +38,8 @@ _WITH_LM_EVAL = (
 
 @dataclass(frozen=True, kw_only=True)
 class ItemsConfig(Settings):
+    """A task's keys that turn its rows into items: templates, few-shot examples and the subset."""
+
     fields: dict[str, str] = field(default_factory=dict)
     description: str = ""
     prompt: str = "{{ prompt }}"
@@ -56,6 +58,8 @@ class ItemsConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class DecodingConfig(Settings):
+    """A task's keys that end a generation, and say what to do with a prompt that is too long."""
+
     max_new_tokens: Count = 32
     stop: Many[str] = field(default_factory=list)
     too_long: Choice[Literal["error", "wrong", "truncate"]] = "error"
@@ -63,6 +67,8 @@ class DecodingConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class LmEvalConfig(Settings):
+    """A task's keys that name one of lm-eval's tasks."""
+
     lm_eval: str | None = None
     lm_eval_path: str | None = None
     metric: str | None = None
@@ -71,6 +77,8 @@ class LmEvalConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class TaskConfig(RowsConfig, ItemsConfig, DecodingConfig, ScoringConfig, SamplingConfig, LmEvalConfig):
+    """An entry of `tasks` in params.yaml."""
+
     max_new_tokens: Count | None = None  # type: ignore[assignment]  # None: the score's default, or lm-eval's
     samples: Annotated[int, Range(1, 1024)] = 1
     window: Annotated[int, Range(2)] | None = None
@@ -84,6 +92,8 @@ class TaskConfig(RowsConfig, ItemsConfig, DecodingConfig, ScoringConfig, Samplin
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(WeightsConfig):
+    """An entry of `models` in params.yaml."""
+
     tokenizer: TokenizerConfig | None = None
     mode: Mode | None = None
     template_args: Options = field(default_factory=dict)
@@ -100,7 +110,7 @@ class ScoredStudentConfig(LocalWeightsConfig):
 
 @dataclass(frozen=True)
 class LmEvalPlan:
-    """A task, group or tag of lm-eval's."""
+    """A task, group or tag of lm-eval's, with its version, its task files and its data pinned."""
 
     key: str
     name: str
@@ -123,6 +133,8 @@ class LmEvalPlan:
 
 @dataclass(frozen=True)
 class TaskPlan:
+    """The plan of the `task` stage for one task."""
+
     task: str
     rows: RowsPlan | None  # None for a task of lm-eval's
     shots: RowsPlan | None
@@ -135,12 +147,13 @@ class TaskPlan:
 
 
 def validate_task(key: str, task: TaskConfig) -> None:
+    """Raise an error if a task's keys contradict each other, or do not apply to its score."""
     validate_sampling(key, task, task.samples, task.stop)
     if task.lm_eval:
         _validate_lm_eval_task(key, task)
         return
-    for name in non_default_keys(task, LmEvalConfig):
-        raise KilnError(f"{key}.{name}: applies only with lm_eval.")
+    if keys := non_default_keys(task, LmEvalConfig):
+        raise KilnError(f"{key}.{keys[0]}: applies only with lm_eval.")
     validate_rows(key, task)
     if task.fewshot_from:
         validate_rows(f"{key}.fewshot_from", task.fewshot_from)
@@ -155,10 +168,11 @@ def validate_task(key: str, task: TaskConfig) -> None:
     if request != "documents" and (task.window or task.text != TaskConfig.text):
         raise KilnError(f"{key}.{'window' if task.window else 'text'}: applies only with score: perplexity.")
     if request == "documents":
-        for name in sorted(
-            {"prompt", "answer", "description", "system", "fewshot"} & {*non_default_keys(task, ItemsConfig)}
-        ):
-            raise KilnError(f'{key}.{name}: perplexity scores whole documents. Name them in text, as "{{{{ body }}}}".')
+        unused = {"prompt", "answer", "description", "system", "fewshot"} & {*non_default_keys(task, ItemsConfig)}
+        if unused:
+            raise KilnError(
+                f'{key}.{min(unused)}: perplexity scores whole documents. Name them in text, as "{{{{ body }}}}".'
+            )
     if score == "tool_call" and task.fewshot:
         raise KilnError(f"{key}.fewshot: does not apply to tool calls. Put examples among each row's messages.")
 
@@ -180,6 +194,7 @@ def _validate_lm_eval_task(key: str, task: TaskConfig) -> None:
 
 
 def validate_model(key: str, model: ModelConfig) -> None:
+    """Raise an error if a model's keys contradict each other."""
     is_named = (model.generator and model.tokenizer) or (model.engine == "openai" and model.served_as)
     require_one_origin(key, model, "repo", "path", required=not is_named)
     validate_serving(key, model)

@@ -1,4 +1,4 @@
-"""Generation by the user's own code, named by a Hydra `_target_`."""
+"""Generate with the user's own code, which a model's `generator` key names by a Hydra `_target_`."""
 
 import math
 import numbers

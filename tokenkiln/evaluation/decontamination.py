@@ -1,9 +1,7 @@
-"""Removes the differences of case, spacing and punctuation between texts, in any script.
+"""Find training examples that quote a task, by hashes of runs of words.
 
-Finds training examples that quote a task, by hashes of runs of words.
-
-Runs are compared without case, spacing or punctuation, and whatever the tokenizer. An index holds only one-way hashes,
-so that a private task can share it.
+Runs are compared without case, spacing or punctuation, in any script, and whatever the tokenizer. A task's index holds
+only one-way hashes, so that a private task can share it.
 """
 
 import re
@@ -59,7 +57,10 @@ def _fold(text: str) -> str:
 
 
 def fold_texts(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The UTF-8 texts that start at `bounds`, and their new bounds. ASCII is left as it is, for the caller to fold."""
+    """Normalise case and punctuation outside ASCII in the UTF-8 texts that start at `bounds`.
+
+    Return the new bytes and their bounds. ASCII is left for the caller to fold.
+    """
     beyond = np.unique(np.searchsorted(bounds, np.flatnonzero(data >= 0xC0), "right") - 1)
     if not len(beyond):
         return data, bounds
@@ -73,7 +74,7 @@ def fold_texts(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.nda
 
 
 def _powers_up_to(n: int) -> np.ndarray:
-    """The base's powers and their inverses, modulo 2**64."""
+    """Return at least n powers of the hash's base, and their inverses, modulo 2**64."""
     global _powers
     if _powers.shape[1] <= n:
         bases = np.array([[_BASE], [pow(_BASE, -1, 2**64)]], np.uint64)
@@ -104,10 +105,11 @@ class Words:
         self.text = np.repeat(np.arange(len(bounds) - 1), np.diff(self.firsts))
 
     def fitting(self, starts: np.ndarray, length: int) -> np.ndarray:
-        """Those of `starts` from which `length` words stay inside one text."""
+        """Return the `starts` from which a run of `length` words stays inside one text."""
         return starts[starts + length <= self.firsts[self.text[starts] + 1]]
 
     def hashes(self, starts: np.ndarray, lengths: np.ndarray | int) -> np.ndarray:
+        """Hash the runs of `lengths` words that begin at the words `starts`."""
         linear = (self._sums[starts + lengths] - self._sums[starts]) * self._backward[self._at[starts]]
         return scramble(linear) + linear  # overlapping linear hashes would give the words away
 
@@ -146,7 +148,7 @@ def build_index(questions: Sequence[Sequence[str]], answers: Sequence[Sequence[s
 
 
 def _runs(own: np.ndarray, is_question: bool) -> Iterator[tuple[int, int]]:
-    """Every long run of a text's own words. A question too short for one counts whole."""
+    """Yield the start and length of each long run of a text's own words. A question too short for one counts whole."""
     edges = np.flatnonzero(np.diff(own, prepend=False, append=False)).reshape(-1, 2).tolist()
     long = [(at, LONG_RUN) for start, end in edges for at in range(start, end - LONG_RUN + 1)]
     yield from long
@@ -159,6 +161,8 @@ def _runs(own: np.ndarray, is_question: bool) -> Iterator[tuple[int, int]]:
 
 
 class QuoteFinder:
+    """A search for the items of several tasks, given each task's index from `build_index`."""
+
     def __init__(self, indexes: Sequence[np.ndarray]) -> None:
         index = np.concatenate([np.empty(0, NGRAM_INDEX), *indexes])
         tasks = np.repeat(np.arange(len(indexes)), [len(part) for part in indexes])
@@ -173,7 +177,7 @@ class QuoteFinder:
         return bool(self._lengths)
 
     def find(self, data: bytes | memoryview, bounds: np.ndarray) -> dict[int, tuple[int, int]]:
-        """Text number → (task number, item number), for each text that quotes an item."""
+        """Map the index of each text that quotes an item to the indices of that task and item."""
         words = Words(data, bounds)
         starts = words.fitting(np.arange(len(words.text)), SHORT_RUN)
         starts = starts[self._maybe[words.hashes(starts, SHORT_RUN) >> (64 - _FILTER_BITS)]]

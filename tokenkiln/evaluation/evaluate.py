@@ -1,4 +1,4 @@
-"""Scores one model's predictions on one task."""
+"""The `evaluate` step: score one model's predictions on one task."""
 
 from dataclasses import replace
 
@@ -19,6 +19,7 @@ _WARNINGS_KEPT = 5  # of lm-eval's
 
 
 def evaluate(plan: EvaluatePlan, ctx: RunContext) -> None:
+    """Score the stored predictions, and write the task's metrics and a record for each item."""
     label, task = f"evaluate {plan.model}-{plan.task}", TaskItems(ctx.input("tasks", plan.task))
     predicted = Predictions(ctx.input("predictions", plan.model, plan.task))
     summary = _by_lm_eval(plan, plan.lm_eval, ctx, task, predicted) if plan.lm_eval else _by_us(plan, task, predicted)

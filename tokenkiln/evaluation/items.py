@@ -1,8 +1,7 @@
-"""A task's Jinja templates over its rows. The row's values are data, and are never themselves rendered.
+"""Turn a task's rows into items, each with an id, a prompt, gold answers, choices and groups.
 
-One row → its items, each with an id, a prompt, gold answers, choices and groups.
-
-A task's row as a conversation, read as a source's rows are.
+An item's texts come from the task's Jinja templates over its row, or from a conversation in the row, which is read as a
+source's is. The row's values are data, and are never rendered as templates themselves.
 """
 
 import re
@@ -34,7 +33,7 @@ _PLAIN_COLUMN = re.compile(r"\{\{\s*(\w+)\s*\}\}")
 
 
 def _finalize(value: object) -> object:
-    """Jinja would print null as None, and true as True."""
+    """Print null as nothing and true as true, where Jinja would print None and True."""
     return as_text(value) if value is None or isinstance(value, bool) else value
 
 
@@ -51,7 +50,7 @@ def _compile(source: str) -> Callable[..., object]:
 
 
 class RowTemplate:
-    """Gives text or, if the template is a single {{ expression }}, that value as it is: a list stays a list."""
+    """One of a task's templates. A lone {{ expression }} gives its value as it is, so that a list stays a list."""
 
     def __init__(self, key: str, source: str, renamed: dict[str, str]) -> None:
         try:
@@ -63,6 +62,7 @@ class RowTemplate:
         self.columns = {name: renamed.get(name, name) for name in sorted(names - {"subtask"})}
 
     def __call__(self, row: Row, subtask: str) -> object:
+        """Fill the template from a row. `subtask` is the name of the row's file or Hub subset."""
         values = {name: cell(row, column) for name, column in self.columns.items()}
         try:
             value = self._run(subtask=subtask, **values)
@@ -72,6 +72,7 @@ class RowTemplate:
 
 
 def row_templates(key: str, items: ItemsConfig, request: RequestKind) -> dict[str, RowTemplate]:
+    """Compile the templates that a task needs for this kind of request, by the names of their keys."""
     names = ["text"] if request == "documents" else ["prompt", "answer", "description"]
     if request == "choices":
         names.append("choices")
@@ -83,14 +84,14 @@ def row_templates(key: str, items: ItemsConfig, request: RequestKind) -> dict[st
 
 
 def conversation_columns(items: ItemsConfig) -> list[str]:
-    """Those that may hold a row's prompt as messages, if the task has no template of its own for the prompt."""
+    """List the columns that may hold a row's prompt as messages. A task with its own `prompt` has none."""
     if items.prompt != ItemsConfig.prompt:
         return []
     return [items.fields["messages"]] if "messages" in items.fields else ["messages", "conversations"]
 
 
 def required_columns(key: str, items: ItemsConfig, request: RequestKind) -> list[list[str]]:
-    """Each set of columns that is enough, the usual one first."""
+    """Return each set of columns that is enough for a task's row, the usual set first."""
     templates = row_templates(key, items, request)
     used = {name: column for template in templates.values() for name, column in template.columns.items()}
     for name in items.fields:
@@ -108,6 +109,8 @@ def required_columns(key: str, items: ItemsConfig, request: RequestKind) -> list
 
 
 class ItemMaker:
+    """A function from a task's rows to its items. `warnings` collects what the user should know of them."""
+
     def __init__(self, plan: TaskPlan) -> None:
         self._plan, self._settings, self._key = plan, plan.items, f"tasks.{plan.task}"
         self._templates = row_templates(self._key, plan.items, plan.request)
@@ -118,7 +121,7 @@ class ItemMaker:
         self.warnings: dict[str, None] = {}
 
     def __call__(self, read: ReadRow, number: int) -> list[TaskItem]:
-        """Mostly one. An empty document gives none, and a conversation one for each turn with calls."""
+        """Return a row's items: usually one, none for an empty document, or one for each turn with calls."""
         try:
             return self._make(read, number)
         except DroppedRow as error:
@@ -128,7 +131,7 @@ class ItemMaker:
             raise KilnError(f"{self._key}: {read.file} {read.place}: {error}") from None
 
     def question_texts(self, read: ReadRow, item: TaskItem) -> list[str]:
-        """The row's own texts that its prompt is made from, without the template's wording."""
+        """Return the row's own texts in an item's prompt, without the template's wording, for decontamination."""
         if item.messages:
             return [message["content"] for message in item.messages if message["role"] == "user"]
         template = self._templates.get("prompt") or self._templates["text"]
@@ -176,7 +179,7 @@ class ItemMaker:
         return items
 
     def _questions(self, read: ReadRow) -> list[tuple[Chat, Message | None, bool]]:
-        """Each prompt, the answer that the conversation gives it, and whether the row holds it as messages."""
+        """Return each prompt of a row, its answer in the conversation, and whether the row holds messages."""
         row, prompt = read.row, self._fill("prompt", read)
         beside = {name: value for name in self._chat_fields if not is_empty(value := self._column(row, name))}
         if "tools" not in beside and self._plan.calls and not is_empty(cell(row, "functions")):
@@ -237,7 +240,7 @@ class ItemMaker:
             item.choices = read_choices(self._fill("choices", read))
 
     def _look_for_a_list(self, answer: object) -> None:
-        """A CSV cell such as ["UK", "England"] may be two answers, or one that is a list. Only the user knows."""
+        """Warn of a cell such as ["UK", "England"], which may be two answers or one that is a list."""
         plain = _PLAIN_COLUMN.fullmatch(self._settings.answer)
         if plain and isinstance(answer, str) and _LIST_OF_TEXTS.fullmatch(answer):
             self.warnings[
@@ -253,11 +256,13 @@ def _text(value: object, name: str) -> str:
 
 
 class ChatReader:
+    """A function that reads a task's conversation with the formats that sources use."""
+
     def __init__(self) -> None:
         self._converters = {name: Converter(FormattingConfig(format=name)) for name in ("messages", "sharegpt")}
 
     def __call__(self, messages: object, beside: Row) -> Chat:
-        """`beside` has the row's system prompt, tools and variables."""
+        """Read messages into a chat. `beside` has the row's system prompt, tools and variables."""
         is_sharegpt = any("from" in message for message in objects(messages, "messages"))
         name, column = ("sharegpt", "conversations") if is_sharegpt else ("messages", "messages")
         (sample,), _ = self._converters[name]({column: messages, **beside})
@@ -268,7 +273,7 @@ class ChatReader:
 
 
 def questions_in(chat: Chat, at_each_call: bool) -> list[tuple[Chat, Message | None]]:
-    """Each prompt with its gold answer: the last one, or each one that calls a tool."""
+    """Split a conversation into prompts with gold answers: at its last turn, or at each turn with calls."""
     ends = [end for end, message in enumerate(chat.messages, 1) if at_each_call and "tool_calls" in message]
     if not ends or chat.messages[-1]["role"] == "user":
         ends = [len(chat.messages)]
@@ -276,7 +281,7 @@ def questions_in(chat: Chat, at_each_call: bool) -> list[tuple[Chat, Message | N
 
 
 def calls_in(answer: object) -> list[Row]:
-    """From a call, a list of calls or an assistant's message, or from the JSON text of any of these."""
+    """Read the gold calls from a call, a list of calls, an assistant's message, or the JSON text of any of these."""
     if is_empty(answer):
         return []
     given = split_calls(answer)[1]
@@ -286,6 +291,7 @@ def calls_in(answer: object) -> list[Row]:
 
 
 def read_choices(value: object) -> list[str]:
+    """Read an item's choices from a list, or from a list in JSON text."""
     try:
         value = EXACT_DECODER.decode(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

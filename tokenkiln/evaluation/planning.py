@@ -1,4 +1,4 @@
-"""Plans each task, and the three steps of scoring each model and student on it."""
+"""Plan each task, and the three steps of scoring each model and student on it."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -32,10 +32,12 @@ from tokenkiln.models.ref import ModelRef
 
 @dataclass(frozen=True)
 class PretokenizePlan:
+    """The plan for turning one task's items into one model's prompts."""
+
     model: str
     task: str
     tokenizer: TokenizerPlan | None  # None: the workspace's own
-    training_tokenizer: TokenizerPlan | None  # lends its chat template in `train` mode
+    training_tokenizer: TokenizerPlan | None  # whose chat template is used in `train` mode
     mode: Mode
     template: TemplateConfig
     request: RequestKind
@@ -47,6 +49,8 @@ class PretokenizePlan:
 
 @dataclass(frozen=True)
 class PredictPlan:
+    """The plan for running one model on one task's prompts."""
+
     model: str
     task: str
     weights: ModelRef | None  # None: a generator with no model behind it
@@ -62,6 +66,8 @@ class PredictPlan:
 
 @dataclass(frozen=True)
 class EvaluatePlan:
+    """The plan for scoring one model's predictions on one task."""
+
     model: str
     task: str
     scoring: ScoringConfig
@@ -72,6 +78,8 @@ class EvaluatePlan:
 
 @dataclass(frozen=True)
 class TaskSteps:
+    """The plans of the three steps for one model on one task."""
+
     pretokenize: PretokenizePlan
     predict: PredictPlan
     evaluate: EvaluatePlan
@@ -79,6 +87,8 @@ class TaskSteps:
 
 @dataclass(frozen=True)
 class ScorePlan:
+    """The plan of the `score` stage: all steps for one model, by task."""
+
     model: str
     tasks: dict[str, TaskSteps]
 

@@ -1,9 +1,4 @@
-"""The predictions that a task needs: one for each prompt, or one for each of its samples.
-
-Predictions for tokenized prompts, from an engine or from the user's own generator.
-
-Runs one model on one task. Finished items go to a journal at once, so that a killed run resumes.
-"""
+"""The `predict` step: run one model on one task. Each prediction goes to a journal at once, so a killed run resumes."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -31,6 +26,8 @@ from tokenkiln.models.open import open_engine
 
 @dataclass(frozen=True, slots=True)
 class Query:
+    """One prediction to make: a prompt's index, and which of its samples this is."""
+
     index: int  # its line in predictions.jsonl
     prompt: int
     sample: int
@@ -52,7 +49,7 @@ def _group_by_job(wanted: Sequence[Query]) -> list[tuple[Job, list[Query]]]:
 
 
 class Predictor:
-    """Makes one task's predictions with the model's engine, or with the user's own generator."""
+    """A maker of one task's predictions, by the model's engine or by the user's own generator."""
 
     def __init__(self, plan: PredictPlan, ctx: RunContext, prompts: Prompts) -> None:
         self._plan, self._ctx, self._prompts, self._for_lm_eval = plan, ctx, prompts, plan.job is None
@@ -185,6 +182,7 @@ def _open_journal(plan: PredictPlan, ctx: RunContext, prompts: Prompts) -> Journ
 
 
 def predict(plan: PredictPlan, ctx: RunContext) -> None:
+    """Make the predictions that the journal lacks, and store all of them in the prompts' order."""
     prompts, label = Prompts(ctx.input("prompts", plan.model, plan.task)), f"predict {plan.model}-{plan.task}"
     wanted = _all_queries(plan, prompts)
     unit = "item" if len(wanted) == len(prompts) and plan.job else "prediction"

@@ -1,4 +1,4 @@
-"""Has an engine do a job on prompts: write on, or give the likelihood of continuations or of whole documents."""
+"""Have an engine do one job on prompts: generate, or give the likelihood of continuations or of whole documents."""
 
 import hashlib
 import sys
@@ -24,19 +24,19 @@ _WINDOW_WITHOUT_LIMIT = 2048  # as in lm-eval
 
 
 def sample_seed(seed: int, prompt: bytes, number: int) -> int:
-    """By content, so that a sample depends neither on the other items nor on where a killed run stopped."""
+    """Derive a sample's seed from its prompt, so that it depends neither on other items nor on a restart."""
     return int(digest([seed, hashlib.sha256(prompt).hexdigest(), number])[:15], 16)
 
 
 def positions_needed(engine: Engine, job: Job, prompt: Prompt, whole_answer: bool = False) -> int:
-    """With `whole_answer`, a generation needs room for all of `max_new_tokens`."""
+    """Return how much context a prompt needs. With `whole_answer`, count all of `max_new_tokens` too."""
     if job.kind == "likelihood":
         return engine.positions_for(len(prompt.input_ids) + max(map(len, prompt.continuations)))
     return 0 if job.kind == "rolling" else len(prompt.input_ids) + (job.max_new_tokens if whole_answer else 0)
 
 
 def _longest_sequence(engine: Engine) -> int:
-    """Whose last token it can score."""
+    """Return the length of the longest sequence whose last token the engine can score."""
     return 2 * engine.context - engine.positions_for(engine.context)
 
 
@@ -56,7 +56,7 @@ def generations(
 
 
 def likelihoods(engine: Engine, prompts: Sequence[Prompt], tokenizer: Tokenizer) -> Numbered:
-    """A prompt that is too long loses its start, so check `positions_needed` first."""
+    """Score each prompt's continuations. A prompt that is too long loses its start, so check its length first."""
     order, longest = lexical_order([prompt.input_ids for prompt in prompts]), _longest_sequence(engine)
     for start in range(0, len(order), _ITEMS_AT_ONCE):
         batch = order[start : start + _ITEMS_AT_ONCE]
@@ -92,7 +92,7 @@ def _finite(logprobs: np.ndarray) -> np.ndarray:
 
 
 def window_for(engine: Engine, asked: int | None, key: str) -> int:
-    """How many tokens of a document one pass predicts."""
+    """Return how many tokens of a document one pass predicts: `asked`, or else as many as fit the context."""
     most = _longest_sequence(engine) - 1
     if asked and asked > most:
         raise KilnError(f"{key}: {engine.key} reads at most {most:,} tokens at once{engine.longer_context}.")
@@ -100,7 +100,7 @@ def window_for(engine: Engine, asked: int | None, key: str) -> int:
 
 
 def rolling(engine: Engine, documents: Sequence[Prompt], window: int) -> Numbered:
-    """Every token of a document but the first is predicted once."""
+    """Score whole documents in windows, so that every token but the first is predicted once."""
     totals, left = Counter[int](), Counter[int]()
     pieces = []
     for index, document in enumerate(documents):
@@ -120,7 +120,7 @@ def rolling(engine: Engine, documents: Sequence[Prompt], window: int) -> Numbere
 
 
 def _windows(tokens: np.ndarray, window: int) -> Iterator[Request]:
-    """As in lm-eval: they do not overlap, except that the last one reaches back to be as long as the others."""
+    """Cut a document into windows as lm-eval does. Only the last one overlaps, to be as long as the others."""
     for start in range(1, len(tokens), window):
         end = min(start + window, len(tokens))
         first = max(0, end - window - 1)

@@ -1,10 +1,6 @@
-"""An item as the text that one model is given.
+"""The `pretokenize` step: render one task's items as one model's prompts, and encode them. Nothing is truncated.
 
-Prompts and their continuations as ids. Nothing is ever truncated.
-
-Tokenized prompts by content, shared by all of a user's workspaces and models.
-
-Tokenizes one task for one model.
+The ids are also cached by their text and tokenizer, for all of a user's workspaces and models.
 """
 
 import hashlib
@@ -44,6 +40,8 @@ _BATCH = 512
 
 @dataclass(frozen=True)
 class Rendered:
+    """One prompt of an item as text, with the answers or choices whose likelihood is wanted."""
+
     item: TaskItem
     prompt: MarkedText  # its notes say what is left out of it
     continuations: list[str]
@@ -60,12 +58,15 @@ def _messages_of(item: TaskItem) -> Objects:
 
 
 class PromptRenderer:
+    """A renderer of items for one model, with a chat template or without, as the plan's mode says."""
+
     def __init__(self, plan: PretokenizePlan, tokenizer: Tokenizer, templates: dict[str, str]) -> None:
         self._plan, self._tokenizer = plan, tokenizer
         self.mode = pick_mode(f"tasks.{plan.task}.mode", plan.mode, plan.model, bool(templates))
         self._chat = ChatCodec(tokenizer, plan.template, templates) if self.mode in ("chat", "train") else None
 
     def terminators(self, with_tools: bool) -> list[str]:
+        """Return the texts that end the model's answer."""
         stops = {self._tokenizer.named_tokens["eos_token"]}
         # lm-eval stops only where the model's own settings say.
         if self._chat and not (self._plan.request == "lm_eval" and self.mode == "chat"):
@@ -73,6 +74,7 @@ class PromptRenderer:
         return sorted(stops)
 
     def render(self, item: TaskItem) -> list[Rendered]:
+        """Return an item's prompts: one, or for a task of lm-eval's, one for each context."""
         try:
             return self._for_lm_eval(item) if self._plan.request == "lm_eval" else [self._own(item)]
         except DroppedRow as error:
@@ -104,7 +106,7 @@ class PromptRenderer:
         return Rendered(item, replace(prompt, text=asked), [prompt.text[len(asked) :] + ending for ending in endings])
 
     def _answer(self, prompt: str, answer: str) -> str:
-        """The answer as it follows the prompt: in raw mode after a space, unless one of them brings its own."""
+        """Return an answer as it follows its prompt. In raw mode a space is added, unless either has one."""
         if self._plan.answer_prefix is not None:
             return self._plan.answer_prefix + answer
         if self.mode == "raw" and not prompt[-1:].isspace() and not answer[:1].isspace():
@@ -128,11 +130,14 @@ class PromptRenderer:
 
 @dataclass(frozen=True)
 class Tokenized:
+    """The ids of a task's prompts and continuations."""
+
     sequences: list[np.ndarray]  # each prompt, followed by its continuations
     lossy: int  # texts with characters that the tokenizer cannot represent
 
 
 def tokenize(tokenizer: Tokenizer, prompts: list[MarkedText], continuations: list[list[str]]) -> Tokenized:
+    """Encode each prompt, and each of its continuations as it is encoded after that prompt."""
     sequences, lossy = [], 0
     for start in range(0, len(prompts), _BATCH):
         pairs = zip(prompts[start : start + _BATCH], continuations[start : start + _BATCH], strict=True)
@@ -159,14 +164,14 @@ def _joined(tokenizer: Tokenizer, prompt: MarkedText, ending: str) -> MarkedText
 
 
 def _cache_key(code: str, fingerprint: str, prompts: list[MarkedText], continuations: list[list[str]]) -> str:
-    """Rendered text, tokenizer content and code, and nothing else: not ids, paths, names or the answers to generate."""
+    """Hash all that decides the ids: the rendered text, the tokenizer and the code's version."""
     return digest([code, fingerprint, [[p.text, sorted(p.literals), p.add_bos] for p in prompts], continuations])
 
 
 def _load_or_build(
     key: str, runtime: RuntimeConfig, private: bool, build: Callable[[], Tokenized]
 ) -> tuple[Tokenized, str]:
-    """The entry, and whether it was a "hit", "built", "rebuilt" or "off"."""
+    """Return the cached ids or build them, and say which happened: "hit", "built", "rebuilt" or "off"."""
     if runtime.prompt_cache == "off":
         return build(), "off"
     moved = None if private else runtime.prompt_cache_dir  # others may be able to read that folder
@@ -190,6 +195,7 @@ def _checksum(key: str, content: bytes) -> bytes:
 
 
 def pretokenize(plan: PretokenizePlan, ctx: RunContext) -> None:
+    """Store a task's prompts for one model: as ids or, for a hosted model, as messages."""
     task = TaskItems(ctx.input("tasks", plan.task))
     items = task.read()
     is_raw = plan.mode == "raw" and not plan.as_messages
@@ -201,10 +207,10 @@ def pretokenize(plan: PretokenizePlan, ctx: RunContext) -> None:
 
 
 def _store_ids(plan: PretokenizePlan, ctx: RunContext, items: list[TaskItem], jobs: list[Job]) -> None:
-    """`jobs` has one for each prompt of a task of lm-eval's, and is otherwise empty."""
+    """Render, encode and store the prompts. `jobs` has one for each prompt of lm-eval's, and is otherwise empty."""
     tokenizer = resolve_tokenizer(plan.tokenizer, ctx)
-    lender = resolve_tokenizer(plan.training_tokenizer, ctx) if plan.training_tokenizer else tokenizer
-    renderer = PromptRenderer(plan, tokenizer, lender.spec.chat_templates)
+    template_source = resolve_tokenizer(plan.training_tokenizer, ctx) if plan.training_tokenizer else tokenizer
+    renderer = PromptRenderer(plan, tokenizer, template_source.spec.chat_templates)
     rendered = [each for item in items for each in renderer.render(item)]
     made, status = _tokenized(plan, ctx, tokenizer, rendered)
     counts = [1 + len(each.continuations) for each in rendered]
@@ -270,7 +276,7 @@ def _tokenized(
 
 
 def _store_conversations(plan: PretokenizePlan, ctx: RunContext, items: list[TaskItem], jobs: list[Job]) -> None:
-    """The server has its own template and tokenizer."""
+    """Store the prompts as messages, for a server that has its own template and tokenizer."""
     variables, asks = plan.template.args, [ask for item in items for ask in item.chat_asks]
     if any(job.kind != "generate" for job in jobs) or any(
         ask.context or ask.messages[-1]["role"] != "user" for ask in asks
@@ -326,6 +332,7 @@ def _warn_of_long_answers(items: list[TaskItem], tokenizer: Tokenizer, plan: Pre
 
 
 def verify_prompts(path: Path, ctx: RunContext) -> Iterator[str]:
+    """Yield a fault if the stored prompts' lengths do not add up to the manifest's total."""
     prompts = Prompts(path, verify=False)
     has_ids = prompts.manifest.tokenizer and not prompts.private
     if has_ids and sum(len(prompt.input_ids) for prompt in prompts) != prompts.manifest.total:

@@ -1,12 +1,9 @@
-"""tasks/K: the items that models are scored on.
+"""The records and artifacts of evaluation, for a model M and a task K.
 
-A task as the `task` stage stores it, whether its rows are ours or lm-eval's.
-
-prompts/M/K: a task's prompts as one model's token ids.
-
-predictions/M/K: what one model made of each item of a task.
-
-eval/M/K: how one model did on each item of a task, and on the whole.
+- data/tasks/K has the items that models are scored on.
+- data/prompts/M/K has those items as the model's token ids.
+- data/predictions/M/K has what the model made of each prompt.
+- data/eval/M/K has the model's score on each item, and on the whole task.
 """
 
 import json
@@ -34,7 +31,7 @@ Objects = list[dict[str, Any]]  # messages, tools or calls, as the user wrote th
 
 @dataclass(frozen=True)
 class Job:
-    """What a model does with a prompt: write on, or give the likelihood of its continuations or of a document."""
+    """What a model does with a prompt: generate, or give the likelihood of its continuations or of a document."""
 
     kind: Literal["generate", "likelihood", "rolling"]
     max_new_tokens: int = 0
@@ -44,6 +41,8 @@ class Job:
 
 
 class TaskManifest(Manifest, kw_only=True, omit_defaults=True):
+    """The manifest of data/tasks/K."""
+
     rows: int
     items: int
     warnings: list[str] = []
@@ -62,6 +61,8 @@ class LmEvalRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class TaskItem(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """One question of a task, with its right answers."""
+
     id: str
     description: str  # stands before the few-shot examples
     prompt: str  # of a conversation, the user's last turn. For perplexity, the document
@@ -81,14 +82,19 @@ class TaskItem(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class TaskItems(Artifact[TaskManifest]):
+    """The reader of data/tasks/K."""
+
     manifest_type = TaskManifest
 
     def read(self) -> list[TaskItem]:
+        """Return the task's items in order."""
         return list(self.lines("items.jsonl", TaskItem))
 
 
 @dataclass(frozen=True)
 class PreparedTask:
+    """All that the `task` stage stores about a task."""
+
     items: list[TaskItem]
     # The texts by which `pack` recognises each item. Also of those outside a subset, which a later run may score.
     questions: list[list[str]]
@@ -97,6 +103,7 @@ class PreparedTask:
 
 
 def choose_subset(key: str, families: Sequence[str | None], size: int | None, seed: int) -> list[int]:
+    """Return the indices of a task's `subset`, which has at least one item of every family."""
     if size and size < len(set(families)):
         raise KilnError(f"{key}.subset: {size} items cannot cover {len(set(families))} families.")
     return covering_subset(families, size, seed)
@@ -104,6 +111,8 @@ def choose_subset(key: str, families: Sequence[str | None], size: int | None, se
 
 @dataclass(frozen=True)
 class Prompt:
+    """One stored prompt as token ids."""
+
     input_ids: np.ndarray
     token_type_ids: np.ndarray | None
     continuations: list[np.ndarray]  # the answers or choices whose likelihood is asked for
@@ -118,7 +127,7 @@ class Conversation(msgspec.Struct, omit_defaults=True):
 
 
 def write_prompts(folder: Path, sequences: Sequence[np.ndarray], counts: Sequence[int], type_id: int | None) -> None:
-    """`sequences` holds each prompt followed by its continuations; `counts` says how many belong to each item."""
+    """Store prompts' ids. `sequences` has each prompt and then its continuations, `counts[i]` for prompt i."""
     ids = np.concatenate(sequences).astype("<u4")
     (folder / "ids.bin").write_bytes(ids.tobytes())
     (folder / "offsets.bin").write_bytes(np.cumsum([0, *map(len, sequences)], dtype="<i8").tobytes())
@@ -128,6 +137,8 @@ def write_prompts(folder: Path, sequences: Sequence[np.ndarray], counts: Sequenc
 
 
 class PromptsManifest(Manifest, kw_only=True, omit_defaults=True):
+    """The manifest of data/prompts/M/K."""
+
     count: int
     total: int  # like the next three, of the prompts' tokens
     median: float
@@ -145,6 +156,8 @@ class PromptsManifest(Manifest, kw_only=True, omit_defaults=True):
 
 
 class Prompts(Artifact[PromptsManifest]):
+    """The reader of data/prompts/M/K, and a sequence of `Prompt`s."""
+
     manifest_type = PromptsManifest
 
     def __len__(self) -> int:
@@ -164,10 +177,11 @@ class Prompts(Artifact[PromptsManifest]):
         return Prompt(ids[spans[0]], types, [ids[span] for span in spans[1:]])
 
     def conversations(self) -> list[Conversation]:
+        """Return the prompts of a hosted model, which are stored as messages."""
         return list(self.lines("messages.jsonl", Conversation))
 
     def pad(self, indices: Sequence[int], padding_side: str = "left") -> dict[str, np.ndarray]:
-        """`input_ids`, `attention_mask` and, if the tokenizer gives them, `token_type_ids`, as int64 matrices."""
+        """Return a padded int64 batch of `input_ids`, `attention_mask` and, if there are any, `token_type_ids`."""
         left = choose("padding_side", padding_side, ("left", "right")) == "left"
         prompts = [self[index] for index in indices]
         width = max((len(prompt.input_ids) for prompt in prompts), default=0)
@@ -186,6 +200,8 @@ class Prompts(Artifact[PromptsManifest]):
 
 
 class PredictionsManifest(Manifest, kw_only=True, omit_defaults=True):
+    """The manifest of data/predictions/M/K."""
+
     count: int  # of predictions. The samples of one prompt follow each other
     request: RequestKind
     ended: dict[str, int]
@@ -213,9 +229,12 @@ class Prediction(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class Predictions(Artifact[PredictionsManifest]):
+    """The reader of data/predictions/M/K."""
+
     manifest_type = PredictionsManifest
 
     def read(self) -> list[Prediction]:
+        """Return the predictions in the prompts' order."""
         return list(self.lines("predictions.jsonl", Prediction))
 
 
@@ -239,21 +258,23 @@ class Headline(msgspec.Struct, kw_only=True):
 
     @property
     def column(self) -> str:
-        """Its name in the files that `dvc metrics show` reads."""
+        """Return the metric's name in the files that `dvc metrics show` reads."""
         return "accuracy" if self.is_share else self.metric
 
 
 class ResultsManifest(Manifest, kw_only=True, omit_defaults=True):
+    """The manifest of data/eval/M/K."""
+
     score: str
     ended: dict[str, int]
     breakdowns: dict[str, dict[str, Accuracy]]  # such as family → sum → its accuracy
-    headline: Headline | None = None  # the first release stored none
+    headline: Headline | None = None  # older results have none
     others: dict[str, float] = {}  # more metrics to show beside it
     warnings: list[str] = []
 
 
 class Outcome(msgspec.Struct, omit_defaults=True):
-    """Enough to pair two models. It is all that a private task shares of an item."""
+    """An item's score without its text. It is enough to compare two models, and all that a private task shares."""
 
     id: str
     correct: bool
@@ -262,10 +283,13 @@ class Outcome(msgspec.Struct, omit_defaults=True):
 
     @property
     def score(self) -> float:
+        """Return the item's value of the main metric."""
         return float(self.correct) if self.value is None else self.value
 
 
 class ScoredSample(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """One of an item's several samples, and whether it is right."""
+
     prediction: str
     correct: bool
     extracted: str | UnsetType | None = UNSET
@@ -273,6 +297,8 @@ class ScoredSample(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class ScoredItem(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """A line of records.jsonl: what the model answered to one item, and how that scored."""
+
     id: str
     prediction: str  # of several samples, the first
     answer: str  # the first gold one
@@ -300,24 +326,30 @@ class ScoredItem(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     @classmethod
     def of(cls, item: TaskItem, prediction: str, correct: bool) -> "ScoredItem":
+        """Start an item's record with its prediction and its verdict."""
         return cls(id=item.id, prediction=prediction, answer=item.answers[0], correct=correct)
 
     def outcome(self, name: str | None = None) -> Outcome:
+        """Return the item's score without its text, under its own id or under `name`."""
         return Outcome(name or self.id, self.correct, self.value, self.weight)
 
 
 class Results(Artifact[ResultsManifest]):
+    """The reader of data/eval/M/K."""
+
     manifest_type = ResultsManifest
 
     def metrics(self) -> dict[str, Any]:
-        """Its keys depend on the task's score and groups, and on a generator's own numbers."""
+        """Return metrics.json, whose keys depend on the task's score and groups, and on a generator's numbers."""
         return json.loads(self.file("metrics.json").read_bytes())
 
     def headline(self) -> Headline:
+        """Return the main metric. For a manifest without one, that is the accuracy in metrics.json."""
         if self.manifest.headline:
             return self.manifest.headline
         stored = msgspec.convert(self.metrics(), Accuracy)
         return Headline(value=stored.accuracy, stderr=stored.stderr, n=stored.n)
 
     def outcomes(self) -> list[Outcome]:
+        """Return each item's score in order."""
         return list(self.lines("records.jsonl", Outcome))

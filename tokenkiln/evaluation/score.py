@@ -1,11 +1,9 @@
-"""scores/M: one model's main metric on each task, and what its results under prompts/, predictions/ and eval/ are.
+"""The `score` stage: score one model on all tasks, with one load of the model.
 
-Scores one model on all tasks, with one load of the model. Only the steps that have no earlier result are run.
-
-Runs a step of the `score` stage, or restores its result if the step's plan, code and inputs are unchanged.
-
-DVC deletes all of a model's results before it runs the stage. They stay in DVC's cache and on its remote, and each
-earlier manifest of the stage says which files belong to which step.
+For each task it has three steps: `pretokenize`, `predict` and `evaluate`. A step runs only if its plan, code or inputs
+have changed. DVC deletes all of a model's results before it runs the stage, but they stay in DVC's cache and on its
+remote. So the manifest of data/scores/M lists each step's files by their hashes, and a later run restores them from
+there.
 """
 
 import json
@@ -44,10 +42,13 @@ StepPlan = PretokenizePlan | PredictPlan | EvaluatePlan
 
 
 class ScoresManifest(Manifest, kw_only=True):
+    """The manifest of data/scores/M, which says where each step's files are found in DVC's cache."""
+
     steps: dict[str, StepFiles]  # by a hash of the step's plan, code and inputs
 
 
 def score(plan: ScorePlan, ctx: RunContext) -> None:
+    """Run or restore every step for one model, and write its main metric on each task."""
     tasks, steps = plan.tasks.values(), Steps(plan.model, ctx)
     # All prompts come first, so that a mistake in the last task shows before the model is loaded.
     for task in tasks:
@@ -72,17 +73,19 @@ def score(plan: ScorePlan, ctx: RunContext) -> None:
 
 
 def _may_load_a_model(plan: EvaluatePlan) -> bool:
-    """A metric in a user's task file or from the Hub may be a model of its own, as BLEURT is."""
+    """Say whether a task's metric may be a model of its own, as BLEURT is, and so may need the GPU."""
     return bool(plan.lm_eval and (plan.lm_eval.own_folder or plan.lm_eval.allow_code))
 
 
 def _main_metrics(plan: ScorePlan, ctx: RunContext) -> dict[str, dict[str, float]]:
-    """One figure for each task, since each is a column of `dvc exp show`."""
+    """Return one figure for each task, since each figure is a column of `dvc exp show`."""
     headlines = {task: Results(ctx.output("eval", plan.model, task)).headline() for task in plan.tasks}
     return {task: {headline.column: headline.value} for task, headline in headlines.items()}
 
 
 class Steps:
+    """The steps of one model's `score` stage, each of which is restored from an earlier run if possible."""
+
     def __init__(self, model: str, ctx: RunContext) -> None:
         self._model, self._ctx = model, ctx
         self.made: dict[str, StepFiles] = {}
@@ -141,7 +144,7 @@ class Steps:
                 continue
 
     def _restore(self, stage: Stage[Any], plan: StepPlan, files: StepFiles) -> bool:
-        """Return False if a file cannot be had."""
+        """Put a step's stored files in place. Return False if any of them cannot be found."""
         parts = stage.output(plan)
         with tempfile.TemporaryDirectory(dir=self._ctx.work) as scratch:
             folder = Path(scratch) / "restored"

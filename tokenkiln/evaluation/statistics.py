@@ -1,8 +1,6 @@
-"""Means with standard errors. The unit is always the item, however many samples or bytes it has.
+"""Means with standard errors, pass@k, majority votes, and paired comparisons of two models.
 
-Several samples of one item: pass@k and the majority's vote.
-
-Two models on one task, with all that makes the comparison unfair.
+The unit of every error is the item, however many samples or bytes it has.
 """
 
 import math
@@ -22,17 +20,20 @@ _USUAL_KS = (*(2**power for power in range(11)), 5, 10, 100)
 
 @dataclass(frozen=True)
 class PairedDifference:
+    """The mean difference between two models' scores on the same n items."""
+
     difference: float
     stderr: float
     n: int
 
 
 def standard_error(values: Sequence[float]) -> float:
+    """Return the standard error of the values' mean, or 0 for a single value."""
     return math.sqrt(variance(map(float, values)) / len(values)) if len(values) > 1 else 0.0
 
 
 def _weighted(values: Sequence[float], weights: Sequence[float]) -> tuple[float, float]:
-    """The mean, and its error as a ratio of two sums."""
+    """Return a weighted mean, and its standard error as a ratio of two sums."""
     mean, usual = fmean(values, weights), fmean(weights)
     if len(set(weights)) == 1:
         return mean, standard_error(values)
@@ -42,12 +43,13 @@ def _weighted(values: Sequence[float], weights: Sequence[float]) -> tuple[float,
 
 
 def mean_of(outcomes: Sequence[Outcome]) -> Accuracy:
+    """Return the weighted mean of items' scores, with its standard error."""
     mean, error = _weighted([each.score for each in outcomes], [each.weight for each in outcomes])
     return Accuracy(accuracy=mean, stderr=error, n=len(outcomes))
 
 
 def paired_difference(first: Sequence[Outcome], second: Sequence[Outcome]) -> PairedDifference:
-    """The first model's mean less the second's. Pairing by item removes the items' difficulty from the error."""
+    """Subtract the second model's scores from the first's. Pairing keeps the items' difficulty out of the error."""
     if [(each.id, each.weight) for each in first] != [(each.id, each.weight) for each in second]:
         raise KilnError("the two models were scored on different items. Run `dvc repro`.")
     differences = [a.score - b.score for a, b in zip(first, second, strict=True)]
@@ -55,17 +57,17 @@ def paired_difference(first: Sequence[Outcome], second: Sequence[Outcome]) -> Pa
 
 
 def pass_at(k: int, right: int, samples: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a right one (Chen et al., 2021)."""
+    """Return the chance that k of the samples, drawn without replacement, hold a right one (Chen et al., 2021)."""
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
 def perplexity(logprob: float, count: int) -> float | None:
-    """None where no float can hold it."""
+    """Return the perplexity of `count` units with this total log-probability, or None if no float can hold it."""
     return math.exp(-logprob / count) if -logprob / count <= _LARGEST_EXPONENT else None
 
 
 def combine_samples(samples: Sequence[ScoredItem], agree: Callable[[ScoredItem, ScoredItem], bool]) -> ScoredItem:
-    """The item's one record. Its value is the share of right samples."""
+    """Merge the records of an item's samples into one, whose value is the share of right samples."""
     return msgspec.structs.replace(
         samples[0],
         value=fmean(each.correct for each in samples),
@@ -78,7 +80,7 @@ def combine_samples(samples: Sequence[ScoredItem], agree: Callable[[ScoredItem, 
 
 
 def _majority(samples: Sequence[ScoredItem], agree: Callable[[ScoredItem, ScoredItem], bool]) -> float:
-    """A sample that gives no answer has no vote. A tie scores what breaking it at random would, on average."""
+    """Score the most common answer. A sample without an answer has no vote, and a tie scores its average."""
     camps: list[list[ScoredItem]] = []
     for sample in samples:
         if sample.extracted is None or not (sample.extracted or sample.prediction or sample.correct):
@@ -92,6 +94,7 @@ def _majority(samples: Sequence[ScoredItem], agree: Callable[[ScoredItem, Scored
 
 
 def summarize_samples(scored: Sequence[ScoredItem], samples: int) -> dict[str, float]:
+    """Return pass@k for the usual values of k, and the majority vote's accuracy, with their errors."""
     right = [sum(sample.correct for sample in item.samples or ()) for item in scored]
     ks = sorted({samples, *(k for k in _USUAL_KS if k < samples)})
     values = {f"pass@{k}": [pass_at(k, count, samples) for count in right] for k in ks}
@@ -104,6 +107,8 @@ def summarize_samples(scored: Sequence[ScoredItem], samples: int) -> dict[str, f
 
 @dataclass(frozen=True)
 class Comparison:
+    """Two models' paired difference on one task, with warnings of anything that makes it unfair."""
+
     task: str
     first: str
     second: str
@@ -116,7 +121,7 @@ class Comparison:
 
 
 def compare(task: str, first: str, second: str, a: Results, b: Results) -> Comparison | None:
-    """None if the main metric has no value for each item."""
+    """Compare the results `a` of model `first` with `b` of `second`. Return None if they cannot be paired by item."""
     headline = a.headline()
     if not (headline.pairs and b.headline().pairs and headline.metric == b.headline().metric):
         return None

@@ -1,7 +1,4 @@
-"""From a task's scored items to its metrics.
-
-Scores in words, for the terminal and the report.
-"""
+"""Score a task's predictions, sum them up into metrics, and word those for the terminal and the report."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -29,6 +26,8 @@ _ENDINGS = {
 
 @dataclass(frozen=True)
 class Summary:
+    """One model's results on one task, before they are stored."""
+
     records: list[ScoredItem]
     headline: Headline
     metrics: dict[str, object]  # for metrics.json, beside the headline and the breakdowns
@@ -37,6 +36,7 @@ class Summary:
     warnings: list[str] = field(default_factory=list)
 
     def breakdowns(self) -> dict[str, dict[str, Accuracy]]:
+        """Return the main metric for each value of each group, such as for each family."""
         found: defaultdict[str, defaultdict[str, list[Outcome]]] = defaultdict(lambda: defaultdict(list))
         for record in self.records if self.headline.pairs else ():
             for name, value in (record.groups or {}).items():
@@ -47,7 +47,7 @@ class Summary:
 def summarize(
     key: str, scoring: ScoringConfig, items: Sequence[TaskItem], predictions: Sequence[Prediction], samples: int
 ) -> Summary:
-    """`predictions` has each item's samples in turn."""
+    """Score every prediction, and compute the task's metrics. `predictions` has each item's samples in turn."""
     scorer = SCORERS[scoring.score]
     each = [_score(key, scoring, items[i // samples], prediction) for i, prediction in enumerate(predictions)]
     by_item = [each[start : start + samples] for start in range(0, len(each), samples)]
@@ -95,16 +95,19 @@ def _mean_numbers(scored: list[ScoredItem]) -> dict[str, float]:
 
 
 def describe_endings(counts: Mapping[str, int]) -> str:
+    """Say in words how many outputs ended for each reason."""
     return ", ".join(f"{count:,} {_ENDINGS.get(reason, reason)}" for reason, count in counts.items())
 
 
 def format_figure(value: float) -> str:
+    """Write a metric's value with a number of digits that suits its size."""
     if abs(value) >= 1e6:
         return f"{value:.3g}"
     return f"{value:.4f}" if abs(value) < 10 else f"{value:,.2f}"
 
 
 def score_line(headline: Headline, others: dict[str, float]) -> str:
+    """Write the main metric with its error, and the other metrics, on one line."""
     error = "" if headline.stderr is None else f" ± {format_figure(headline.stderr)}"
     rest = "".join(f", {name} {format_figure(value)}" for name, value in others.items())
     return f"{headline.metric} {format_figure(headline.value)}{error}{rest}, n = {headline.n:,}"

@@ -1,9 +1,4 @@
-"""Prepares one task's items, and the hashes by which `pack` recognises them.
-
-A task's items from rows of its own, with their few-shot examples.
-
-Which choice an answer names: by its text, its letter or its number.
-"""
+"""The `task` stage: prepare one task's items, and the hashes by which `pack` finds them in training data."""
 
 import random
 import re
@@ -29,6 +24,7 @@ _MEANINGS = {"text": "text", "index": "index (from 0)", "index_from_1": "index (
 
 
 def prepare_task(plan: TaskPlan, ctx: RunContext) -> None:
+    """Build a task's items from its rows or with lm-eval, and store them with their index for decontamination."""
     task = prepare_lm_eval_task(plan.lm_eval, ctx, plan.chat) if plan.lm_eval else _prepare_from_rows(plan, ctx)
     with write_artifact(ctx, "tasks", plan.task, private=plan.private) as draft:
         (draft.secret / "items.jsonl").write_bytes(json_lines(task.items))
@@ -99,7 +95,7 @@ def _resolve_choices(key: str, answer_is: str, found: list[_Found]) -> list[str]
 
 
 def _add_shots(items: list[TaskItem], pool: list[TaskItem], plan: TaskPlan) -> None:
-    """One spare example is drawn, so that an item is never shown its own answer."""
+    """Give each item its few-shot examples. A spare one is drawn, so that no item is shown its own answer."""
     count, sampler, rng = plan.items.fewshot, plan.items.fewshot_sampler, random.Random(plan.items.seed)
     if not count:
         return
@@ -132,7 +128,10 @@ def _number(answer: str) -> int | None:
 
 
 class AnswerReader:
-    """One row cannot show whether its number counts from 0 or from 1, so all rows decide that together."""
+    """A reader of gold answers that name a choice by its text, its letter or its number.
+
+    One row cannot show whether its number counts from 0 or from 1, so all rows decide that together.
+    """
 
     def __init__(self, key: str, answer_is: str, items: Sequence[TaskItem]) -> None:
         self._key, self.warning = key, ""
@@ -158,6 +157,7 @@ class AnswerReader:
         return "index"
 
     def chosen(self, answer: str, choices: list[str]) -> str:
+        """Return the choice that an answer names, or raise an error if it names none or could name two."""
         number = _number(answer)
         readings = {
             "text": answer if answer in choices else None,

@@ -1,1 +1,1 @@
-"""Pins, loads and runs models: in this process, behind vLLM, hosted, or on Ray. Start at `engine.py`."""
+"""Pin, load and run models: in this process, behind vLLM, hosted, or on Ray. Start at `engine.py`."""

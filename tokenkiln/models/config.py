@@ -11,45 +11,55 @@ Dtype = Choice[Literal["auto", "float32", "bfloat16", "float16"]]
 
 @dataclass(frozen=True, kw_only=True)
 class LoadingConfig(Settings):
+    """The keys that say how a model's weights are loaded."""
+
     dtype: Dtype = "auto"
     trust_remote_code: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServingConfig(Settings):
+    """The keys that say which engine computes a model, and what its server calls the model."""
+
     engine: Choice[Literal["transformers", "vllm", "openai"]] = "transformers"
     served_as: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class LocalWeightsConfig(Origin, LoadingConfig):
-    pass
+    """The keys of a model that is always loaded in this process, as a student is."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightsConfig(LocalWeightsConfig, ServingConfig):
+    """The keys of a model that any engine may compute. Raising `edition` discards its stored results."""
+
     edition: Count | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingConfig(Settings):
+    """The keys that say how a model draws its tokens."""
+
     temperature: Annotated[float, Range(0, 100)] | None = None  # None: greedy for one sample, and 1 for several
     top_p: Annotated[float, Range(0, 1, open_low=True)] = 1.0
     top_k: Count | None = None
 
     def for_count(self, samples: int) -> "SamplingConfig":
-        """With its temperature filled in."""
+        """Return these settings with the default temperature for this many samples filled in."""
         usual = 1.0 if samples > 1 else 0.0
         temperature = usual if self.temperature is None else self.temperature
         return SamplingConfig(temperature=temperature, top_p=self.top_p, top_k=self.top_k)
 
 
 def validate_serving(key: str, entry: ServingConfig) -> None:
+    """Raise an error if `served_as` is set for a model that has no server."""
     if entry.served_as and entry.engine == "transformers":
         raise KilnError(f"{key}.served_as: applies only with engine: vllm or openai.")
 
 
 def validate_sampling(key: str, entry: SamplingConfig, count: int, stop: list[str]) -> None:
+    """Raise an error if the keys for drawing `count` samples contradict each other."""
     if "" in stop:
         raise KilnError(f"{key}.stop: an empty string would end every answer at once. Write [] for none.")
     if entry.temperature == 0 and count > 1:

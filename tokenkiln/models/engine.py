@@ -1,6 +1,6 @@
-"""What is stored of a server's model, so that it can be recognised later. `engines.probe` takes and compares these.
+"""The interface through which stages use any model: score given tokens, or complete prompts.
 
-The interface that stages use: score given tokens, or generate new ones.
+`open.py` picks the engine for an entry of params.yaml: `LocalEngine`, `VllmEngine`, `OpenAIEngine` or `RayEngine`.
 """
 
 from abc import ABC, abstractmethod
@@ -23,6 +23,8 @@ Ended = Literal["end_token", "stop", "max_new_tokens", "context", "too_long", "g
 
 @dataclass(frozen=True)
 class Probe:
+    """A served model's log-probabilities for a fixed text. It is stored with results, to recognise the model later."""
+
     model: str  # the same for all results that should have come from the same weights
     tokens: list[int]
     logprobs: list[float]  # of each token but the first
@@ -50,6 +52,7 @@ class Setup:
     probe: Probe | None = None
 
     def report(self, label: str) -> None:
+        """Print how the engine computes, with a warning for each faster way that it cannot use."""
         say(f"{label}: {self.description}")
         for reason in self.fallbacks:
             warn(f"{label}: {reason}.")
@@ -75,7 +78,7 @@ class Completion:
 
 
 class TokenReader(Protocol):
-    """Knows where a tokenizer's generated ids end, and what text they spell."""
+    """A tokenizer's rules for generated ids: where they end, and what text they spell."""
 
     stopping: Stopping
     vocab_size: int
@@ -95,7 +98,7 @@ class GenerationSettings:
 
 
 class Engine(ABC):
-    """Computes a model. Making one is cheap, so that a stage can check its input against `context` before `start`."""
+    """Something that computes a model. Making one is cheap, so a stage can check its input before `start`."""
 
     key: str  # of its entry in params.yaml
     context: int  # the most tokens in a sequence
@@ -107,7 +110,7 @@ class Engine(ABC):
 
     @abstractmethod
     def start(self, k: int = 1, earlier: Sequence[Probe] = ()) -> Setup:
-        """Get ready to give the top k tokens. A server must agree with the probes stored with earlier results."""
+        """Load or reach the model, ready to give its top k tokens. A server must agree with the `earlier` probes."""
 
     @abstractmethod
     def complete(
@@ -125,7 +128,7 @@ class Engine(ABC):
         raise KilnError(f"{self.key}: its engine gives no log-probabilities for given text.")
 
     def positions_for(self, length: int) -> int:
-        """Return how much of the context it takes to score the last of `length` tokens."""
+        """Return how many positions of the context are needed to score the last of `length` tokens."""
         return length - 1
 
     def require_known_ids(self, largest: int) -> None:
@@ -156,11 +159,12 @@ class TokenEngine(Engine):
         vocab_size: int | None = None,
         sampling_params: SamplingParams | None = None,
     ) -> Iterator[tuple[int, list[int]]]:
-        """Yield each prompt's index and its continuation, in any order. Decoding is greedy without `draws`."""
+        """Yield each prompt's index and its new tokens, in any order. Without `sampling_params` it is greedy."""
 
     def complete(
         self, prompts: Sequence[GenerationPrompt], settings: GenerationSettings
     ) -> Iterator[tuple[int, Completion]]:
+        """Generate ids for each prompt, and yield the prompt's index and their text."""
         reader, sampling, ids = settings.reader, settings.sampling, [np.asarray(prompt.ids) for prompt in prompts]
         assert reader
         self.require_known_ids(max(int(each.max()) for each in ids))

@@ -1,4 +1,4 @@
-"""Decides when a generation is over, and what its text is."""
+"""Drive generation on any engine, and decide where an output ends and what text it spells."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,7 +19,7 @@ _BLOCK = 16384  # prompts that an engine gets at once. They are many, since its 
 
 
 def model_end_ids(folder: Path) -> list[int]:
-    """From generation_config.json or, as in transformers, from config.json if that names none."""
+    """Read a model's end tokens from generation_config.json or, if that names none, from config.json."""
     files = (folder / "generation_config.json", folder / "config.json")
     for config in (json.loads(file.read_bytes()) for file in files if file.exists()):
         for part in (config, config.get("text_config") or {}):
@@ -29,7 +29,7 @@ def model_end_ids(folder: Path) -> list[int]:
 
 
 def own_end_ids(model: ModelRef, tokenizer: TokenizerPlan | None, ctx: RunContext) -> list[int]:
-    """Empty with another tokenizer than the model's own, in which they would mean other tokens."""
+    """Return a model's end tokens, or none if `tokenizer` is not the model's own and would read them otherwise."""
     origins = [origin for origin in (model.origin, model.base) if origin]
     if not tokenizer or tokenizer.origin.key not in [origin.key for origin in origins]:
         return []
@@ -40,7 +40,7 @@ def own_end_ids(model: ModelRef, tokenizer: TokenizerPlan | None, ctx: RunContex
 
 @dataclass(frozen=True)
 class _Finished:
-    """It needs no tokenizer's files, so it can travel to a Ray worker."""
+    """A test of whether generated ids have ended. It holds no files, so it can be sent to a Ray worker."""
 
     ids: frozenset[int]
     stops: list[bytes]
@@ -55,6 +55,8 @@ class _Finished:
 
 
 class Endings:
+    """The `TokenReader` for one tokenizer: its end tokens, its stop strings and its limit on new tokens."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -64,7 +66,10 @@ class Endings:
         ends: Sequence[int],
         skip_special: bool = False,
     ) -> None:
-        """`terminators` are the template's, and `ends` the model's own. lm-eval's tasks need `skip_special`."""
+        """Combine the template's `terminators`, the model's own `ends` and the user's `stops`.
+
+        With `skip_special`, special tokens are left out of the text, as lm-eval does.
+        """
         self._tokenizer, self._limit, self._skip_special = tokenizer, limit, skip_special
         if skip_special:  # such a stop could not be found in the text
             terminators = [*terminators, *(stop for stop in stops if stop in tokenizer.controls)]
@@ -75,7 +80,7 @@ class Endings:
         self.stopping = Stopping(limit, finished, self.ids, self._stops)
 
     def read(self, tokens: list[int]) -> Completion:
-        """Special tokens stay in the text, so that they cannot be skipped into a match."""
+        """Cut generated ids at their first end token or stop string, and decode them."""
         end = next((i for i, token in enumerate(tokens) if token in self.ids), len(tokens))
         if self._skip_special:
             text = self._tokenizer.backend.decode([t for t in tokens[:end] if t not in self._tokenizer.control_ids])

@@ -1,4 +1,4 @@
-"""Requests to model servers, on an event loop in a thread of its own, and what their failures mean."""
+"""Send requests to model servers from an event loop in its own thread, and sort their failures."""
 
 import asyncio
 import json
@@ -40,7 +40,7 @@ class RefusedError(KilnError):
 
 
 def _allow_many_connections() -> None:
-    """Each request in flight is an open file, and a process may have only 1,024 or 256 unless it asks for more."""
+    """Raise this process's limit on open files, since each request in flight takes one."""
     with suppress(ImportError, ValueError):  # Windows has no such limit, and macOS may refuse
         import resource
 
@@ -50,8 +50,10 @@ def _allow_many_connections() -> None:
 
 
 class Client:
+    """An HTTP session that synchronous code uses through `submit`."""
+
     def __init__(self, key: str | None = None) -> None:
-        """Without a key, it sends the one in the environment."""
+        """Start the event loop. Without a `key`, requests carry the API key in the environment, if there is one."""
         _allow_many_connections()
         self._key = key or next((os.environ[name].strip() for name in KEY_NAMES if os.environ.get(name)), "")
         if not (self._key.isascii() and self._key.isprintable()):
@@ -68,12 +70,14 @@ class Client:
         return aiohttp.ClientSession(connector=connector, headers=headers, read_bufsize=2**20)
 
     def submit(self, work: Coroutine[object, object, T]) -> Future[T]:
+        """Run a coroutine on the client's event loop."""
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     async def request(self, url: str, body: dict[str, object] | None = None, extra_s: float = 0) -> bytes:
-        """One attempt. A redirect is not followed, since it would take the key and the data somewhere else.
+        """POST `body`, or GET without one, and return the answer. Raise TransientError if a retry may help.
 
-        `extra_s` is added to the time for which the server may be silent.
+        `extra_s` is added to the time for which the server may be silent. A redirect is not followed, since it would
+        take the key and the data somewhere else.
         """
         patient = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=_SILENCE_S + extra_s)
         method, timeout = ("POST", patient) if body else ("GET", aiohttp.ClientTimeout(total=30))
@@ -106,7 +110,7 @@ class Client:
         return printable((text.replace(self._key, "...") if self._key else text)[:300])
 
     def close(self) -> None:
-        """Drops whatever is still running."""
+        """Cancel any running requests, and stop the event loop."""
         if self._loop.is_closed():
             return
 

@@ -1,4 +1,4 @@
-"""Keeps each result of a model on disk from the moment that it is finished, so that a killed stage resumes.
+"""Keep each result of a model on disk from the moment that it is finished, so that a killed stage can resume.
 
 A journal is a file with a line for each record: a checksum, a space and the record as JSON. It is only appended to.
 """

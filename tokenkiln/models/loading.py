@@ -1,9 +1,4 @@
-"""Which device and number type `auto` and the other settings mean on this machine.
-
-The one place that loads a model: from a folder as it was published, and with no code from the network.
-
-Puts an adapter, such as LoRA, on its base model.
-"""
+"""Load a model and its adapter from their folders, with no code from the network. No other module loads weights."""
 
 import importlib.util
 import sys
@@ -38,6 +33,7 @@ _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def pick_device(name: str) -> torch.device:
+    """Return the device that `runtime.device` means on this machine, or raise an error if there is none."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
@@ -52,6 +48,7 @@ def pick_device(name: str) -> torch.device:
 
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    """Return the number type that a `dtype` setting means on this device."""
     if name != "auto":
         return getattr(torch, name)
     # Left alone, transformers would take the checkpoint's bfloat16, which is several times slower on most CPUs.
@@ -62,6 +59,7 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Return a number type's name as settings spell it, such as "bfloat16"."""
     return str(dtype).removeprefix("torch.")
 
 
@@ -76,6 +74,7 @@ def _explained(key: str) -> Iterator[None]:
 
 
 def load_config(plan: ModelRef, folder: Path) -> Any:
+    """Read the config of the model in a folder, and explain what is missing if it has none."""
     key = plan.origin.key
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise KilnError(
@@ -89,7 +88,7 @@ def load_config(plan: ModelRef, folder: Path) -> Any:
 
 
 def quantisation(config: Any) -> dict[str, Any]:
-    """Empty for a checkpoint that is not quantised."""
+    """Return a config's settings for quantisation, which are empty for an ordinary checkpoint."""
     for part in (config, config.get_text_config()):
         if settings := getattr(part, "quantization_config", None):
             if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
@@ -99,6 +98,7 @@ def quantisation(config: Any) -> dict[str, Any]:
 
 
 def load_weights(plan: ModelRef, folder: Path, dtype: torch.dtype, device_map: Any) -> Any:
+    """Load a causal model from safetensors. Raise an error if the checkpoint lacks any of its weights."""
     key, config = plan.origin.key, load_config(plan, folder)
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
@@ -134,7 +134,7 @@ def load_weights(plan: ModelRef, folder: Path, dtype: torch.dtype, device_map: A
 
 @contextmanager
 def _without_hub_kernels() -> Iterator[None]:
-    """Quantisation libraries ask the Hub for kernels whatever is set, and use their own if that fails."""
+    """Keep quantisation libraries from fetching kernels from the Hub. They then use their own."""
     if not importlib.util.find_spec("kernels"):
         yield
         return
@@ -151,7 +151,7 @@ def _without_hub_kernels() -> Iterator[None]:
 
 
 def _model_class(config: Any) -> Any:
-    """A multimodal checkpoint is loaded whole if transformers has no class for its text model alone."""
+    """Choose the class to load with. A multimodal model is loaded whole if its text part has no class."""
     kind = type(config)
     whole = kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
     if whole and kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -172,7 +172,7 @@ def _prepare_quantisation(key: str, config: Any) -> str | None:
 
 
 def with_adapter(key: str, model: Any, folder: Path, trainable: bool = False) -> Any:
-    """peft's wrapper of the model."""
+    """Load the adapter in `folder` onto its base model, and return peft's wrapper of both."""
     from peft import PeftConfig, PeftModel
 
     if not (folder / _ADAPTER_WEIGHTS).exists():
@@ -195,7 +195,7 @@ def with_adapter(key: str, model: Any, folder: Path, trainable: bool = False) ->
 
 
 def _match_vocabulary(model: Any, weights: Path) -> None:
-    """An adapter that was trained with added tokens holds the whole embedding."""
+    """Grow the model's embedding to that of an adapter which was trained with added tokens."""
     embedding = model.get_input_embeddings()
     name = next(name for name, module in model.named_modules() if module is embedding)
     with safe_open(weights, "pt") as stored:
@@ -209,7 +209,7 @@ def _match_vocabulary(model: Any, weights: Path) -> None:
 
 
 def merge_adapter(wrapped: Any) -> Any:
-    """A head that shares the embedding's weights gets its own first, or an adapter on one would change both."""
+    """Merge an adapter into its base. A tied head is untied first, or an adapter on it would change both ends."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     model = wrapped.get_base_model()
@@ -222,7 +222,7 @@ def merge_adapter(wrapped: Any) -> Any:
 
 
 def prepare_for_inference(wrapped: Any) -> Any:
-    """In half precision, merging would round away much of what a small adapter learnt. There it runs as it is."""
+    """Unwrap a model with an adapter. It is merged only in float32, since half precision would round it away."""
     model = wrapped.get_base_model()
     exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
     return merge_adapter(wrapped) if exact else model

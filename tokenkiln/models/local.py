@@ -1,7 +1,4 @@
-"""transformers in this process, on the fastest route that gives the model's own numbers.
-
-A plain forward pass for each sequence, to check the other engines by. It computes with none of their code.
-"""
+"""Engines that run a model in this process with transformers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
@@ -46,6 +43,8 @@ _ROUTES = {
 
 
 class LocalEngine(TokenEngine):
+    """The usual engine. It takes the fastest route that gives the model's own numbers."""
+
     def __init__(
         self,
         plan: ModelRef,
@@ -54,7 +53,10 @@ class LocalEngine(TokenEngine):
         adapter: Path | None = None,
         identity: object = None,
     ) -> None:
-        """With an `adapter`, `locate` gives its base model. Engines of equal `identity` may share loaded weights."""
+        """Read the model's config. With an `adapter`, `locate` gives the base model's folder.
+
+        Engines with an equal `identity` may share loaded weights.
+        """
         self._adapter, self._identity = adapter, (type(self), identity or object(), runtime)
         self.key, self._plan, self._locate, self._runtime = plan.origin.key, plan, locate, runtime
         self._config = load_config(plan, locate(False))
@@ -62,6 +64,7 @@ class LocalEngine(TokenEngine):
         self._closing = ExitStack()
 
     def start(self, k: int = 1, earlier: Sequence[Probe] = ()) -> Setup:
+        """Load the weights, unless an earlier stage has left them loaded."""
         was_loaded = resident.is_loaded(self._identity)
         loading = resident.loaded(self._identity, lambda: nullcontext(self._load()))
         self.model, self.budget = self._closing.enter_context(loading)
@@ -71,14 +74,15 @@ class LocalEngine(TokenEngine):
         return self.setup
 
     def close(self) -> None:
+        """Let go of the model. `resident` may keep it loaded for the next stage."""
         self._closing.close()
 
     def _let_go(self) -> None:
-        """A closed engine must not keep the weights in memory."""
+        """Drop this engine's references to the weights, so that they can be freed."""
         del self.model, self.budget
 
     def _load(self) -> tuple[LanguageModel, Budget]:
-        """The budget is kept with the model, since it remembers how much fits in memory."""
+        """Load the model. Its budget is kept with it, since the budget remembers how much fits in memory."""
         runtime, key = self._runtime, self.key
         device = pick_device(runtime.device)
         if device.type == "cuda":
@@ -125,6 +129,7 @@ class LocalEngine(TokenEngine):
     def score(
         self, requests: Sequence[Request], k: int, temperature: float = 1.0, vocab_size: int | None = None
     ) -> Callable[[], Scores]:
+        """Queue the requests on the device, and return a function that waits for their scores."""
         return ScoringPass(self.model, self.budget, vocab_size).submit(requests, k, temperature)
 
     def generate(
@@ -134,23 +139,28 @@ class LocalEngine(TokenEngine):
         vocab_size: int | None = None,
         sampling_params: SamplingParams | None = None,
     ) -> Iterator[tuple[int, list[int]]]:
+        """Generate with continuous batching, and yield each prompt's index and its new tokens."""
         return Generator(
             self.model, stopping.max_new_tokens, stopping.finished, self.budget, vocab_size, sampling_params
         )(prompts)
 
 
 class ReferenceEngine(LocalEngine):
+    """An engine to check the others by. It runs one plain forward pass at a time, with none of their code."""
+
     def _prepare(self, weights: Any) -> LanguageModel:
         return LanguageModel(weights)
 
     @torch.inference_mode()
     def logits(self, tokens: Sequence[int] | np.ndarray) -> torch.Tensor:
+        """Return the logits at every position of one sequence."""
         ids = torch.tensor(np.asarray(tokens, np.int64), device=self.model.device)
         return self.model.model(input_ids=ids[None], use_cache=False).logits[0]
 
     def score(
         self, requests: Sequence[Request], k: int, temperature: float = 1.0, vocab_size: int | None = None
     ) -> Callable[[], Scores]:
+        """Score each request with a forward pass of its own."""
         parts = []
         for tokens, at in requests:
             logits = self.logits(tokens)[at - 1, :vocab_size].float().cpu()
@@ -166,6 +176,7 @@ class ReferenceEngine(LocalEngine):
         vocab_size: int | None = None,
         sampling_params: SamplingParams | None = None,
     ) -> Iterator[tuple[int, list[int]]]:
+        """Generate greedily, with a whole forward pass for every token."""
         assert not sampling_params, "it is only ever greedy"
         for index, prompt in enumerate(prompts):
             tokens: list[int] = []

@@ -1,4 +1,4 @@
-"""Opens the engine that a model's entry names."""
+"""Open the engine that a model's entry in params.yaml names."""
 
 from contextlib import AbstractContextManager
 from pathlib import Path

@@ -53,17 +53,20 @@ class OpenAIEngine(Engine):
         self.setup = Setup("openai", "server", "unknown", f"{servers[0].model} at {', '.join(s.url for s in servers)}")
 
     def start(self, k: int = 1, earlier: Sequence[Probe] = ()) -> Setup:
+        """Return the setup. The servers were found when the engine was made."""
         return self.setup
 
     def close(self) -> None:
+        """Close the connections."""
         self._client.close()
 
     async def _check(self, server: pool.Server) -> None:
-        """Such a server gives no log-probabilities, so nothing can show that its model has stayed the same."""
+        """Do nothing: without log-probabilities, no probe can show that the model has stayed the same."""
 
     def complete(
         self, prompts: Sequence[GenerationPrompt], settings: GenerationSettings
     ) -> Iterator[tuple[int, Completion]]:
+        """Ask the servers for each chat's answer, several at once, and yield them as they arrive."""
         jobs = (partial(self._ask, index, prompt, settings) for index, prompt in enumerate(prompts))
         running: set[Future[list[tuple[int, Completion]]]] = set()
         while True:

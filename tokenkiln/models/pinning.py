@@ -1,4 +1,4 @@
-"""Pins a model's files, and finds its base model and its own tokenizer."""
+"""Pin a model's files, and find its base model and its own tokenizer."""
 
 import dataclasses
 import json

@@ -1,9 +1,7 @@
-"""Spreads requests over servers that hold one model, within a bound for each, and rides out their failures.
+"""Find the servers that hold a model, spread requests over them, and ride out their failures.
 
-A server that fails gets no work until it has passed the check of its model again. Nor does an answer count before its
-server has passed that check after giving it, since a proxy can swap the model behind an open connection.
-
-Finds the servers that hold an entry's model, by asking each one what it serves.
+A server that fails gets no work until it has passed the check of its model again. An answer counts only once its server
+has passed that check after giving it, since a proxy can swap the model behind an open connection.
 """
 
 import asyncio
@@ -27,9 +25,8 @@ from tokenkiln.models.ref import ModelRef
 T = TypeVar("T")
 
 WAITS_S = (0.25, 0.5, 1, 2, 4, 8, 16, 30)  # between the attempts to reach a server that has failed
-_CONFIRM_EVERY_S = (
-    5  # at least. Each check costs the server a forward pass, and a kill loses the answers that await one
-)
+# Each check of a server's model costs it a forward pass, and a kill loses the answers that wait for a check.
+_CONFIRM_EVERY_S = 5
 _MOST_FAILURES = 10  # of one request on servers that are otherwise well
 _MOST_REFUSALS = 50  # for HTTP 429, which says nothing about the request
 
@@ -38,6 +35,8 @@ _QUICK_ATTEMPTS = 3  # a server that is down at the start should not hold the ru
 
 @dataclass(eq=False)
 class Server:
+    """One server of a model, and the state of its requests."""
+
     url: str
     model: str  # the name under which it serves the model
     max_model_len: int
@@ -49,7 +48,7 @@ class Server:
 
 
 async def with_retries(attempt: Callable[[], Awaitable[T]], waits: Sequence[float], first_wait: float = 0) -> T:
-    """Tries again after each wait, for as long as the failure may pass."""
+    """Await `attempt()`, and try again after each of `waits` for as long as it raises TransientError."""
     await asyncio.sleep(first_wait)
     for wait in waits:
         try:
@@ -60,7 +59,7 @@ async def with_retries(attempt: Callable[[], Awaitable[T]], waits: Sequence[floa
 
 
 async def all_of(works: Sequence[Awaitable[T]]) -> list[T]:
-    """Like `gather`, but the first failure ends the others."""
+    """Await several things as `asyncio.gather` does, but cancel the others when one fails."""
     tasks = [asyncio.ensure_future(work) for work in works]
     try:
         return await asyncio.gather(*tasks)
@@ -70,8 +69,10 @@ async def all_of(works: Sequence[Awaitable[T]]) -> list[T]:
 
 
 class Pool:
+    """The servers of one model. A job is a coroutine function that sends one request to the server it is given."""
+
     def __init__(self, key: str, servers: list[Server], limit: int, check: Callable[[Server], Awaitable[None]]) -> None:
-        """`check` raises a KilnError if a server holds another model than it should."""
+        """Allow `limit` requests at once on each server. `check` raises KilnError if a server's model is wrong."""
         self._key, self._servers, self._limit, self._check = key, servers, 0, check
         self._changed = asyncio.Condition()
         self._fatal: KilnError | None = None
@@ -85,7 +86,7 @@ class Pool:
                 server.limit = limit
 
     async def run(self, jobs: Sequence[Callable[[Server], Awaitable[T]]]) -> list[T]:
-        """Each job's result, from servers that held the right model both before and after."""
+        """Run all jobs, and return their results in order."""
         results: dict[int, T] = {}
         while waiting := [number for number in range(len(jobs)) if number not in results]:
             answers = await all_of([self._answer(jobs[number]) for number in waiting])
@@ -201,7 +202,7 @@ class Pool:
         server.recovery = asyncio.create_task(self._recover(server, failure))
 
     def give_up(self, server: Server, failure: TransientError) -> None:
-        """Raises a KilnError if it was the last one."""
+        """Stop using a server that keeps failing. Raise an error if it was the last one."""
         server.lost = failure
         if all(other.lost for other in self._servers):
             raise self._giving_up(f"no server is left. {server.url} keeps failing with {failure}") from None
@@ -235,6 +236,7 @@ class _Listing(msgspec.Struct):
 
 
 async def find_servers(client: Client, plan: ModelRef, ctx: RunContext) -> list[Server]:
+    """Ask each of `runtime.servers` what it serves, and return those that hold the model."""
     key, engine = plan.origin.key, plan.serving.engine if plan.serving else ""
     urls = list(dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in ctx.runtime.servers))
     if not urls:
@@ -264,7 +266,7 @@ async def find_servers(client: Client, plan: ModelRef, ctx: RunContext) -> list[
 
 
 async def _list_models(client: Client, url: str) -> list[_Served] | str:
-    """The server's models, or why it gives none."""
+    """Return a server's models, or the reason why it lists none."""
 
     async def attempt() -> bytes:
         return await client.request(f"{url}/v1/models")
@@ -286,7 +288,7 @@ async def _list_models(client: Client, url: str) -> list[_Served] | str:
 
 
 def _hub_name(served: _Served) -> str | None:
-    """The repository that the server was started with, by name or by its folder in the Hub's cache."""
+    """Return the Hub repository that a server was started with, by name or from the Hub's cache, or None."""
     if cached := re.search(r"models--([\w.-]+?)--([\w.-]+)/snapshots/", served.root or ""):
         return f"{cached[1]}/{cached[2]}"
     return served.root if re.fullmatch(r"\w[\w.-]*/[\w.-]+", served.root or "") else None
@@ -308,7 +310,7 @@ def _is_meant(served: _Served, plan: ModelRef, ctx: RunContext) -> bool:
 
 
 def _cached_commit(served: _Served, repo: str) -> str | None:
-    """A server that was started on a folder of the Hub's cache shows the commit in that folder's name."""
+    """Return the commit in the path of a server that was started on a folder of the Hub's cache, or None."""
     found = re.search(rf"models--{re.escape(repo.replace('/', '--'))}/snapshots/([0-9a-f]{{40}})", served.root or "")
     return found[1] if found else None
 

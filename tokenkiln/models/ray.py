@@ -1,4 +1,4 @@
-"""Runs one model on many Ray workers. Inputs, results and local weights travel through Ray, so no disk is shared."""
+"""Run one model on many Ray workers. Inputs, results and local weights travel through Ray, so no disk is shared."""
 
 import dataclasses
 import tempfile
@@ -56,7 +56,7 @@ def _receive(origin: Pinned, files: dict[str, _Sent], folder: Path) -> Path:
 
 
 class Worker:
-    """Takes two pieces at once, in two threads: one is computed while the other's result is finished."""
+    """A Ray actor with a copy of the model. It computes one piece while it finishes another's result."""
 
     def __init__(self, plan: ModelRef, runtime: RuntimeConfig, files: dict[str, _Sent], code: str) -> None:
         self._settings, self._code = (plan, runtime, files), code
@@ -78,6 +78,7 @@ class Worker:
         return job(self._engine, piece), self._engine.setup
 
     def compute(self, piece: object, job: Job[Any, Any]) -> tuple[object, Setup]:
+        """Run a job on one piece, loading the model first if needed. Return the result and the engine's setup."""
         require_same_release(self._code)
         finish, setup = self._model_thread.submit(self._submit, piece, job).result()
         return finish(), setup
@@ -91,6 +92,7 @@ def run_on_ray(
     pieces: Iterable[Piece],
     describe: Callable[[Piece], str],
 ) -> Iterator[tuple[Piece, Result, Setup]]:
+    """Run `job` on each piece on Ray's workers, and yield each piece, its result and its worker's setup."""
     reported: list[Setup] = []
     with resident.loaded(["ray", plan.identity, ctx.runtime], partial(_cluster, plan, ctx)) as (ray, workers):
         for piece, (result, setup) in drive(ray, workers, pieces, describe, ray.put(job)):
@@ -102,7 +104,7 @@ def run_on_ray(
 
 @contextmanager
 def _cluster(plan: ModelRef, ctx: RunContext) -> Iterator[tuple[Any, list[Any]]]:
-    """Give the `ray` module and the model's workers."""
+    """Connect to Ray, start the model's workers, and yield the `ray` module and the workers."""
     with connected(ctx.runtime.ray_address) as ray:
         yield ray, _start_workers(ray, plan, ctx)
 
@@ -136,17 +138,18 @@ class _PromptPiece:
 
 
 class RayEngine(TokenEngine):
-    """Generates on Ray's workers, each of which loads the model."""
+    """An engine that generates on Ray's workers, each of which loads the model."""
 
     def __init__(self, plan: ModelRef, ctx: RunContext, context: int) -> None:
         self.key, self.context, self._plan, self._ctx = plan.origin.key, context, plan, ctx
 
     def start(self, k: int = 1, earlier: Sequence[Probe] = ()) -> Setup:
+        """Return a provisional setup. The workers start when the first prompts arrive."""
         self.setup = Setup("transformers", "ray", "unknown", "starting Ray's workers")  # their own will replace it
         return self.setup
 
     def require_known_ids(self, largest: int) -> None:
-        """Each worker checks its own prompts, once it has loaded the model."""
+        """Do nothing, since each worker checks its own prompts once it has loaded the model."""
 
     def generate(
         self,
@@ -155,6 +158,7 @@ class RayEngine(TokenEngine):
         vocab_size: int | None = None,
         sampling_params: SamplingParams | None = None,
     ) -> Iterator[tuple[int, list[int]]]:
+        """Cut the prompts into pieces for the workers, and yield each prompt's index and its new tokens."""
         size, cuts = min(_MOST_PROMPTS, len(prompts) // 8), [0]
         for index in range(1, len(prompts)):  # a prompt's samples stay together, and so share its keys and values
             if index - cuts[-1] >= size and not np.array_equal(prompts[index], prompts[index - 1]):

@@ -12,6 +12,8 @@ _DECIDING_FILES = ("config.json", "adapter_config.json", "*quant*config.json", "
 
 @dataclass(frozen=True)
 class ModelRef:
+    """A model's pinned files, and how it is loaded or served. Plans name every model this way."""
+
     origin: Pinned
     loading: LoadingConfig
     serving: ServingConfig | None = None  # None: transformers computes it
@@ -22,7 +24,7 @@ class ModelRef:
 
     @property
     def files(self) -> dict[str, str]:
-        """The local files that can decide what it computes. Subfolders hold only chat templates."""
+        """Return the hashes of the model's local files, less its subfolders, which hold only chat templates."""
         return {name: sha256 for name, sha256 in self.origin.files.items() if "/" not in name}
 
     @property
@@ -63,7 +65,7 @@ class ModelRef:
         return digest([base.commit, base.files])[:16]
 
     def deciding(self) -> "ModelRef":
-        """With only the files that decide its distribution for given ids."""
+        """Return a copy with only the files that decide the model's distribution for given ids."""
         return replace(self, origin=self._deciding(self.origin), base=self.base and self._deciding(self.base))
 
     def _deciding(self, origin: Pinned) -> Pinned:

@@ -1,4 +1,4 @@
-"""Keeps one loaded model between uses, so that a teacher is loaded once for all sources, and a model for all tasks.
+"""Keep one loaded model between uses, so that a teacher is loaded once for all sources, and a model for all tasks.
 
 The model may be weights in this process, a vLLM server, Ray workers or a user's generator. There is room for only one,
 because two may not fit the GPU: loading a model first unloads the one before it.

@@ -1,4 +1,4 @@
-"""Runs a command, and stops it with all of its children as soon as standard input closes.
+"""Run a command, and stop it with all of its children as soon as standard input closes.
 
 python supervisor.py COMMAND [ARGUMENT ...]
 
@@ -19,7 +19,7 @@ _DYING_S = 30  # a killed process takes a while to give its GPU memory back
 
 
 def _is_running(group: int) -> bool:
-    """A process that has ended, but that nobody has waited for, holds nothing and does not count."""
+    """Say whether any process of a group is alive. One that has ended but is not yet reaped does not count."""
     import psutil
 
     for process in psutil.process_iter():
@@ -43,6 +43,7 @@ def _stop(group: int) -> None:
 
 
 def main() -> None:
+    """Run the command in this script's arguments, and exit with its status."""
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit(1))
     try:

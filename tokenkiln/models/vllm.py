@@ -1,6 +1,7 @@
 """A model behind vLLM servers. They get token ids, so their own tokenizer and chat template play no part.
 
-A fixed text's log-probabilities: how a server's model is recognised, since it tells neither commit nor precision.
+A server tells neither its model's commit nor its precision. So the model is recognised by a probe: its
+log-probabilities for a fixed text, which must stay the same during a run and between runs.
 """
 
 import math
@@ -51,6 +52,8 @@ _ALLOWED = {"float32": (0.002, 0.005), "half": (0.08, 0.15)}
 
 
 class VllmEngine(TokenEngine):
+    """An engine that sends token ids to vLLM's completions API."""
+
     longer_context = ", or start vLLM with a larger --max-model-len (it needs room for one more token)"
 
     def __init__(
@@ -61,7 +64,7 @@ class VllmEngine(TokenEngine):
         vocab_size: int,
         own_server: AbstractContextManager[OwnServer] | None = None,
     ) -> None:
-        """Without `own_server`, it uses those of `runtime.servers` that hold the model."""
+        """Start `own_server` if there is one, or else find the model among `runtime.servers`."""
         self.key, self.vocab_size, self._plan, self._tokenizer = plan.origin.key, vocab_size, plan, tokenizer
         with ExitStack() as stack:
             own = stack.enter_context(own_server) if own_server else None
@@ -80,18 +83,21 @@ class VllmEngine(TokenEngine):
         self._expected: list[tuple[Probe, str]] = []  # and where each comes from
 
     def positions_for(self, length: int) -> int:
+        """Return `length`, since vLLM needs the scored token in its prompt too."""
         return length
 
     def close(self) -> None:
+        """Close the connections, and let go of a server that this run started."""
         self._closing.close()
 
     def start(self, k: int = 1, earlier: Sequence[Probe] = ()) -> Setup:
+        """Check that each server gives top-k log-probabilities, and agrees with the others and with `earlier`."""
         name = self._plan.probe_key()
         self._expected = [(stored, "the results stored earlier") for stored in earlier if stored.model == name]
         self._client.submit(self._start(min(k, self.vocab_size))).result()
         description = (
             f"vLLM at {', '.join(server.url for server in self._servers if not server.lost)}, server route. "
-            "The server's --dtype sets the precision, and a teacher's rows have no log-sum-exp"
+            "The server's --dtype sets the precision, and a teacher's distributions have no log-sum-exp"
         )
         self.setup = Setup("vllm", "server", "unknown", description, probe=self._expected[0][0])
         return self.setup
@@ -115,7 +121,7 @@ class VllmEngine(TokenEngine):
                 self._pool.give_up(server, failure)
 
     async def _first_contact(self, server: pool.Server, tokens: list[int], k: int) -> np.ndarray:
-        """Finds out before any work whether the server gives what is needed."""
+        """Check that a server's answers are usable, and return its log-probabilities for the probe's tokens."""
         request = _whole(tokens)
 
         def read(content: bytes) -> tuple[Scores, list[str | None]]:
@@ -170,6 +176,7 @@ class VllmEngine(TokenEngine):
     def score(
         self, requests: Sequence[Request], k: int, temperature: float = 1.0, vocab_size: int | None = None
     ) -> Callable[[], Scores]:
+        """Send the requests to the servers, and return a function that waits for their scores."""
         if temperature != 1:
             raise KilnError(f"{self.key}: vLLM gives a prompt's log-probabilities at temperature 1 only.")
         width = min(vocab_size or self.vocab_size, self.vocab_size)
@@ -191,6 +198,7 @@ class VllmEngine(TokenEngine):
         vocab_size: int | None = None,
         sampling_params: SamplingParams | None = None,
     ) -> Iterator[tuple[int, list[int]]]:
+        """Send one request for each prompt, and yield the prompt's index and its new tokens as they arrive."""
         # Neighbours in this order share the server's prefix cache, so a prompt is computed once for its samples.
         order = lexical_order(prompts)
         jobs = [
@@ -232,7 +240,7 @@ class VllmEngine(TokenEngine):
         return await self._complete(server, body, read_tokens, extra_s=room * _SLOWEST_TOKEN_S)
 
     def _cut(self, tokens: list[int], stopping: Stopping, vocab_size: int) -> list[int]:
-        """Up to where the local engine would have stopped."""
+        """Cut a server's tokens where the local engine would have stopped."""
         kept: list[int] = []
         for token in tokens:
             if not 0 <= token < vocab_size:
@@ -265,7 +273,7 @@ def _groups(requests: Sequence[Request]) -> Iterator[list[Request]]:
 
 
 def _probe_difference(expected: Probe, logprobs: np.ndarray, dtype: str) -> float | None:
-    """The mean difference, if it is more than arithmetic in this dtype explains."""
+    """Return a probe's mean difference if it is more than rounding in this dtype explains, or else None."""
     median, mean = _ALLOWED["float32" if dtype == "float32" else "half"]
     apart = np.abs(logprobs - np.array(expected.logprobs))
     return None if np.median(apart) <= median and apart.mean() <= mean else float(apart.mean())

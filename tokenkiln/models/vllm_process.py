@@ -1,4 +1,4 @@
-"""Starts `vllm serve` for a model that has no server of the user's, and stops it again."""
+"""Start `vllm serve` for a model that has no server of the user's, and stop it again."""
 
 import http.client
 import json
@@ -36,6 +36,8 @@ _LINES_SHOWN = 15
 
 @dataclass(frozen=True)
 class OwnServer:
+    """A vLLM server that this run has started."""
+
     url: str
     model: str  # the name under which it serves the model
     key: str = field(repr=False)  # made for this server alone, so that other users of the machine cannot use it
@@ -144,7 +146,7 @@ def _is_healthy(port: int) -> bool:
 
 
 def _end_of(log: Path) -> str:
-    """The server's last lines say only that its engine failed, so the engine's own errors are picked out too."""
+    """Quote the end of vLLM's log, with the errors before it, since its last lines say only that it failed."""
     lines = [line for line in log.read_text(errors="replace").splitlines() if line.strip()]
     errors = [line for line in lines[:-_LINES_SHOWN] if "Error: " in line]
     shown = [*dict.fromkeys(errors[-3:]), *lines[-_LINES_SHOWN:]]

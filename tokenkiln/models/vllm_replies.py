@@ -1,4 +1,4 @@
-"""Reads vLLM's completions. At top 100 a position is 7 kB of JSON, so only the positions asked for are parsed."""
+"""Parse vLLM's completions. At top 100 a position is 7 kB of JSON, so only the wanted positions are parsed."""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -67,14 +67,14 @@ def read_tokens(content: bytes) -> list[int]:
 
 
 def read_spellings(content: bytes, tokens: Sequence[int]) -> list[str | None]:
-    """How the server spells each token of one prompt but the first."""
+    """Return the server's text for each token of one prompt, except the first."""
     rows = (_choices(content, 1)[0].prompt_logprobs or [])[1:]
     spelt = (msgspec.json.decode(row, type=dict[int, _SpeltEntry]) for row in rows)
     return [row[token].decoded_token for row, token in zip(spelt, tokens[1:], strict=True)]
 
 
 def read_scores(content: bytes, requests: Sequence[Request], k: int, vocab_size: int) -> Scores:
-    """Each request's prompt was its tokens up to the last one of `at`."""
+    """Read the top-k distribution at each request's positions. Its prompt ended with the last of them."""
     count = sum(len(request.at) for request in requests)
     # A row has k entries, and one more if the real token is not among them.
     ids, logprobs = np.full((count, k + 1), -1, np.int32), np.full((count, k + 1), -np.inf, np.float32)
@@ -101,7 +101,7 @@ def read_scores(content: bytes, requests: Sequence[Request], k: int, vocab_size:
 
 
 def _ranked(ids: np.ndarray, logprobs: np.ndarray, actual: np.ndarray, k: int, vocab_size: int) -> Scores:
-    """The k best of each row with ties to the lower id, as on the local routes, less a head's padding ids."""
+    """Keep each distribution's k best ids, with ties to the lower id as on local routes, and drop padding ids."""
     actual[np.isnan(logprobs).any(1)] = np.nan
     order = np.lexsort((ids.view(np.uint32), -logprobs))[:, :k]
     ids, logprobs = np.take_along_axis(ids, order, 1), np.take_along_axis(logprobs, order, 1)

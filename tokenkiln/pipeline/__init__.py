@@ -1,1 +1,1 @@
-"""Joins the features: reads params.yaml, plans every stage, and runs a stage when DVC calls its script."""
+"""Join the features: read params.yaml, plan every stage, and run a stage when DVC calls its script."""

@@ -1,6 +1,6 @@
-"""Resolves the settings, writes the plans and keeps the folders under data/ in step with them.
+"""The `configure` stage: check the settings, write every stage's plan, and keep data/ in step with the plans.
 
-Keeps a private task's rows out of git, and out of what other entries share.
+It also keeps a private task's rows out of git, and out of what other entries share.
 """
 
 import dataclasses
@@ -32,12 +32,15 @@ from tokenkiln.prepare.download import DownloadPlan
 
 @dataclass(frozen=True)
 class PlannedRun:
+    """The checked settings of a workspace, and the plan of every stage's every run."""
+
     params: Params
     plans: dict[tuple[str, str], Any]  # (stage, name) → plan, in an order in which they can run
     pins: Pins
     ctx: RunContext
 
     def plan_files(self) -> dict[str, bytes]:
+        """Return the content of each plan's file, by its path from the workspace's folder."""
         return {
             plan_path(stage, name): to_json(STAGES[stage].stored_plan(plan, self.ctx.root))
             for (stage, name), plan in self.plans.items()
@@ -45,6 +48,7 @@ class PlannedRun:
 
     @property
     def folders(self) -> Folders:
+        """Return the keeper of the output folders that these plans ask for."""
         return Folders(self.ctx, self.plans.values(), self.pins.inputs)
 
 
@@ -77,6 +81,7 @@ def plan_run(root: Path, overrides: Sequence[str] = ()) -> PlannedRun:
 
 
 def configure(root: Path) -> PlannedRun:
+    """Plan the run, and write the pins, the plans and the folders that the stages need."""
     planned = plan_run(root)
     folders = planned.folders
     folders.refuse_other_files()
@@ -94,7 +99,7 @@ def configure(root: Path) -> PlannedRun:
 
 
 def refuse_shared_private_rows(plans: Iterable[Any]) -> None:
-    """A source or another task that reads a private task's file would send its rows to the remote."""
+    """Raise an error if a source or a public task reads a private task's rows, and so would share them."""
     private: list[RowsPlan] = []
     shared: list[RowsPlan] = []
     for plan in plans:
@@ -122,6 +127,7 @@ def _hub_rows(rows: RowsPlan) -> tuple[str | None, ...]:
 
 
 def keep_private_files_from_git(plans: Iterable[Any], ctx: RunContext) -> None:
+    """List each private task's files in git's local excludes, unless git ignores them already."""
     for plan in plans:
         if not (isinstance(plan, TaskPlan) and plan.private):
             continue

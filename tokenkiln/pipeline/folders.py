@@ -1,7 +1,4 @@
-"""Keeps the folders under data/ in step with the plans, and guards users' files before DVC clears any.
-
-Recognises the pipeline's own files, so that a pattern such as `**/*.jsonl` never reads them back as data.
-"""
+"""Keep the folders under data/ in step with the plans, and guard users' files before DVC clears any folder."""
 
 import os
 import shutil
@@ -51,8 +48,10 @@ def _refuse(found: list[str]) -> None:
 
 
 class Folders:
+    """The output folders of a planned run."""
+
     def __init__(self, ctx: RunContext, plans: Iterable[object], inputs: dict[Path, str]) -> None:
-        """`inputs` has each local file that a stage reads, with its key in params.yaml."""
+        """Work out the folders of these plans. `inputs` has each local file that is read, with its key."""
         self._ctx, self._inputs, self._plans = ctx, inputs, list(plans)
         self._wanted = [stage_of(plan).output(plan) for plan in self._plans]
         # DVC clears all of data/eval/M, and the like, before it runs the stage whose steps write there.
@@ -68,7 +67,7 @@ class Folders:
 
     @cached_property
     def _input_folders(self) -> dict[Path, str]:
-        """Each folder above an input, by its real path. A link counts both where it lies and where it points."""
+        """Map the real path of each folder above an input to that input's key. A link counts in both places."""
         folders: dict[Path, str] = {}
         for file, key in self._inputs.items():
             folders.setdefault(file.parent, key)
@@ -83,7 +82,7 @@ class Folders:
         return self._input_folders.get(Path(os.path.realpath(folder)))
 
     def refuse_inputs_in_outputs(self, top: Path) -> None:
-        """`top` is data/, or the scratch folder of a trial run."""
+        """Raise an error if an input lies in a folder that a stage clears. `top` is data/ or data/scratch/."""
         ctx = self._ctx
         outputs = [top.joinpath(*parts) for parts in (*self._wanted, *self._shared)]
         for folder in (*outputs, ctx.data / "plans", ctx.work):
@@ -94,6 +93,7 @@ class Folders:
                 )
 
     def refuse_other_files(self) -> None:
+        """Raise an error if a stage's output folder holds files that no stage wrote, since DVC would delete them."""
         ctx, found = self._ctx, []
         for plan, parts in zip(self._plans, self._wanted, strict=True):
             folder = ctx.data.joinpath(*parts)
@@ -112,7 +112,7 @@ class Folders:
         _refuse(found)
 
     def refuse_files_beside_steps(self) -> None:
-        """Refuse what lies beside a model's results for its tasks. Call `shape` first, which removes our own."""
+        """Raise an error if a user's file lies beside a model's results. Call `shape` first, to remove our own."""
         wanted, found = set(self._wanted), []
         for parts in self._shared:
             folder = self._ctx.data.joinpath(*parts)
@@ -127,7 +127,7 @@ class Folders:
         _refuse(found)
 
     def _is_a_copy(self, plan: object, folder: Path) -> bool:
-        """Whether a name that is new to params.yaml has a finished output already, such as a backup."""
+        """Say whether a name that is new to params.yaml already has an output that no stage wrote there."""
         stage, root = stage_of(plan), self._ctx.root
         is_new = (root / "data/plans").exists() and not (root / plan_path(stage.name, stage.run_name(plan))).exists()
         if not (is_new and named_files(folder)) or self._ctx.receipt(folder).exists():
@@ -137,6 +137,7 @@ class Folders:
         )
 
     def write_plans(self, files: dict[str, bytes]) -> None:
+        """Write the plans that have changed, and delete those of runs that are gone."""
         root = self._ctx.root
         for path in (root / "data/plans").rglob("*.json"):
             if path.relative_to(root).as_posix() not in files and path.read_bytes().startswith(_PLAN_START):
@@ -148,7 +149,7 @@ class Folders:
                 write_atomic(root / name, content)
 
     def shape(self) -> None:
-        """Some stages depend on whole parent folders, so those must exist and hold nothing of a removed name."""
+        """Create the parent folders that stages depend on, and remove the outputs of entries that are gone."""
         data = self._ctx.data
         wanted = {data.joinpath(*parts) for parts in self._wanted}
         for stage in STAGES.values():
@@ -161,7 +162,7 @@ class Folders:
                     self._prune(folder, stage.folder)
 
     def _prune(self, folder: Path, kind: str) -> None:
-        """Only what a stage wrote under this very name goes. A user's copy has a manifest too."""
+        """Remove an unused output, but only if a stage wrote it under this very name and nobody has edited it."""
         if not named_files(folder):
             return
         receipt = self._ctx.receipt(folder)
@@ -188,12 +189,17 @@ class Folders:
 
 
 class Outputs:
+    """A test for the pipeline's own files, so that a pattern such as `**/*.jsonl` never reads them as data."""
+
     def __init__(self, root: Path) -> None:
         self._pins, self._data = Path(os.path.realpath(root / "pins.json")), Path(os.path.realpath(root / "data"))
         self._named: dict[Path, set[str]] = {}
 
     def holds(self, file: Path, searched: Path) -> bool:
-        """False if the folder that was searched lies inside the output. The user meant that, and gets an error."""
+        """Say whether a file found under `searched` is an output, unless `searched` lies inside that output.
+
+        The user then meant the output, and `refuse_inputs_in_outputs` explains why it cannot be read there.
+        """
         file = Path(os.path.realpath(file.parent), file.name)
         if not file.is_relative_to(self._data):
             return file == self._pins

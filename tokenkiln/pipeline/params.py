@@ -1,4 +1,4 @@
-"""Composes conf/ and params.yaml with Hydra."""
+"""Read params.yaml, compose it with conf/ through Hydra, and check the rules that span its entries."""
 
 import dataclasses
 import datetime
@@ -42,6 +42,8 @@ _SECRET = re.compile(
 
 @dataclass(frozen=True, kw_only=True)
 class Params(Settings):
+    """All of params.yaml. Each feature's `config.py` declares the keys below these."""
+
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     template: TemplateConfig = field(default_factory=TemplateConfig)
     template_args: Options = field(default_factory=dict)
@@ -64,7 +66,7 @@ _DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.cons
 
 
 def load_params(root: Path, overrides: Sequence[str] = (), mistakes: Mistakes | None = None) -> Params:
-    """With `mistakes`, those in single keys are noted there, and the settings come without these keys."""
+    """Read and compose the settings. Invalid keys raise an error or, with `mistakes`, are recorded and left out."""
     noted, user = mistakes or Mistakes(), _read(root / "params.yaml")
     try:
         if overrides:
@@ -175,7 +177,7 @@ def _compose(conf: Path, user: Typed, mistakes: Mistakes) -> Typed:
 
 
 def _inherited(task: Typed, shots: Typed) -> tuple[str, ...]:
-    """The keys that a task's examples share with it."""
+    """Return the keys that a task's `fewshot_from` takes over from the task."""
     layout = ("file_type", "encoding", "delimiter", "columns", "rows_at")
     if not shots.keys() & _ORIGINS:  # another split of the task's own data
         return ("repo", "revision", "name", "path", *layout)
@@ -184,7 +186,7 @@ def _inherited(task: Typed, shots: Typed) -> tuple[str, ...]:
 
 
 def validate_entries(params: Params, mistakes: Mistakes) -> None:
-    """Notes the first broken rule of each entry. One that has lost a faulty key is left alone."""
+    """Record the first broken rule of each entry in `mistakes`. An entry that has one already is skipped."""
 
     def run(key: str, rule: Callable[..., None], *arguments: object) -> None:
         if key not in mistakes.entries:
@@ -217,7 +219,7 @@ def validate_entries(params: Params, mistakes: Mistakes) -> None:
 
 
 def _validate_references(params: Params, sources: list[str], teachers: list[str], mistakes: Mistakes) -> None:
-    """These are wrong whatever else is, so an entry's other mistakes do not hide them."""
+    """Check the names that entries refer to, even in entries that have other mistakes."""
     for name, source in params.sources.items():
         with mistakes.noting(f"sources.{name}"):
             choose(f"sources.{name}.format", source.format, FORMATS)

@@ -1,4 +1,4 @@
-"""Runs a stage in this process: on its stored plan, or with Hydra overrides into a scratch folder."""
+"""Run a stage in this process: on its stored plan, or with Hydra overrides into a scratch folder."""
 
 import dataclasses
 import gc
@@ -31,7 +31,7 @@ def run_plans(plans: list[object], ctx: RunContext) -> None:
 
 
 def _configure() -> None:
-    """It runs on every `dvc repro`, and mostly imports. Collecting garbage meanwhile would take a fifth of its time."""
+    """Run the `configure` stage without garbage collection, which would take a fifth of its time."""
     refuse_hub_kernels()
     gc.disable()
     try:

@@ -1,6 +1,7 @@
-"""What a script in a workspace's stages/ folder calls. Under DVC it hands the stage to the run's worker.
+"""`run_stage`, which each script in a workspace's stages/ folder calls, and its side of the talk with the worker.
 
-A stage's side of the worker: find or start it, hand it the stage, and stop it. Its imports are few and quick.
+Under DVC a script does not run its stage itself. It finds or starts the run's worker (`worker.py`), hands it the stage
+and its own standard streams, and waits for the exit status. So this module's imports must stay few and quick.
 """
 
 import atexit
@@ -99,7 +100,7 @@ def _folder_of(run: DvcRun) -> Path:
 
 
 def _is_private(folder: Path) -> bool:
-    """Another user could have made the folder first, to be handed this stage's streams."""
+    """Say whether only this user can reach a folder. Another could have made it, to be handed a stage's streams."""
     try:
         found = folder.lstat()
     except FileNotFoundError:

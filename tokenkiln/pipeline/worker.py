@@ -1,6 +1,10 @@
-"""The worker's process. It runs one stage after another, and ends with the run.
+"""The worker: one process that runs the stages of a `dvc repro` in turn, so that imports and models stay loaded.
 
-python -m tokenkiln.pipeline.worker LISTENING_DESCRIPTOR RUN_AS_JSON
+    dvc repro ─┬─ python -m stages.logits big-chats ──┐
+               └─ python -m stages.logits big-code ───┴─ Unix socket ─ worker, with the teacher loaded
+
+The first script starts the worker as `python -m tokenkiln.pipeline.worker LISTENING_DESCRIPTOR RUN_AS_JSON`. The socket
+lies in a folder that only its owner can reach. The worker ends with the run, and after any stage that fails.
 """
 
 import gc
@@ -28,6 +32,8 @@ _LONGEST_REQUEST = 2**16
 
 
 class StageWorker:
+    """A server for the stages of one DVC run."""
+
     def __init__(self, listener: socket.socket, run: DvcRun) -> None:
         self._listener, self._run = listener, run
         self._path = Path(listener.getsockname())
@@ -35,6 +41,7 @@ class StageWorker:
         self._client_lock = threading.Lock()
 
     def serve(self) -> None:
+        """Run stages as their scripts connect, until one of them needs the worker to end."""
         threading.Thread(target=self._watch, daemon=True).start()
         try:
             with resident.keeping_models():
@@ -117,6 +124,7 @@ def _use_streams(descriptors: list[int]) -> None:
 
 
 def main() -> None:
+    """Serve the run that the command line describes."""
     listener = socket.socket(fileno=int(sys.argv[1]))
     listener.set_inheritable(False)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -1,1 +1,1 @@
-"""Makes training data from sources: the stages `download`, `generate`, `format` and `pack`."""
+"""Make training data from sources, in the stages `download`, `generate`, `format` and `pack`."""

@@ -1,4 +1,4 @@
-"""Puts a model's samples in the place of a row's own answer, and keeps those that pass the source's `check`."""
+"""Put a model's generated samples in the place of a row's own answer, and keep those that pass the source's `check`."""
 
 import copy
 from collections.abc import Iterator
@@ -29,6 +29,8 @@ _UNUSABLE = {
 
 
 class SampleChecker:
+    """A source's `check`. `limit` is its max_new_tokens, and `shows_reasoning` says what its template does."""
+
     def __init__(self, plan: FormatPlan, root: Path, limit: int, shows_reasoning: bool) -> None:
         assert plan.check
         self._check, self._options, self._key = plan.check, plan.formatting, f"sources.{plan.source}.check"
@@ -39,7 +41,10 @@ class SampleChecker:
             self._function = load_function(self._key, plan.check._target_, plan.check.args, root, ("text", "row"))
 
     def fill(self, number: int, line: AnsweredRow, samples: list[Sample]) -> Iterator[Sample]:
-        """`samples` are the row's own conversations."""
+        """Yield a chat for each generated sample that is kept, and a DroppedRow for each other one.
+
+        `samples` are the conversations that row `number` makes, and `line` has the model's answers to them.
+        """
         before = 0  # samples of the row's earlier questions
         for sample, question in zip(samples, line.questions, strict=True):
             if question.dropped or not isinstance(sample, Chat):
@@ -60,7 +65,7 @@ class SampleChecker:
             before += len(verdicts)
 
     def _verdict(self, number: int, answer: Answer, row: Row, chat: Chat, gold: Message | None) -> str | None:
-        """Why the sample is not used, if it is not."""
+        """Return the reason why a sample is not used, or None if it passes."""
         if reason := _UNUSABLE.get(answer.ended_under(self._limit)):
             return reason
         text = answer.message["content"]

@@ -34,6 +34,8 @@ Overlong = Choice[Literal["drop", "truncate", "error"]]
 
 @dataclass(frozen=True, kw_only=True)
 class MixConfig(Settings):
+    """A source's keys that say how much of it goes into which split."""
+
     weight: Annotated[float, Range(0, 1000)] | None = None
     tokens: Count | None = None
     use: Choice[Literal["train", "val"]] = "train"
@@ -41,6 +43,8 @@ class MixConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class FormatConfig(Settings):
+    """The `format` keys of params.yaml, which apply to all sources."""
+
     max_tokens: Annotated[int, Range(2)] | None = 2048
     overlong: Choice[Literal["drop", "truncate", "split", "error"]] = "drop"
     max_unmaskable: Share = 0.25
@@ -48,6 +52,8 @@ class FormatConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class PackConfig(Settings):
+    """The `pack` keys of params.yaml."""
+
     strategy: Choice[Literal["best_fit", "concat"]] = "best_fit"
     seq_len: Annotated[int, Range(2, 2**24)] = 2048
     overlong: Overlong = "drop"
@@ -61,6 +67,8 @@ class PackConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateConfig(SamplingConfig):
+    """The keys under a source's `generate` that say how its samples are drawn."""
+
     n: Annotated[int, Range(1, 1024)] = 1
     seed: Natural = 0
     max_new_tokens: Count = 512
@@ -71,11 +79,13 @@ class GenerateConfig(SamplingConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class WriterConfig(WeightsConfig, GenerateConfig):
-    pass
+    """A source's `generate`: the model that writes its answers, and how that model samples."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckConfig(ScoringConfig):
+    """A source's `check`: which generated samples pass, and which of those are kept."""
+
     score: str | None = None  # type: ignore[assignment]
     _target_: str | None = None
     args: Options = field(default_factory=dict)
@@ -84,6 +94,8 @@ class CheckConfig(ScoringConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class SourceConfig(RowsConfig, FormattingConfig, MixConfig, FilterConfig):
+    """An entry of `sources` in params.yaml."""
+
     generate: WriterConfig | None = None
     check: CheckConfig | None = None
 
@@ -98,15 +110,19 @@ class SourceConfig(RowsConfig, FormattingConfig, MixConfig, FilterConfig):
 
 @dataclass(frozen=True)
 class WriterPlan:
+    """All that decides a source's generated samples."""
+
     model: ModelRef
     tokenizer: TokenizerPlan | None  # None for a server that takes messages
-    writing: GenerateConfig
+    generation: GenerateConfig
     formatting: FormattingConfig  # only what decides the prompts
     filters: FilterConfig
 
 
 @dataclass(frozen=True)
 class FormatPlan:
+    """The plan of the `format` stage for one source."""
+
     source: str
     formatting: FormattingConfig
     template: TemplateConfig
@@ -117,6 +133,7 @@ class FormatPlan:
 
 
 def validate_source(key: str, source: SourceConfig) -> None:
+    """Raise an error if a source's keys contradict each other, or do not apply to its format."""
     validate_rows(key, source)
     name = choose(f"{key}.format", source.format, FORMATS)
     for renamed in source.fields:

@@ -1,6 +1,6 @@
-"""All sources' examples as one table, from which cleaning removes rows.
+"""Clean, split and mix the examples of all sources, before they are packed.
 
-Which examples go to which split, and how often. Hashes decide, so the result is the same on any numpy.
+Every random choice is made by hashing, so the result is the same with any version of numpy.
 """
 
 from collections import Counter
@@ -18,7 +18,7 @@ _SCAN_TOKENS = 2**16
 
 
 def _repeated(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The examples whose hash another has too, each with the first that has it. They come in the order of those."""
+    """Return the indices of examples that share a hash, and for each the first with its hash, sorted by the latter."""
     ordered = np.sort(hashes)
     known = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
     del ordered
@@ -32,7 +32,10 @@ def _repeated(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Corpus:
-    """It holds 23 bytes for each example, and reads the rest when it needs it."""
+    """A table of all sources' examples, indexed from 0 across sources. Cleaning sets an example's `kept` to False.
+
+    It holds 23 bytes for each example in memory, and reads tokens from disk when it needs them.
+    """
 
     def __init__(self, sources: dict[str, Examples]) -> None:
         self.names, self.examples = list(sources), list(sources.values())
@@ -53,28 +56,31 @@ class Corpus:
         return np.concatenate([np.empty(0, np.uint64), *(each.copy_of(name, "<u8") for each in self.examples)])
 
     def number(self, i: int) -> int:
-        """An example's number in its own source."""
+        """Return example i's index within its own source."""
         return int(i - self.firsts[self.source[i]])
 
     def example_at(self, i: int) -> Example:
+        """Read example i from its source."""
         return self.examples[self.source[i]][self.number(i)]
 
     def place(self, i: int) -> tuple[str, int]:
-        """The name of an example's source, and its row there."""
+        """Return the name of example i's source, and its row there."""
         return self.names[self.source[i]], int(self.examples[self.source[i]].rows[self.number(i)])
 
     def remove(self, i: int, reason: str, detail: str) -> None:
+        """Leave example i out of the pack, and record why."""
         if self.kept[i]:
             self.kept[i] = False
             source, row = self.place(i)
             self.removed.append(Removal(source, self.number(i), row, reason, detail))
 
     def removed_by_source(self) -> dict[str, dict[str, int]]:
+        """Count the removed examples of each source by reason."""
         counts = Counter((removal.source, removal.reason) for removal in self.removed)
         return {name: {reason: n for (source, reason), n in counts.items() if source == name} for name in self.names}
 
     def keep_from_training(self, held_out: np.ndarray) -> None:
-        """Removes the other examples that have the tokens, the context or the prompt of one of these."""
+        """Remove every other example that shares its tokens, its context or its prompt with a `held_out` one."""
         for keys in (self.hash, self.own_groups()):
             known, firsts = np.unique(keys[held_out], return_index=True)
             firsts = np.flatnonzero(held_out)[firsts]
@@ -83,6 +89,7 @@ class Corpus:
                 self.remove(i, "in the validation set", f"as {source} row {row}")
 
     def own_groups(self) -> np.ndarray:
+        """Return each example's group as `format` stored it, before copies were put into their original's group."""
         return self._column("groups.bin")
 
     def deduplicate(self, wanted: np.ndarray) -> None:
@@ -99,6 +106,7 @@ class Corpus:
                 self.remove(i, "duplicate", f"of {source} row {row}")
 
     def decontaminate(self, matcher: QuoteFinder, tasks: list[str], tokenizer: Tokenizer) -> None:
+        """Remove every example that quotes an item of one of the tasks."""
         for first, examples in zip(self.firsts, self.examples, strict=False):
             offsets, start = examples.copy_of("offsets.bin", "<i8"), 0
             while start < len(examples):
@@ -112,7 +120,7 @@ class Corpus:
                 start = end
 
     def limit(self, settings: PackConfig) -> None:
-        """Truncating keeps a prefix, so an example's teacher rows stay valid."""
+        """Drop or truncate examples that are longer than `seq_len`. A prefix keeps its teacher distributions."""
         for i in np.flatnonzero(self.kept & (self.length > settings.seq_len)).tolist():
             if settings.overlong == "error":
                 source, row = self.place(i)
@@ -129,12 +137,13 @@ class Corpus:
 
 
 def seeded_order(keys: np.ndarray, seed: int) -> np.ndarray:
+    """Return an order of the keys that looks random, and depends only on the keys and the seed."""
     salt = scramble(np.array([seed + 1], np.uint64))
     return np.argsort(scramble(keys.astype(np.uint64) + salt), kind="stable")
 
 
 def shuffled(count: int, seed: int) -> np.ndarray:
-    """`seeded_order` of the numbers below `count`. No two of their hashes are equal, so any sort gives that order."""
+    """Return `seeded_order` of the numbers below `count`, with less time and memory."""
     keys = np.arange(count, dtype=np.uint64)
     keys += scramble(np.array([seed + 1], np.uint64))
     keys = scramble(keys)
@@ -142,12 +151,12 @@ def shuffled(count: int, seed: int) -> np.ndarray:
 
 
 def in_validation(corpus: Corpus, fraction: float) -> np.ndarray:
-    """By content alone, so that neither new rows nor another seed move an example."""
+    """Say which examples are held out. Only content decides, so neither new rows nor another seed move one."""
     return corpus.group < np.uint64(int(fraction * 2**64))
 
 
 def mix_sources(corpus: Corpus, available: np.ndarray, shares: list[MixConfig], seed: int) -> np.ndarray:
-    """The training examples, with repeats: whole passes over each source, then a seeded part of one more."""
+    """Return the training examples with repeats: whole passes over each source, then a seeded part of one more."""
     chosen = [np.empty(0, np.int64)]
     for source, share in enumerate(shares):
         pool = np.flatnonzero(available & (corpus.source == source))

@@ -1,9 +1,4 @@
-"""Which messages of a conversation are trained, and how many examples it makes.
-
-Cuts documents into a prompt and its continuation at a token boundary, keeping every character.
-
-Cuts a long document's tokens into examples of about equal length.
-"""
+"""Cut samples into examples: chats by their trained turns, passages into prompt and answer, and documents by length."""
 
 import dataclasses
 import math
@@ -28,7 +23,7 @@ _SOONEST = 3  # tokens before its place, since a character has up to four bytes
 
 
 def examples_of(chat: Chat, options: FormattingConfig) -> list[Chat]:
-    """The conversation with its `trained` set or, with `split_turns`, its start up to each trained message."""
+    """Choose a chat's trained messages. Return the chat or, with `split_turns`, its start up to each of them."""
     messages = chat.messages
     if options.system and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, {"role": "system", "content": options.system})
@@ -70,6 +65,7 @@ def _rename_reasoning(message: Message, wanted: str) -> None:
 
 
 def cut_passages(samples: list[Sample], plan: FormatPlan, tokenizer: Tokenizer) -> list[Sample]:
+    """Turn each Passage into a chat, by cutting its text into a prompt and a continuation at a token boundary."""
     limit, options = plan.format.max_tokens, plan.formatting
     instruction = plan.template.continue_instruction if options.instruction is None else options.instruction
     passages = {i: sample for i, sample in enumerate(samples) if isinstance(sample, Passage)}
@@ -104,7 +100,7 @@ def cut_passages(samples: list[Sample], plan: FormatPlan, tokenizer: Tokenizer) 
 
 
 def split_document(tokenizer: Tokenizer, ids: np.ndarray, limit: int) -> Iterator[Encoded]:
-    """Each piece starts with BOS if the whole does, and only the last one ends with the end token."""
+    """Cut a document's ids into pieces of about equal length. Each gets the start token, if the document has one."""
     start = 1 if tokenizer.bos_id is not None and ids[0] == tokenizer.bos_id else 0
     room = limit - start
     while start < len(ids):

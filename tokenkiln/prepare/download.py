@@ -1,4 +1,4 @@
-"""Copies a source's rows into data/raw as JSON Lines."""
+"""The `download` stage: copy a source's rows into data/raw as JSON Lines."""
 
 import dataclasses
 from collections import Counter
@@ -20,6 +20,8 @@ from tokenkiln.prepare.records import RawManifest
 
 @dataclass(frozen=True)
 class DownloadPlan:
+    """The plan of the `download` stage for one source."""
+
     source: str
     rows: RowsPlan
 
@@ -32,6 +34,7 @@ def _plan(name: str, source: SourceConfig, ctx: PlanContext) -> Iterator[Downloa
 
 
 def download(plan: DownloadPlan, ctx: RunContext) -> None:
+    """Read every row of a source, and store each as one line."""
     counts = Counter[str]()
     with (
         write_artifact(ctx, "raw", plan.source) as draft,

@@ -1,4 +1,4 @@
-"""Formats one source, and accounts for every row."""
+"""The `format` stage: turn one source's rows into examples with loss masks, and account for every row."""
 
 import dataclasses
 import json
@@ -57,6 +57,7 @@ def _plan(name: str, source: SourceConfig, ctx: PlanContext) -> Iterator[FormatP
 
 
 def format_source(plan: FormatPlan, ctx: RunContext) -> None:
+    """Write a source's examples, and tell the user what was dropped, noted or left unread."""
     try:
         made = _write(plan, ctx, ctx.runtime.fast_tokenizer)
     except FastTokenizerDiffers:
@@ -146,7 +147,7 @@ def _write(plan: FormatPlan, ctx: RunContext, fast: bool) -> ExamplesManifest:
 
 
 def _most_common(unread: Counter[str]) -> dict[str, int]:
-    """A file whose keys are its data could have millions."""
+    """Keep only the commonest unread names, since a file whose keys are its data could have millions."""
     ranked = sorted(unread.items(), key=lambda pair: (-pair[1], pair[0]))
     listed = dict(sorted(ranked[:_MOST_UNREAD]))
     if others := ranked[_MOST_UNREAD:]:
@@ -177,7 +178,7 @@ def _require_enough(plan: FormatPlan, examples: int, dropped: Counter[str], firs
 
 
 def _needs_own_process(plan: FormatPlan, ctx: RunContext) -> bool:
-    """A user's check may take the GPU for as long as its process lives. On Ray, a model's workers hold the cores."""
+    """Say whether the stage could tie up the worker, with a user's check that keeps the GPU, or with Ray."""
     return bool(plan.check_code) or ctx.runtime.uses_ray
 
 

@@ -1,7 +1,4 @@
-"""The file whose lines a source's examples are made from.
-
-Turns a run of raw rows into checked examples.
-"""
+"""Turn a chunk of a source's rows into examples: convert, render, encode and audit them."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -35,6 +32,8 @@ Numbered = tuple[int, Sample]  # with its row
 
 @dataclass(frozen=True)
 class FormatInput:
+    """The file whose lines a source's examples are made from, with one line for each row."""
+
     file: Path
     rows: int
     root: Path = Path()  # where a check's code lies
@@ -42,6 +41,7 @@ class FormatInput:
 
 
 def format_input(plan: FormatPlan, ctx: RunContext) -> FormatInput:
+    """Return a source's raw rows or, if a model writes its answers, the file with those answers."""
     raw = RawRows(ctx.input("raw", plan.source))
     if not plan.check:
         return FormatInput(raw.file("rows.jsonl"), raw.manifest.rows)
@@ -53,6 +53,8 @@ def format_input(plan: FormatPlan, ctx: RunContext) -> FormatInput:
 
 @dataclass
 class Formatted:
+    """The examples of one chunk of rows, and what was left out of them."""
+
     block: Block
     n_rows: int
     dropped: list[Drop] = field(default_factory=list)
@@ -74,25 +76,29 @@ class Candidate:
 
 
 class Formatter:
+    """A function from lines of a `FormatInput` to audited examples."""
+
     def __init__(self, plan: FormatPlan, tokenizer: Tokenizer, given: FormatInput | None = None) -> None:
         self._plan, self._options, self._tokenizer = plan, plan.formatting, tokenizer
         self._dtype, self._convert = token_dtype(tokenizer.vocab_size), Converter(plan.formatting, bool(plan.check))
         self._row_filter = RowFilter(f"sources.{plan.source}", plan.filters, plan.formatting.ignore_columns)
-        self._chooses = plan.filters != FilterConfig()
-        self._answers = None
+        self._has_filter = plan.filters != FilterConfig()
+        self._checker = None
         if plan.check and given:
-            shows_reasoning = bool(self._renderer.profile().reasoning_keys or self._options.reasoning_as)
-            self._answers = SampleChecker(plan, given.root, given.max_new_tokens, shows_reasoning)
+            shows_reasoning = bool(self._codec.profile().reasoning_keys or self._options.reasoning_as)
+            self._checker = SampleChecker(plan, given.root, given.max_new_tokens, shows_reasoning)
 
     @cached_property
-    def _renderer(self) -> ChatCodec:
+    def _codec(self) -> ChatCodec:
         return ChatCodec(self._tokenizer, self._plan.template)
 
     @cached_property
     def audit(self) -> Audit:
-        return Audit(self._tokenizer, self._renderer.template)
+        """Return the independent checker of this source's masks."""
+        return Audit(self._tokenizer, self._codec.template)
 
     def __call__(self, lines: list[bytes], first_row: int) -> Formatted:
+        """Format these lines, the first of which is the row `first_row`."""
         unread: dict[int, set[str]] = {}
         made = self._audited(self._samples(lines, first_row, unread), len(lines), unread)
         made.block = replace(made.block, tokens=made.block.tokens.astype(self._dtype))
@@ -120,7 +126,7 @@ class Formatter:
         return self._convert.is_ignored(name) or normalize_name(name) in map(normalize_name, self._row_filter.columns)
 
     def candidates(self, lines: list[bytes], first_row: int) -> tuple[list[Candidate], list[Drop], dict[int, set[str]]]:
-        """The rows' examples, what could not become one, and what each row has that nothing read."""
+        """Return the rows' unaudited examples, the drops, and the unread names of each row."""
         unread: dict[int, set[str]] = {}
         return *self._candidates(self._samples(lines, first_row, unread), unread), unread
 
@@ -152,7 +158,7 @@ class Formatter:
                 yield Candidate(row, tokens, mask, group, MarkedText("", notes=[*document.notes, SPLIT]), None, False)
 
     def _block(self, kept: list[Candidate]) -> Block:
-        """Tokens are hashed at four bytes each, whatever is stored. An example with no group joins its copies."""
+        """Join examples into flat arrays. An example with no group of its own shares one with its exact copies."""
         tokens = [example.tokens.astype("<u4", copy=False) for example in kept]
         hashes = [xxh3_64_intdigest(ids.data) for ids in tokens]
         groups = [
@@ -189,20 +195,20 @@ class Formatter:
         return numbered
 
     def _read(self, number: int, line: bytes) -> tuple[list[Sample], set[str]]:
-        if self._answers:
+        if self._checker:
             answered = read_answered(line)
             if answered.row is None:
                 return [DroppedRow(*question.dropped) for question in answered.questions if question.dropped], set()
             row = answered.row
         else:
             row = parse(line)
-            if self._chooses and (left_out := self._row_filter.left_out(row, number)):
+            if self._has_filter and (left_out := self._row_filter.left_out(row, number)):
                 return [left_out], set()
         try:
             samples, unread = self._convert(row)
         except KilnError as error:
             raise KilnError(f"sources.{self._plan.source}: row {number}: {error}") from None
-        return list(self._answers.fill(number, answered, samples)) if self._answers else samples, unread
+        return list(self._checker.fill(number, answered, samples)) if self._checker else samples, unread
 
     def _render(self, sample: Sample) -> MarkedText | DroppedRow:
         if isinstance(sample, DroppedRow):
@@ -224,10 +230,10 @@ class Formatter:
         return marked
 
     def _chat(self, chat: Chat) -> MarkedText:
-        marked = self._renderer.conversation(chat.messages, chat.tools, chat.trained, chat.variables)
+        marked = self._codec.conversation(chat.messages, chat.tools, chat.trained, chat.variables)
         if chat.cut:
             start, end = marked.edges[-2:]
-            closers = self._renderer.profile(bool(chat.tools)).terminators
+            closers = self._codec.profile(bool(chat.tools)).terminators
             ends = [end - len(closer) for closer in closers if marked.text.endswith(closer, start, end)]
             marked.text = marked.text[: min(ends, default=end)]
             marked.edges = (*marked.edges[:-1], len(marked.text))

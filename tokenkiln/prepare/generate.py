@@ -1,8 +1,8 @@
-"""Has a model answer a source's prompts, writing only the samples that exist nowhere yet.
+"""The `generate` stage: have a model answer a source's prompts.
 
-Gathers a source's samples from earlier runs and from the model, and stores them in the order of their rows.
-
-Holds each sample from the moment that it is finished, and finds those that were written before, under any name.
+Each sample has a key that is a hash of the model, the prompt and the sampling settings. The stage first looks for every
+key among earlier results under any name, and generates only the rest. A finished sample goes to a journal at once, so a
+killed run resumes.
 """
 
 import tempfile
@@ -41,6 +41,8 @@ from tokenkiln.prepare.sample_prompts import SourcePrompts
 
 @dataclass(frozen=True)
 class GeneratePlan:
+    """The plan of the `generate` stage for one source."""
+
     source: str
     writer: WriterPlan | None  # None: the source has its own answers
 
@@ -59,6 +61,7 @@ def _plan(name: str, source: SourceConfig, ctx: PlanContext) -> Iterator[Generat
 
 
 def generate(plan: GeneratePlan, ctx: RunContext) -> None:
+    """Store a source's generated answers, or an empty artifact if the source has its own."""
     if not plan.writer:
         with write_artifact(ctx, "generated", plan.source) as draft:
             draft.manifest = GeneratedManifest()
@@ -93,17 +96,17 @@ def _model_to_load(plan: GeneratePlan, ctx: RunContext) -> list[object] | None:
 
 
 class _Sampler:
-    """Has the model write one source's samples into its journal."""
+    """A driver of the model that writes one source's samples into its journal."""
 
     def __init__(self, source: str, plan: WriterPlan, ctx: RunContext) -> None:
-        self.label, self.limit = f"generate {source}", plan.writing.max_new_tokens
+        self.label, self.limit = f"generate {source}", plan.generation.max_new_tokens
         self._source, self._plan, self._ctx = source, plan, ctx
-        self.questions = SourcePrompts(source, plan, ctx)
-        self.finder = SampleFinder(ctx, source, self.questions.writer)
+        self.prompts = SourcePrompts(source, plan, ctx)
+        self.finder = SampleFinder(ctx, source, self.prompts.writer)
         self.written = 0
 
     def all_keys(self) -> set[str]:
-        return {key for record in self.questions for key in record.keys}
+        return {key for record in self.prompts for key in record.keys}
 
     def open_journal(self) -> Journal[Answer]:
         path = self._ctx.work / "resume" / f"generate-{self._source}.jsonl"
@@ -111,14 +114,14 @@ class _Sampler:
 
     def _open_engine(self) -> Engine:
         ctx = self._ctx
-        return open_engine(self._plan.model.deciding(), ctx, self.questions.tokenizer, on_ray=ctx.runtime.uses_ray)
+        return open_engine(self._plan.model.deciding(), ctx, self.prompts.tokenizer, on_ray=ctx.runtime.uses_ray)
 
     def write(self, keys: set[str], journal: Journal[Answer]) -> None:
         if not keys:
             return
         probes = [*journal.probes, *(each.probe for each in self.finder.earlier if each.probe)]
         settings = GenerationSettings(
-            self.questions.sampling, self.limit, self._plan.writing.stop, self.questions.endings
+            self.prompts.sampling, self.limit, self._plan.generation.stop, self.prompts.endings
         )
         with self._open_engine() as engine, progress(self.label, len(keys), "samples") as advance:
             completions = complete_all(
@@ -134,7 +137,7 @@ class _Sampler:
 
     def _prompts(self, missing: set[str]) -> Iterator[tuple[tuple[str, Tools], GenerationPrompt]]:
         """Yield a prompt for each missing sample, tagged with its key and tools. Rows with one prompt share samples."""
-        for record in self.questions:
+        for record in self.prompts:
             chat = record.chat if record.ids is None else None
             for key, seed in zip(record.keys, record.seeds, strict=True):
                 if key in missing:
@@ -142,10 +145,10 @@ class _Sampler:
                     yield (key, record.chat.tools), GenerationPrompt(record.ids, chat, seed)
 
     def _answer(self, key: str, tools: Tools, completion: Completion) -> Answer:
-        tokenizer, renderer, ended = self.questions.tokenizer, self.questions.renderer, completion.ended
+        tokenizer, codec, ended = self.prompts.tokenizer, self.prompts.codec, completion.ended
         if ended == "too_long":
             return Answer(key=key, message={}, ended=ended, tokens=0)
-        message = completion.message or (renderer.read if renderer else read_answer)(completion.text, tools)
+        message = completion.message or (codec.read if codec else read_answer)(completion.text, tools)
         if ended in ("end_token", "stop") and tokenizer and tokenizer.holds_control(message["content"]):
             ended = "malformed"  # what is left of its own markup would be trained as text
         return Answer(key=key, message=message, ended=ended, tokens=completion.tokens)
@@ -184,8 +187,9 @@ def write_ahead(source: str, plan: WriterPlan, ctx: RunContext) -> None:
 
 
 def answer_source(source: str, plan: WriterPlan, ctx: RunContext) -> None:
+    """Find or generate every sample of a source, and store them in the order of their rows."""
     sampler = _Sampler(source, plan, ctx)
-    label, limit, questions, finder = sampler.label, sampler.limit, sampler.questions, sampler.finder
+    label, limit, prompts, finder = sampler.label, sampler.limit, sampler.prompts, sampler.finder
     with sampler.open_journal() as journal:
         wanted = sampler.all_keys()
         missing = {key for key in wanted if key not in journal}
@@ -197,7 +201,7 @@ def answer_source(source: str, plan: WriterPlan, ctx: RunContext) -> None:
         if cut_off:
             sampler.write_with_more_room(cut_off, journal)
         with write_artifact(ctx, "generated", source) as draft:
-            draft.manifest = made = _write(draft.path / ANSWERS, questions, journal, limit)
+            draft.manifest = made = _write(draft.path / ANSWERS, prompts, journal, limit)
             if origin := journal.setup or next(iter(finder.earlier), None):
                 made.engine, made.route, made.probe = origin.engine, origin.route, origin.probe
     journal.remove()
@@ -214,10 +218,10 @@ def answer_source(source: str, plan: WriterPlan, ctx: RunContext) -> None:
         warn(f"{label}: the model did not see all of some prompts ({tally(made.notes)}).")
 
 
-def _write(path: Path, questions: SourcePrompts, journal: Journal[Answer], limit: int) -> GeneratedManifest:
+def _write(path: Path, source: SourcePrompts, journal: Journal[Answer], limit: int) -> GeneratedManifest:
     ended, notes, lengths, prompts = Counter[str](), Counter[str](), [], 0
     with path.open("wb") as out:
-        for row, found in questions.by_row():
+        for row, found in source.by_row():
             line = AnsweredRow(row, [])
             for record in found:
                 if isinstance(record, DroppedRow):
@@ -232,7 +236,7 @@ def _write(path: Path, questions: SourcePrompts, journal: Journal[Answer], limit
             out.write(serialize_record(line) + b"\n")
     marks = np.percentile(lengths or [0], [50, 95, 100], method="lower").tolist()
     return GeneratedManifest(
-        writer=questions.writer,
+        writer=source.writer,
         prompts=prompts,
         samples=len(lengths),
         tokens=sum(lengths),
@@ -244,17 +248,19 @@ def _write(path: Path, questions: SourcePrompts, journal: Journal[Answer], limit
 
 
 def is_usable(answer: Answer, limit: int) -> bool:
-    """A sample's random numbers do not depend on the limit, so only one that a lower limit cut off is written again."""
+    """Say whether a stored sample is valid under this max_new_tokens. One that a lower limit cut off is not."""
     return answer.ended != "too_long" and (answer.ended != "max_new_tokens" or answer.tokens >= limit)
 
 
 class SampleFinder:
+    """A search for samples that one model has written before: in journals, in DVC's cache and on its remote."""
+
     def __init__(self, ctx: RunContext, source: str, writer: str) -> None:
         self._ctx, self._source, self._writer = ctx, source, writer
         self.earlier: list[GeneratedManifest] = []  # of the same model
 
     def answers(self, wanted: set[str], limit: int, remote: bool) -> Iterator[Answer]:
-        """Takes each key out of `wanted` as it gives its answer, and looks no further once none is left."""
+        """Yield the stored samples with `wanted` keys, and remove each key that is found from that set."""
         found = self._all(remote)
         while wanted and (answer := next(found, None)):
             if answer.key in wanted and is_usable(answer, limit):

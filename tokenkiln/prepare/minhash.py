@@ -1,4 +1,4 @@
-"""Finds examples that are near copies of earlier ones, by the Jaccard similarity of their runs of five words.
+"""Find examples that are near copies of earlier ones, by the Jaccard similarity of their runs of five words.
 
 MinHash only proposes pairs. An example's signature is cut into bands, and examples that agree in a whole band share a
 bucket. Each proposed pair's similarity is then computed exactly. Bands and buckets lie on disk.
@@ -28,12 +28,13 @@ _BLOCK_TOKENS, _BLOCK_EXAMPLES = 2**17, 2048
 
 
 def band_size(threshold: float) -> int:
+    """Return the largest band size at which a pair right at the threshold is still very likely to be proposed."""
     sizes = range(_PERMUTATIONS // 8, 0, -1)
     return next(n for n in sizes if 1 - (1 - threshold**n) ** (_PERMUTATIONS // n) >= _FOUND_AT_THRESHOLD)
 
 
 def _shared_opening(examples: Examples, tokenizer: Tokenizer) -> np.ndarray:
-    """Whole lines or turns that start all of a source's examples, such as a system prompt."""
+    """Return the whole lines or turns that start all of a source's examples, such as a system prompt."""
     if len(examples) < 3:
         return np.empty(0, examples.tokens.dtype)
     starts, first = examples.offsets[:-1], examples[0]
@@ -48,7 +49,7 @@ def _shared_opening(examples: Examples, tokenizer: Tokenizer) -> np.ndarray:
 
 
 def _documents(corpus: Corpus) -> np.ndarray:
-    """A rising number for each example, which the pieces of one document share."""
+    """Return the index of each example's document in the corpus. The pieces of a document share one."""
     starts = [
         np.diff(each.rows, prepend=-1) != 0 if SPLIT in each.manifest.notes else np.ones(len(each), bool)
         for each in corpus.examples
@@ -62,6 +63,8 @@ def _jaccard(a: np.ndarray, b: np.ndarray) -> float:
 
 
 class NearCopies:
+    """A search for near copies in a corpus, at a least similarity of `threshold`."""
+
     def __init__(self, corpus: Corpus, tokenizer: Tokenizer, threshold: float) -> None:
         self._corpus, self._tokenizer, self._threshold = corpus, tokenizer, threshold
         openings = {opening.tobytes() for opening in (_shared_opening(each, tokenizer) for each in corpus.examples)}
@@ -71,7 +74,7 @@ class NearCopies:
         self._in_pieces = (np.bincount(self._document) > 1)[self._document]
 
     def _pieces(self, i: int) -> range:
-        """A split document is compared whole, since a few more words move every cut."""
+        """Return all pieces of example i's document. It is compared whole, since a few more words move every cut."""
         if not self._in_pieces[i]:
             return range(i, i + 1)
         return range(*np.searchsorted(self._document, [self._document[i], self._document[i] + 1]))
@@ -85,7 +88,7 @@ class NearCopies:
         return tokens[skipped // tokens.itemsize :]
 
     def _runs(self, texts: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """The hashes of all runs, and where each text's start. A text of fewer words is one run."""
+        """Return the hashes of all runs of words, and where each text's hashes start. A short text is one run."""
         data, starts = self._tokenizer.decode_flat(np.concatenate(texts))
         words = Words(data, starts[np.cumsum([0, *map(len, texts)])])
         counts = np.diff(words.firsts)
@@ -98,6 +101,7 @@ class NearCopies:
         return np.unique(self._runs([tokens])[0])
 
     def similarity(self, i: int, j: int) -> float:
+        """Return the exact Jaccard similarity of two examples, without a prompt that they share by design."""
         if self._corpus.group[i] != self._corpus.group[j] or self._in_pieces[i] or self._in_pieces[j]:
             return _jaccard(self._set_of(i), self._set_of(j))
         # Questions on one context, and samples for one prompt, share it by design. So only what follows it counts.
@@ -121,7 +125,7 @@ class NearCopies:
                 start = end
 
     def find(self, order: np.ndarray, scratch: Path) -> Iterator[tuple[int, int, float]]:
-        """Each example of `order` that is near an earlier one which stays, with that one and their similarity."""
+        """Yield each example that is near an earlier kept one in `order`, that earlier one, and their similarity."""
         order = order[np.diff(self._document[order], prepend=-1) != 0]
         if len(order) < 2:
             return
@@ -153,7 +157,7 @@ class NearCopies:
 
 
 def _members(heads: np.ndarray, before: np.ndarray) -> list[int]:
-    """Follows each band's bucket back from its newest member. Those that share the most bands come first."""
+    """List the newest members of an example's buckets, with those that share the most bands first."""
     bands, found = np.arange(len(heads)), [np.empty(0, np.int64)]
     for _ in range(_DEEPEST):
         bands, heads = bands[heads > 0], heads[heads > 0] - 1

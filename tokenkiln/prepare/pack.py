@@ -1,4 +1,4 @@
-"""Cleans, splits, mixes and packs every formatted source."""
+"""The `pack` stage: clean, split, mix and pack the examples of every source."""
 
 from dataclasses import dataclass
 
@@ -21,6 +21,8 @@ from tokenkiln.prepare.verify import verify_packed
 
 @dataclass(frozen=True)
 class PackPlan:
+    """The plan of the `pack` stage. `tasks` are those whose items must not be trained on."""
+
     pack: PackConfig
     sources: dict[str, MixConfig]
     tasks: list[str]
@@ -32,6 +34,7 @@ def _plans(ctx: PlanContext) -> list[PackPlan]:
 
 
 def pack(plan: PackPlan, ctx: RunContext) -> None:
+    """Write the training and validation splits to data/packed, with a record of every example left out."""
     settings, tokenizer = plan.pack, Tokenizer(ctx.input("tokenizer"))
     corpus = _clean(plan, ctx, tokenizer)
     held_out = _brought_for_validation(plan, corpus)
@@ -82,7 +85,7 @@ def pack(plan: PackPlan, ctx: RunContext) -> None:
         )
         warn(f"pack: the validation split is empty, so no student will have a validation loss. {remedy}.")
     made = "; ".join(
-        f"{name} {counted(s.examples, 'example')}, {s.tokens:,} tokens, {counted(s.rows, 'packed row')}"
+        f"{name} {counted(s.examples, 'example')}, {s.tokens:,} tokens, {counted(s.rows, 'sequence')}"
         for name, s in splits.items()
     )
     say(f"pack: {made}; fill {splits['train'].fill:.2%} → {ctx.shown('packed')}")

@@ -1,9 +1,4 @@
-"""Lays one split's examples out, and writes its files.
-
-Best-fit decreasing over the whole corpus.
-
-Copies many short runs from files into arrays. It maps no file, so memory does not grow with the corpus.
-"""
+"""Lay one split's examples out in packed sequences of `seq_len` tokens, and write the split's files."""
 
 import math
 import os
@@ -22,25 +17,23 @@ _WRITE_TOKENS = 2**22
 
 
 def _lay_out(corpus: Corpus, picked: np.ndarray, settings: PackConfig) -> tuple[np.ndarray, np.ndarray, int]:
-    """The examples in their order on disk, their starts, and the length of the stream."""
+    """Return the examples in their order on disk, where each one starts, and the length of the whole stream."""
     picked = picked.astype(np.min_scalar_type(len(corpus.length)))
     if settings.shuffle:
         picked = picked[shuffled(len(picked), settings.seed)]
     if settings.strategy == "concat":
         starts = _before_each(corpus.length[picked])
         return picked, starts, int(starts[-1] + corpus.length[picked[-1]])
-    rows = best_fit(corpus.length[picked], settings.seq_len)
-    n_rows = int(rows.max()) + 1
-    # Ordering shuffled rows by their first example would put rows of many short examples early.
-    row_order = (
-        shuffled(n_rows, settings.seed) if settings.shuffle else np.argsort(np.unique(rows, return_index=True)[1])
-    )
-    rows = np.argsort(row_order).astype(rows.dtype)[rows]  # each example's row, numbered as on disk
-    picked, held = picked[np.argsort(rows, kind="stable")], np.bincount(rows)
+    seqs = best_fit(corpus.length[picked], settings.seq_len)
+    n_seqs = int(seqs.max()) + 1
+    # Ordering shuffled sequences by their first example would put sequences of many short examples early.
+    order = shuffled(n_seqs, settings.seed) if settings.shuffle else np.argsort(np.unique(seqs, return_index=True)[1])
+    seqs = np.argsort(order).astype(seqs.dtype)[seqs]  # each example's sequence, numbered as on disk
+    picked, held = picked[np.argsort(seqs, kind="stable")], np.bincount(seqs)
     starts = _before_each(corpus.length[picked])
-    # Each row moves from the end of the one before it to its own place.
-    starts += np.repeat(np.arange(n_rows) * settings.seq_len - starts[_before_each(held)], held)
-    return picked, starts, n_rows * settings.seq_len
+    # Each sequence moves from the end of the one before it to its own place.
+    starts += np.repeat(np.arange(n_seqs) * settings.seq_len - starts[_before_each(held)], held)
+    return picked, starts, n_seqs * settings.seq_len
 
 
 def _before_each(sizes: np.ndarray) -> np.ndarray:
@@ -52,6 +45,7 @@ def _before_each(sizes: np.ndarray) -> np.ndarray:
 def write_split(
     folder: Path, split: str, corpus: Corpus, picked: np.ndarray, settings: PackConfig, tokenizer: Tokenizer
 ) -> PackedSplit:
+    """Pack the `picked` examples of the corpus, write their tokens, mask and index, and return the totals."""
     if not len(picked):
         return PackedSplit(examples=0, tokens=0, targets=0, rows=0, fill=0.0)
     picked, starts, total = _lay_out(corpus, picked, settings)
@@ -88,30 +82,30 @@ def write_split(
 
 
 def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
-    """The row of each example: longest first, each into the fullest row that still has room."""
-    rows_with_room: dict[int, array[int]] = {}
-    rooms = 0  # bit r is set while some row has exactly r tokens free
-    filled, taken, n_rows = array("I"), array("i"), 0  # a row, and how many examples in turn it takes
+    """Assign each example to a sequence by best-fit decreasing: longest first, into the fullest one with room."""
+    seqs_with_room: dict[int, array[int]] = {}
+    rooms = 0  # bit r is set while some sequence has exactly r tokens free
+    filled, taken, n_seqs = array("I"), array("i"), 0  # a sequence, and how many examples in turn it takes
     sizes, counts = np.unique(lengths, return_counts=True)
     for length, left in zip(sizes[::-1].tolist(), counts[::-1].tolist(), strict=True):
         while left:
             if enough := rooms >> length:  # without the bits for rooms that are too small
                 lowest_bit = enough & -enough
                 room = length + lowest_bit.bit_length() - 1
-                row = rows_with_room[room].pop()
-                if not rows_with_room[room]:
+                seq = seqs_with_room[room].pop()
+                if not seqs_with_room[room]:
                     rooms ^= 1 << room
             else:
-                room, row, n_rows = capacity, n_rows, n_rows + 1
-            count = min(left, room // length)  # it stays the fullest such row for as long as another one fits
+                room, seq, n_seqs = capacity, n_seqs, n_seqs + 1
+            count = min(left, room // length)  # it stays the fullest such sequence for as long as another one fits
             room, left = room - count * length, left - count
-            rows_with_room.setdefault(room, array("I")).append(row)
+            seqs_with_room.setdefault(room, array("I")).append(seq)
             rooms |= 1 << room
-            filled.append(row)
+            filled.append(seq)
             taken.append(count)
-    rows = np.empty(len(lengths), np.uint32)
-    rows[np.argsort(-lengths, kind="stable")] = np.repeat(filled, taken)
-    return rows
+    seqs = np.empty(len(lengths), np.uint32)
+    seqs[np.argsort(-lengths, kind="stable")] = np.repeat(filled, taken)
+    return seqs
 
 
 def copy_runs(path: Path, array: np.ndarray, sources: np.ndarray, targets: np.ndarray, lengths: np.ndarray) -> None:

@@ -1,12 +1,9 @@
-"""raw/S: a source's rows as JSON Lines.
+"""The records and artifacts of data preparation, for a source S.
 
-generated/S: a model's answers to a source's prompts, as text.
-
-Lines of answers.jsonl. They hold users' rows, so numbers keep their spelling there as they do in raw rows.
-
-formatted/S: one source's examples, in row order.
-
-packed/: the training and validation streams, and the index that says where each example lies.
+- data/raw/S has its rows as JSON Lines.
+- data/generated/S has a model's answers to its prompts, as text.
+- data/formatted/S has its examples, in the order of their rows.
+- data/packed has the training and validation streams of all sources, and an index of where each example lies.
 """
 
 from collections.abc import Iterator
@@ -39,16 +36,20 @@ PACK_INDEX = np.dtype([("source", "<i8"), ("example", "<i8"), ("start", "<i8"), 
 
 
 class RawManifest(Manifest, kw_only=True):
+    """The manifest of data/raw/S."""
+
     rows: int
     rows_by_file: dict[str, int]
 
 
 class RawRows(Artifact[RawManifest]):
+    """The reader of data/raw/S, whose rows are in the file rows.jsonl."""
+
     manifest_type = RawManifest
 
 
 class GeneratedManifest(Manifest, kw_only=True, omit_defaults=True):
-    """All is at its default for a source that has its own answers."""
+    """The manifest of data/generated/S. For a source with its own answers, every field has its default."""
 
     writer: str = ""  # the same for all results of one model
     prompts: int = 0
@@ -77,36 +78,44 @@ class Answer(Keyed, kw_only=True, omit_defaults=True):
         return msgspec.convert(parse(content), cls)
 
     def ended_under(self, limit: int) -> Ended:
-        """It may have been written under a higher limit."""
+        """Return how the sample ends under this max_new_tokens. It may have been written under a higher one."""
         return "max_new_tokens" if self.tokens > limit else self.ended
 
 
 class AnsweredPrompt(msgspec.Struct, omit_defaults=True):
+    """One prompt's samples, or the reason why it has none."""
+
     answers: list[Answer] = []
     dropped: tuple[str, str] | None = None  # the reason why it was not asked, and a detail
 
 
 class AnsweredRow(msgspec.Struct, omit_defaults=True):
-    """Line n of answers.jsonl is about row n."""
+    """A line of answers.jsonl, which has one for each row of the source."""
 
     row: dict[str, Any] | None  # None if it was left out
     questions: list[AnsweredPrompt]  # one for each conversation that the row makes
 
 
 class Generated(Artifact[GeneratedManifest]):
+    """The reader of data/generated/S."""
+
     manifest_type = GeneratedManifest
 
 
 def read_answered(line: bytes) -> AnsweredRow:
+    """Parse a line of answers.jsonl. Numbers keep their spelling, as in raw rows."""
     return msgspec.convert(parse(line), AnsweredRow)
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
+    """Return the smallest of the two stored integer types that holds every id of a vocabulary."""
     return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
 
 
 @dataclass(frozen=True)
 class Example:
+    """One training example."""
+
     tokens: np.ndarray
     mask: np.ndarray  # 1 where the token is a target
     row: int  # counted from 1, in the source
@@ -125,6 +134,8 @@ class Block:
 
 
 class ExamplesManifest(Manifest, kw_only=True):
+    """The manifest of data/formatted/S."""
+
     rows: int
     examples: int
     dropped: dict[str, int]  # reason → count
@@ -133,7 +144,7 @@ class ExamplesManifest(Manifest, kw_only=True):
     targets: int
     dtype: str
     tokenizer: str  # its fingerprint
-    # The first release stored neither of these.
+    # Older manifests have neither of these.
     unread: dict[str, int] | UnsetType = UNSET  # a column or a key that nothing used → the kept rows that have it
     train_on: str | UnsetType = UNSET
 
@@ -147,6 +158,8 @@ class Drop(msgspec.Struct):
 
 
 class Examples(Artifact[ExamplesManifest]):
+    """The reader of data/formatted/S, and a sequence of `Example`s."""
+
     manifest_type = ExamplesManifest
 
     def __len__(self) -> int:
@@ -162,48 +175,59 @@ class Examples(Artifact[ExamplesManifest]):
 
     @property
     def dtype(self) -> np.dtype:
+        """Return the integer type of the stored tokens."""
         return np.dtype(self.manifest.dtype).newbyteorder("<")
 
     @property
     def tokens(self) -> np.ndarray:
+        """Return all examples' tokens, back to back."""
         return self.array("tokens.bin", self.dtype)
 
     @property
     def mask(self) -> np.ndarray:
+        """Return 1 for each of `tokens` that is a target, and 0 for the others."""
         return self.array("mask.bin", "u1")
 
     @property
     def offsets(self) -> np.ndarray:
+        """Return where each example starts in `tokens`, followed by the end of the last."""
         return self.array("offsets.bin", "<i8")
 
     @property
     def rows(self) -> np.ndarray:
+        """Return the source's row, counted from 1, that each example was made from."""
         return self.array("rows.bin", "<i8")
 
     @property
     def hashes(self) -> np.ndarray:
+        """Return a hash of each example's tokens."""
         return self.array("hashes.bin", "<u8")
 
     @property
     def groups(self) -> np.ndarray:
+        """Return a number for each example that is equal for examples which must land in the same split."""
         return self.array("groups.bin", "<u8")
 
     def drops(self) -> list[Drop]:
+        """Return every row or sample that did not become an example, with the reason."""
         return list(self.lines("dropped.jsonl", Drop))
 
     @property
     def tokens_hash(self) -> str:
-        """Binds packed rows and teacher rows to these very tokens."""
+        """Return a hash of the tokens and masks, which binds the pack and teachers' shards to them."""
         return digest([self.manifest.files[name].sha256 for name in ("tokens.bin", "mask.bin", "offsets.bin")])
 
 
 class ExampleWriter:
+    """A writer of the files in data/formatted/S, which counts what it has written."""
+
     def __init__(self, files: dict[str, BinaryIO], dtype: np.dtype) -> None:
         self._files, self._dtype = files, dtype
         self.examples = self.tokens = self.targets = 0
         files["offsets"].write(bytes(8))
 
     def append(self, block: Block) -> None:
+        """Write a block of examples after the ones before it."""
         arrays = {
             "tokens": block.tokens.astype(self._dtype, copy=False),
             "mask": block.mask,
@@ -221,23 +245,30 @@ class ExampleWriter:
 
 @contextmanager
 def example_writer(folder: Path, dtype: np.dtype) -> Iterator[ExampleWriter]:
+    """Open the files for a source's examples in a folder, and yield their writer."""
     with ExitStack() as stack:
         names = ("tokens", "mask", "offsets", "rows", "hashes", "groups")
         yield ExampleWriter({name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names}, dtype)
 
 
 class Amount(msgspec.Struct):
+    """A number of examples, and the number of their tokens."""
+
     examples: int
     tokens: int
 
 
 class PackedSplit(Amount):
+    """The totals of one split. `rows` is its number of packed sequences."""
+
     targets: int
     rows: int
     fill: float  # the share of its tokens that are not padding
 
 
 class PackedSource(msgspec.Struct):
+    """What became of one source in the pack."""
+
     name: str
     tokens_hash: str
     dropped: dict[str, int]  # reason → count
@@ -247,6 +278,8 @@ class PackedSource(msgspec.Struct):
 
 
 class PackedManifest(Manifest, kw_only=True):
+    """The manifest of data/packed."""
+
     dtype: str
     strategy: str
     seq_len: int
@@ -268,18 +301,24 @@ class Removal(msgspec.Struct):
 
 
 class Packed(Artifact[PackedManifest]):
+    """The reader of data/packed."""
+
     manifest_type = PackedManifest
 
     def removals(self) -> list[Removal]:
+        """Return every example that `pack` left out, with the reason."""
         return list(self.lines("removed.jsonl", Removal))
 
     def tokens(self, split: str) -> np.ndarray:
+        """Return a split's tokens as one stream, padding included."""
         return self._split(f"{split}.bin", np.dtype(self.manifest.dtype).newbyteorder("<"))
 
     def mask(self, split: str) -> np.ndarray:
+        """Return 1 for each of a split's tokens that is a target, and 0 for the others."""
         return self._split(f"{split}_mask.bin", np.dtype("u1"))
 
     def index(self, split: str) -> np.ndarray:
+        """Return the source, index, start and length of each example in a split, in the stream's order."""
         return self._split(f"{split}_index.bin", PACK_INDEX)
 
     def _split(self, name: str, dtype: np.dtype) -> np.ndarray:

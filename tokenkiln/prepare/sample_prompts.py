@@ -1,4 +1,4 @@
-"""A source's rows as prompts for the model that answers them, each sample with the key under which it is stored."""
+"""Turn a source's rows into prompts for the model that answers them, and give each sample its key and seed."""
 
 import hashlib
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ SAMPLE_VERSION = 1
 
 @dataclass(frozen=True)
 class PromptRecord:
-    """One prompt."""
+    """One prompt of a source, with the keys and seeds of its samples."""
 
     row: int
     chat: Chat
@@ -40,17 +40,19 @@ class PromptRecord:
 
 
 class SourcePrompts:
+    """The prompts of one source, as its writer gets them. Iterating reads the rows from disk again."""
+
     def __init__(self, source: str, plan: WriterPlan, ctx: RunContext) -> None:
         self._plan, self._raw = plan, RawRows(ctx.input("raw", source))
         self._row_filter = RowFilter(f"sources.{source}", plan.filters, plan.formatting.ignore_columns)
         self._convert = Converter(plan.formatting, open_answer=True)
-        writing = plan.writing
-        self.sampling, self.writer = writing.for_count(writing.n), plan.model.writer_key(SAMPLE_VERSION)
-        deciding: list[object] = [self.writer, sorted(writing.stop)]
+        generation = plan.generation
+        self.sampling, self.writer = generation.for_count(generation.n), plan.model.writer_key(SAMPLE_VERSION)
+        deciding: list[object] = [self.writer, sorted(generation.stop)]
         if self.sampling.temperature:
-            deciding += [float(self.sampling.temperature), float(writing.top_p), writing.top_k, writing.seed]
+            deciding += [float(self.sampling.temperature), float(generation.top_p), generation.top_k, generation.seed]
         self.tokenizer: Tokenizer | None = None
-        self.renderer: ChatCodec | None = None
+        self.codec: ChatCodec | None = None
         self.endings: Endings | None = None
         if plan.tokenizer:
             self.tokenizer = Tokenizer(resolve_tokenizer(plan.tokenizer, ctx).path, fast=False)
@@ -59,33 +61,33 @@ class SourcePrompts:
         self._salt = digest(deciding)
 
     def _prepare(self, tokenizer: Tokenizer, ctx: RunContext) -> Endings:
-        origin, writing = self._plan.model.origin, self._plan.writing
-        self._mode = pick_mode(f"{origin.key}.mode", writing.mode, "the model", bool(tokenizer.spec.chat_templates))
+        origin, generation = self._plan.model.origin, self._plan.generation
+        self._mode = pick_mode(f"{origin.key}.mode", generation.mode, "the model", bool(tokenizer.spec.chat_templates))
         terminators = {tokenizer.named_tokens["eos_token"]}
         if self._mode == "chat":
-            self.renderer = ChatCodec(tokenizer, TemplateConfig(args=writing.template_args))
-            terminators |= self.renderer.stop_strings()
+            self.codec = ChatCodec(tokenizer, TemplateConfig(args=generation.template_args))
+            terminators |= self.codec.stop_strings()
         ends = own_end_ids(self._plan.model, self._plan.tokenizer, ctx)
-        return Endings(tokenizer, writing.max_new_tokens, writing.stop, sorted(terminators), ends)
+        return Endings(tokenizer, generation.max_new_tokens, generation.stop, sorted(terminators), ends)
 
     def by_row(self) -> Iterator[tuple[Row | None, list[PromptRecord | DroppedRow]]]:
-        """Each row, or None if it is left out, with its prompts."""
+        """Yield each row with its prompts. A row that a filter leaves out is None, with the reason as its prompt."""
         with self._raw.file("rows.jsonl").open("rb") as lines:
             for number, line in enumerate(lines, 1):
                 row = parse(line)
                 if left_out := self._row_filter.left_out(row, number):
                     yield None, [left_out]
                 else:
-                    yield row, [self._asking(number, sample) for sample in self._convert(row)[0]]
+                    yield row, [self._record(number, sample) for sample in self._convert(row)[0]]
 
     def __iter__(self) -> Iterator[PromptRecord]:
         return (record for _, found in self.by_row() for record in found if isinstance(record, PromptRecord))
 
-    def _asking(self, row: int, sample: Sample) -> PromptRecord | DroppedRow:
+    def _record(self, row: int, sample: Sample) -> PromptRecord | DroppedRow:
         if isinstance(sample, DroppedRow):
             return sample
         assert isinstance(sample, Chat)
-        ids, notes, writing = None, [], self._plan.writing
+        ids, notes, generation = None, [], self._plan.generation
         try:
             chat, _ = as_question(sample, self._plan.formatting.system)
             if self.tokenizer:
@@ -95,16 +97,16 @@ class SourcePrompts:
                 ids, notes = encoded[0], list(marked.notes)
         except DroppedRow as dropped:
             return dropped
-        chat = replace(chat, variables=writing.template_args | chat.variables)
+        chat = replace(chat, variables=generation.template_args | chat.variables)
         seen = serialize([chat.messages, chat.tools, chat.variables]) if ids is None else ids.data
         prompt = hashlib.sha256(seen).hexdigest()
-        keys = [digest([self._salt, prompt, number])[:32] for number in range(writing.n)]
-        seeds = [int(digest([writing.seed, prompt, number])[:15], 16) for number in range(writing.n)]
+        keys = [digest([self._salt, prompt, number])[:32] for number in range(generation.n)]
+        seeds = [int(digest([generation.seed, prompt, number])[:15], 16) for number in range(generation.n)]
         return PromptRecord(row, chat, ids, notes, keys, seeds)
 
     def _render(self, chat: Chat, tokenizer: Tokenizer) -> MarkedText:
-        if self.renderer:
-            return self.renderer.prompt(chat.messages, chat.tools, chat.variables)
+        if self.codec:
+            return self.codec.prompt(chat.messages, chat.tools, chat.variables)
         text = "\n\n".join(message["content"] for message in chat.messages)
         marked = plain_text(tokenizer, text + PLAIN_SUFFIX if self._mode == "plain" else text, add_bos=True)
         return replace(marked, notes=["without a chat template, the tools are left out"] if chat.tools else [])

@@ -1,4 +1,4 @@
-"""`verify`'s audit of stored masks. It needs each example's conversation, so it formats the source's rows again."""
+"""The checks that `tokenkiln verify` runs on formatted and packed data."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -23,6 +23,7 @@ _SHOWN = 5
 
 
 def verify_formatted(path: Path, ctx: RunContext) -> Iterator[str]:
+    """Yield each fault in a source's examples: arrays that disagree, unknown ids, or wrong masks."""
     examples, tokenizer = Examples(path, verify=False), open_if_present(Tokenizer, ctx.data / "tokenizer")
     offsets, mask = examples.offsets, examples.mask
     counts_agree = len(offsets) - 1 == len(examples) == len(examples.rows)
@@ -42,6 +43,7 @@ def verify_formatted(path: Path, ctx: RunContext) -> Iterator[str]:
 
 
 def audit_masks(examples: Examples, tokenizer: Tokenizer, ctx: RunContext) -> Iterator[str]:
+    """Yield each stored mask that fails the audit. The rows are formatted again, to get their conversations."""
     source = examples.path.name
     plan_file, raw = ctx.root / plan_path("format", source), ctx.data / "raw" / source
     if not (plan_file.exists() and (raw / MANIFEST).exists()):
@@ -84,7 +86,7 @@ def audit_masks(examples: Examples, tokenizer: Tokenizer, ctx: RunContext) -> It
 def _claims(
     formatter: Formatter, lines: list[bytes], first_row: int, examples: Examples, stored: range
 ) -> tuple[list[MaskClaim | None], int]:
-    """What each stored example should be, and how many of them the rows no longer give."""
+    """Return the conversation behind each stored example, and how many examples the rows no longer give."""
     fresh: dict[tuple[int, bytes], list[MaskClaim | None]] = {}
     for candidate in formatter.candidates(lines, first_row)[0]:
         fresh.setdefault((candidate.row, candidate.tokens.astype("<u4").tobytes()), []).append(candidate.claim)
@@ -99,6 +101,7 @@ def _claims(
 
 
 def verify_packed(path: Path, ctx: RunContext) -> Iterator[str]:
+    """Yield each fault in the pack: an index that disagrees with its stream, or tokens unlike their source's."""
     packed = Packed(path, verify=False)
     originals: dict[int, Examples] = {}  # by their place among the pack's sources
     for number, source in enumerate(packed.manifest.sources):

@@ -1,8 +1,7 @@
-"""A raw file in fixed chunks of whole lines. A chunk's examples do not depend on who formats it.
+"""Spread the formatting of one source over local processes or Ray workers, and return the results in order.
 
-Spreads a raw file over processes in fixed chunks, and gives the results back in order.
-
-Spreads a raw file over Ray workers. The tokenizer, rows and examples travel through Ray, so no disk is shared.
+The input is cut into fixed chunks of whole lines, and a chunk's examples do not depend on who formats it. With Ray, the
+tokenizer, rows and examples travel through Ray, so no disk is shared.
 """
 
 import gc
@@ -39,21 +38,26 @@ _formatter: Formatter | None = None
 
 
 class Chunk(NamedTuple):
+    """A range of whole lines in a file."""
+
     offset: int
     n_bytes: int
     first_row: int
 
     def read(self, path: Path) -> bytes:
+        """Return the chunk's bytes."""
         with path.open("rb") as file:
             file.seek(self.offset)
             return file.read(self.n_bytes)
 
 
 def whole_chunks(path: Path) -> int:
+    """Return about how many full chunks a file has."""
     return path.stat().st_size // CHUNK_BYTES
 
 
 def chunks_of(path: Path) -> Iterator[Chunk]:
+    """Cut a file into chunks of whole lines."""
     offset, row = 0, 1
     with path.open("rb") as file:
         while data := file.read(CHUNK_BYTES) + file.readline():
@@ -62,6 +66,7 @@ def chunks_of(path: Path) -> Iterator[Chunk]:
 
 
 def format_chunk(formatter: Formatter, data: bytes, first_row: int) -> Formatted:
+    """Format the lines in `data`, the first of which is the row `first_row`."""
     gc.disable()  # a chunk's objects all live until its end, so searching them for garbage is wasted
     try:
         return formatter(io.BytesIO(data).readlines(), first_row)
@@ -93,6 +98,7 @@ def _format_in_worker(path: Path, chunk: Chunk) -> Formatted:
 def format_file(
     given: FormatInput, plan: FormatPlan, tokenizer: Path, workers: int | None, fast: bool
 ) -> Generator[Formatted, None, None]:
+    """Format a source on this machine, in several processes if it is large, and yield each chunk's result."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     path = given.file
     n_chunks = whole_chunks(path)
@@ -150,13 +156,14 @@ class _RayWorker:
 
 
 def suits_ray(plan: FormatPlan, given: FormatInput, runtime: RuntimeConfig) -> bool:
-    """A small file is done before a worker could start, and a check's own code is only in this workspace."""
+    """Say whether to format on Ray. A small file is not worth it, and a user's check is only in this workspace."""
     return runtime.uses_ray and whole_chunks(given.file) > 0 and not (plan.check and plan.check._target_)
 
 
 def format_on_ray(
     given: FormatInput, plan: FormatPlan, tokenizer: Tokenizer, runtime: RuntimeConfig, fast: bool
 ) -> Generator[Formatted, None, None]:
+    """Format a source on Ray's workers, and yield each chunk's result in order."""
     files = {name: (tokenizer.path / name).read_bytes() for name in (MANIFEST, *tokenizer.manifest.files)}
     pieces = (_Piece(i, chunk.first_row, chunk.read(given.file)) for i, chunk in enumerate(chunks_of(given.file)))
     with connected(runtime.ray_address) as ray:

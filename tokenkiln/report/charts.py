@@ -1,4 +1,4 @@
-"""Charts as inline SVG, with the same bytes for the same figures."""
+"""Draw the report's charts as inline SVG, with the same bytes for the same figures."""
 
 import io
 from collections.abc import Callable
@@ -31,6 +31,8 @@ def _svg(draw: Callable[[Axes], None], height: float = 2.6) -> Markup:
 
 
 def coverage(teachers: dict[str, TeacherSummary]) -> Markup:
+    """Plot how much of each teacher's probability its first k tokens hold."""
+
     def draw(axes: Axes) -> None:
         for name, teacher in teachers.items():
             axes.plot(list(teacher.mass_by_k), list(teacher.mass_by_k.values()), marker="o", label=name)
@@ -44,6 +46,8 @@ def coverage(teachers: dict[str, TeacherSummary]) -> Markup:
 
 
 def scores(results: list[ScoreSummary]) -> Markup:
+    """Plot each model's accuracy on each task, with its standard error."""
+
     def draw(axes: Axes) -> None:
         values = [result.headline.value for result in results]
         errors = [result.headline.stderr or 0 for result in results]
@@ -55,7 +59,7 @@ def scores(results: list[ScoreSummary]) -> Markup:
 
 
 def curves(students: dict[str, StudentManifest], name: str, meaning: str) -> Markup | None:
-    """`name` is val_loss or val_kl."""
+    """Plot the students' `val_loss` or `val_kl` by step. Return None if no curve has two points."""
     measured = {
         student: manifest.curve for student, manifest in students.items() if getattr(manifest, name) is not None
     }

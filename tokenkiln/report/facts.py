@@ -1,7 +1,4 @@
-"""Gathers the figures of a run from its manifests and indexes.
-
-What a reader should look at first: warnings, drops and unread fields.
-"""
+"""Gather the report's figures from a run's manifests and indexes, and find what a reader should look at first."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -34,6 +31,8 @@ _CUT_OFF = {
 
 @dataclass(frozen=True)
 class ReportPlan:
+    """The plan of the `report` stage: the names of the entries to report on."""
+
     sources: list[str]
     teachers: list[str]
     tasks: list[str]
@@ -44,6 +43,8 @@ class ReportPlan:
 
 @dataclass(frozen=True)
 class SourceSummary:
+    """The figures of one source, from formatting and from packing."""
+
     formatted: ExamplesManifest
     packed: PackedSource
     share: float  # of the training tokens
@@ -63,6 +64,8 @@ class TeacherSummary:
 
     @classmethod
     def of(cls, parts: Sequence[TeacherManifest]) -> "TeacherSummary":
+        """Average one teacher's manifests, weighted by their numbers of targets."""
+
         def mean(values: list[float]) -> float:
             return float(np.average(values, weights=[part.targets for part in parts]))
 
@@ -77,6 +80,8 @@ class TeacherSummary:
 
 @dataclass(frozen=True)
 class ScoreSummary:
+    """One model's result on one task."""
+
     model: str
     task: str
     headline: Headline
@@ -84,6 +89,8 @@ class ScoreSummary:
 
 
 class Facts:
+    """The readers of every artifact that the report shows."""
+
     def __init__(self, plan: ReportPlan, ctx: RunContext) -> None:
         self.packed = Packed(ctx.input("packed"))
         self.sources = {name: Examples(ctx.input("formatted", name)) for name in plan.sources}
@@ -104,6 +111,7 @@ class Facts:
                 logits.require_tokens(self.sources[source].tokens_hash)
 
     def mix(self) -> list[SourceSummary]:
+        """Return each source's figures, with its share of the training tokens."""
         total, summaries = max(self.packed.manifest.splits["train"].tokens, 1), []
         for packed in self.packed.manifest.sources:
             examples = self.sources[packed.name]
@@ -115,13 +123,14 @@ class Facts:
         return summaries
 
     def lengths(self) -> list[tuple[int, int]]:
-        """The examples of all sources by length: where each bin starts, and how many it holds."""
+        """Return a histogram of all examples' lengths, as each bin's start and count."""
         lengths = [np.diff(examples.offsets) for examples in self.sources.values()]
         step = max((int(each.max()) for each in lengths), default=0) // _BINS + 1
         counts = np.sum([np.bincount(each // step, minlength=_BINS) for each in lengths], axis=0)
         return [(number * step, int(count)) for number, count in enumerate(counts)] if lengths else []
 
     def teachers(self) -> dict[str, TeacherSummary]:
+        """Return the figures of each teacher that covers any source."""
         summaries = {}
         for name, covered in self.logits.items():
             if parts := [logits.manifest for logits in covered.values() if len(logits)]:
@@ -129,12 +138,14 @@ class Facts:
         return summaries
 
     def scores(self) -> list[ScoreSummary]:
+        """Return each model's result on each task."""
         return [
             ScoreSummary(model, task, results.headline(), results.manifest)
             for (model, task), results in self.results.items()
         ]
 
     def comparisons(self) -> list[Comparison]:
+        """Compare every pair of models on every task whose metric can be paired."""
         found = (
             compare(task, first, second, self.results[first, task], self.results[second, task])
             for task in self.tasks
@@ -145,13 +156,15 @@ class Facts:
 
 @dataclass(frozen=True)
 class Warned:
+    """A warning on the page, and the part of the run that it is about."""
+
     where: str
     text: str
 
 
 @dataclass(frozen=True)
 class Counted:
-    """One reason, with its count in each source that has it."""
+    """One reason why something was dropped, unread or noted, with its count in each source."""
 
     outcome: str
     reason: str
@@ -159,11 +172,12 @@ class Counted:
 
     @property
     def total(self) -> int:
+        """Return the count over all sources."""
         return sum(self.counts.values())
 
 
 def losses_of(source: SourceSummary) -> list[tuple[str, str, int]]:
-    """Each outcome, with its reason or name and its count."""
+    """List what was dropped, unread or noted in a source, each as an outcome, a reason and a count."""
     parts = (
         ("dropped in format", source.formatted.dropped),
         ("dropped in pack", source.packed.dropped),
@@ -174,7 +188,7 @@ def losses_of(source: SourceSummary) -> list[tuple[str, str, int]]:
 
 
 def count_losses(mix: list[SourceSummary]) -> list[Counted]:
-    """The largest first, and without what the settings ask for."""
+    """Sum up `losses_of` over all sources, the largest first, without what the settings ask for."""
     found: dict[tuple[str, str], dict[str, int]] = {}
     for source in mix:
         for outcome, reason, count in losses_of(source):
@@ -185,6 +199,7 @@ def count_losses(mix: list[SourceSummary]) -> list[Counted]:
 
 
 def find_warnings(facts: Facts) -> Iterator[Warned]:
+    """Yield every warning that a stage stored, and one for each task with outputs that were cut off."""
     if facts.sources and not facts.packed.manifest.splits["val"].examples and facts.students:
         yield Warned("pack", "the validation split is empty, so no student has a validation loss")
     for name, generated in facts.generated.items():

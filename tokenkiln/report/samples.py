@@ -1,9 +1,4 @@
-"""The examples that the page shows, token by token.
-
-How a model's answers fared in each source that it wrote.
-
-The first items that each model got wrong.
-"""
+"""Choose the texts that the report shows: training examples, generated samples, and wrong answers."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -40,6 +35,8 @@ _WRONG_SHOWN, _MOST_CHARS = 20, 600
 
 @dataclass(frozen=True)
 class ShownToken:
+    """One token of an example on the page."""
+
     text: str
     target: bool
     tip: str | None  # what the teacher expected in its place
@@ -47,6 +44,8 @@ class ShownToken:
 
 @dataclass(frozen=True)
 class ShownExample:
+    """An example on the page, token by token."""
+
     source: str
     row: int
     teacher: str | None
@@ -57,10 +56,13 @@ class ShownExample:
 
 
 class ExampleViewer:
+    """A chooser of examples to show. It skips any that quote a task in `private`."""
+
     def __init__(self, facts: Facts, tokenizer: Tokenizer, private: QuoteFinder) -> None:
         self._facts, self._tokenizer, self._private = facts, tokenizer, private
 
     def first_of(self, source: str) -> list[ShownExample]:
+        """Return a source's first examples, with the first covering teacher's alternatives for each target."""
         shown = []
         for index in islice(self._public(source, range(len(self._facts.sources[source]))), _EACH_SOURCE):
             teacher = next((name for name, covered in self._facts.logits.items() if index < len(covered[source])), None)
@@ -68,6 +70,7 @@ class ExampleViewer:
         return shown
 
     def least_likely(self, teacher: str) -> list[ShownExample]:
+        """Return the examples on which a teacher has its highest loss."""
         worst = []
         for source, logits in self._facts.logits[teacher].items():
             if len(logits):
@@ -77,12 +80,13 @@ class ExampleViewer:
         return [self._sample(source, index, teacher) for _, source, index in sorted(worst)[:_LEAST_LIKELY]]
 
     def _public(self, source: str, indices: Iterable[int]) -> Iterator[int]:
-        """An example that quotes a private task would show that task's text."""
+        """Yield the indices of those examples that quote no private task."""
         for index in indices:
             if not self.is_private(self._tokenizer.decode(self._facts.sources[source][index].tokens)):
                 yield int(index)
 
     def is_private(self, text: str) -> bool:
+        """Say whether a text quotes a private task."""
         if not self._private:
             return False
         data = text.encode(errors="replace")
@@ -114,6 +118,8 @@ class ExampleViewer:
 
 @dataclass(frozen=True)
 class ShownAnswer:
+    """A generated sample on the page, and what its source's `check` made of it."""
+
     row: int
     verdict: str
     given: str  # the row
@@ -122,6 +128,8 @@ class ShownAnswer:
 
 @dataclass
 class SampleSummary:
+    """How a source's generated samples fared, with a few kept and rejected ones to show."""
+
     manifest: GeneratedManifest
     passed: int  # finished, and accepted by the check if there is one
     rejected: int
@@ -131,6 +139,7 @@ class SampleSummary:
 
 
 def summarize_samples_of(generated: Generated, examples: Examples, is_private: Callable[[str], bool]) -> SampleSummary:
+    """Count a source's generated samples by their verdicts, and choose some to show."""
     verdicts = Counter[str]()
     by_row: dict[int, dict[str, str]] = {}  # a row → the reason for each of its samples that was dropped
     for drop in examples.lines("dropped.jsonl", Drop):
@@ -170,6 +179,8 @@ def _short(text: str) -> str:
 
 @dataclass(frozen=True)
 class WrongAnswer:
+    """An item that a model got wrong, with its texts shortened for a table."""
+
     id: str
     prompt: str
     answer: str
@@ -179,6 +190,8 @@ class WrongAnswer:
 
 @dataclass(frozen=True)
 class WrongAnswers:
+    """How many items a model got wrong on a task, and the first of them."""
+
     count: int
     first: list[WrongAnswer]
 
@@ -189,7 +202,7 @@ def _short_cell(text: str) -> str:
 
 
 def wrong_answers(task: TaskItems, results: Results, is_private: Callable[[str], bool]) -> WrongAnswers | None:
-    """None for a private task, and for a score by which no item is wrong. Of several samples it gives a wrong one."""
+    """Return a model's wrong answers, or None if the task is private or its score has no right and wrong."""
     if task.private or not results.headline().is_share:
         return None
     wrong = [record for record in results.lines("records.jsonl", ScoredItem) if record.outcome().score < 1]

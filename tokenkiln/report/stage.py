@@ -1,7 +1,4 @@
-"""report/: the page about a whole run.
-
-Writes one page about the whole run, and its main figures for DVC.
-"""
+"""The `report` stage: write one HTML page about the whole run, and its main figures for DVC."""
 
 import dataclasses
 from pathlib import Path
@@ -39,11 +36,15 @@ _FAMILIES_SAID = 8
 
 
 class ReportManifest(Manifest, kw_only=True):
+    """The manifest of data/report, with what `tokenkiln repro` prints at the end of a run."""
+
     scores: list[str] = []  # a line for each score and comparison, as the terminal shows them
     attention: int = 0  # how many points the page opens with
 
 
 class Report(Artifact[ReportManifest]):
+    """The reader of data/report."""
+
     manifest_type = ReportManifest
 
 
@@ -53,6 +54,7 @@ def _plans(ctx: PlanContext) -> list[ReportPlan]:
 
 
 def report(plan: ReportPlan, ctx: RunContext) -> None:
+    """Write the page, the metrics and the tables for DVC's plots, and print the scores."""
     facts = Facts(plan, ctx)
     private = [task.array("ngrams.bin", decontamination.NGRAM_INDEX) for task in facts.tasks.values() if task.private]
     samples = ExampleViewer(facts, Tokenizer(ctx.input("tokenizer")), decontamination.QuoteFinder(private))
@@ -134,7 +136,7 @@ def _charts(facts: Facts, teachers: dict[str, TeacherSummary], shares: list[Scor
 
 
 def _metrics(pack: PackedManifest, mix: list[SourceSummary], teachers: dict[str, TeacherSummary]) -> dict[str, object]:
-    """Few, since each one is a column of `dvc exp show`."""
+    """Return the run's few main figures, each of which is a column of `dvc exp show`."""
     train = pack.splits["train"]
     dropped = sum(sum(source.formatted.dropped.values()) + sum(source.packed.dropped.values()) for source in mix)
     figures = {name: {"mass": round(each.mass, 4), "loss": round(each.loss, 4)} for name, each in teachers.items()}

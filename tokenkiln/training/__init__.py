@@ -1,1 +1,1 @@
-"""Trains students: the stage `train`, and the dataset, loss, trainer and exports that users' own code takes."""
+"""Train students in the stage `train`, and give users' own code the dataset, loss, trainer and exports."""

@@ -1,22 +1,20 @@
-"""The head and the loss, a few hundred targets at a time, so that no tensor holds every target's logits.
+"""Compute the head and the loss a few hundred targets at a time, so that no tensor holds every target's logits.
 
-The loss cannot tell apart the tokens that are neither in the teacher's row nor the label. So a target's logits are
+The loss cannot tell apart the tokens that are neither in the teacher's top k nor the label. So a target's logits are
 summed up as a tiny vocabulary, on which the ordinary loss runs:
 
     logits     the  a   cat  dog  ...  zoo        the teacher stored `cat` and `the`, and the label is `dog`
     summary    cat  the  dog  (the log-sum-exp of all others)
 
 Gradients are computed along with each chunk's loss, so no chunk is kept or computed again for the backward pass.
-
-Runs a model on a batch with the chunked loss in the place of its head.
-
-That happens inside the model's own forward pass, so that DDP, FSDP, peft and autocast all see an ordinary step.
+`StudentPass` puts all this in the place of the model's head, inside the model's own forward pass, so that DDP, FSDP,
+peft and autocast all see an ordinary step.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -38,23 +36,25 @@ class LogitTransform:
     cap: float | None = None
 
     def apply_(self, logits: Tensor) -> Tensor:
+        """Scale and cap logits in place."""
         if self.cap:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
-    def slope(self, finished: Tensor) -> Tensor | float:
-        return (finished / self.cap).square_().neg_().add_(1).mul_(self.scale) if self.cap else self.scale
+    def slope(self, transformed: Tensor) -> Tensor | float:
+        """Return the transform's derivative at each logit, given the transformed logits."""
+        return (transformed / self.cap).square_().neg_().add_(1).mul_(self.scale) if self.cap else self.scale
 
 
 def _exponentials_(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Turns each row into a multiple of its softmax. Returns the rows' sums, and their log-sum-exp."""
+    """Turn logits into multiples of their softmax in place. Return each target's sum and its log-sum-exp."""
     largest = logits.amax(1, keepdim=True)
     sums = logits.sub_(largest).exp_().sum(1, keepdim=True)
     return sums, largest + sums.log()
 
 
 def _chunk(logits: Tensor, targets: Targets, objective: Objective, with_gradient: bool) -> Tensor:
-    """The sums of the objective, the cross-entropy and the KL. Leaves the first one's gradient in `logits`."""
+    """Return a chunk's sums of the objective, the cross-entropy and the KL. The first's gradient replaces `logits`."""
     temperature, width = targets.temperature, targets.ids.shape[1]
     is_label = (targets.ids == targets.labels[:, None]) & (targets.logprobs > -torch.inf)
     present = torch.cat([targets.logprobs > -torch.inf, ~is_label.any(1, keepdim=True)], 1)
@@ -82,7 +82,7 @@ def _chunk(logits: Tensor, targets: Targets, objective: Objective, with_gradient
 
 
 class _AnyHead:
-    """Goes through autograd, as for a head that peft has wrapped."""
+    """A head whose gradients come from autograd, as for one that peft has wrapped."""
 
     def __init__(self, forward: Callable[[Tensor], Tensor], trained: Sequence[Tensor], with_gradient: bool) -> None:
         self._forward, self._trained, self._with_gradient = forward, trained, with_gradient
@@ -103,13 +103,13 @@ class _AnyHead:
 
 
 class _LinearHead:
-    """Adds to its gradients in place, and uses one buffer for all chunks' logits."""
+    """A plain linear head. It adds to its gradients in place, and has one buffer for all chunks' logits."""
 
-    def __init__(self, head: nn.Linear, trained: Sequence[Tensor], rows: int) -> None:
+    def __init__(self, head: nn.Linear, trained: Sequence[Tensor], chunk_size: int) -> None:
         kind = head.weight.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else head.weight.dtype
         self._head, self._trained, self._weight = head, trained, head.weight.detach().to(dtype)
-        self._buffer = self._weight.new_empty(rows, len(self._weight))
+        self._buffer = self._weight.new_empty(chunk_size, len(self._weight))
         self.gradients = [torch.zeros_like(part, dtype=torch.float32) for part in trained]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -143,36 +143,41 @@ class _KnownGradients(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class ChunkedHead:
+    """A model's output head, fused with the loss."""
+
     module: nn.Module
     forward: Callable[[Tensor], Tensor]  # the module's own, without its hooks
-    finish: LogitTransform
+    transform: LogitTransform
     vocab_size: int
 
     def sums(self, hidden: Tensor, targets: Targets, objective: Objective, divisor: float) -> tuple[Tensor, Tensor]:
-        """For [targets, width]: the objective over `divisor`, and the three sums that `_chunk` gives."""
+        """Return the objective over `divisor` for hidden states of [targets, width], and the sums from `_chunk`."""
         with_gradient = torch.is_grad_enabled()
         trained = [part for part in self.module.parameters() if part.requires_grad and with_gradient]
-        rows = max(1, min(len(targets), CELLS.get(hidden.device.type, CELLS["cpu"]) // self.vocab_size))
+        chunk_size = max(1, min(len(targets), CELLS.get(hidden.device.type, CELLS["cpu"]) // self.vocab_size))
         head: _LinearHead | _AnyHead
         if type(self.module) is nn.Linear:
-            head = _LinearHead(self.module, trained, rows)
+            head = _LinearHead(self.module, trained, chunk_size)
         else:
             head = _AnyHead(self.forward, trained, with_gradient)
         sums, at_hidden = torch.zeros(3, device=hidden.device), torch.zeros_like(hidden, dtype=torch.float32)
         with torch.no_grad():
-            for start in range(0, len(targets), rows):
-                part = slice(start, start + rows)
-                logits = self.finish.apply_(head.logits(hidden[part]))
-                slope = self.finish.slope(logits) if with_gradient else 1
+            for start in range(0, len(targets), chunk_size):
+                part = slice(start, start + chunk_size)
+                logits = self.transform.apply_(head.logits(hidden[part]))
+                slope = self.transform.slope(logits) if with_gradient else 1
                 sums += _chunk(logits, targets[part], objective, with_gradient)
                 if with_gradient:
-                    at_hidden[part] = head.backward(logits if self.finish == LogitTransform() else logits.mul_(slope))
+                    at_hidden[part] = head.backward(
+                        logits if self.transform == LogitTransform() else logits.mul_(slope)
+                    )
         if not with_gradient:
             return sums[0] / divisor, sums
         return _KnownGradients.apply(sums[0], [at_hidden, *head.gradients], hidden, *trained) / divisor, sums
 
 
 def student_logits(model: Any, batch: Batch) -> Tensor:
+    """Run a model on a batch in the ordinary way, and return all of its logits."""
     inputs = {name: batch[name] for name in ("input_ids", "position_ids", "attention_mask") if name in batch}
     return model(**inputs, use_cache=False).logits
 
@@ -190,7 +195,7 @@ def _evaluating(model: Any) -> Iterator[None]:
 
 
 def isolates_packed_examples(model: Any) -> bool:
-    """Whether restarting position_ids hides earlier tokens. It does not for recurrent models, and some older ones."""
+    """Test whether restarting position_ids hides earlier tokens, which it does not in recurrent models."""
     if getattr(model, "_is_stateful", False):
         return False
     positions = torch.tensor([[0, 1, 2, 0, 1, 2]], device=model.device)
@@ -209,7 +214,7 @@ def isolates_packed_examples(model: Any) -> bool:
 
 @contextmanager
 def _replaced(module: Any, forward: Callable[..., Tensor]) -> Iterator[Callable[[Tensor], Tensor]]:
-    """Yields the usual one. With a device_map, accelerate's `forward` moves the inputs and calls `_old_forward`."""
+    """Replace a module's `forward` inside the block, and yield the usual one. accelerate's hooks stay in place."""
     slot = "_old_forward" if hasattr(module, "_old_forward") else "forward"
     usual, own = getattr(module, slot), vars(module).get(slot)
     setattr(module, slot, forward)
@@ -223,7 +228,7 @@ def _replaced(module: Any, forward: Callable[..., Tensor]) -> Iterator[Callable[
 
 
 def _learn_transform(model: Any) -> tuple[LogitTransform, int] | None:
-    """Has the head give known values, and sees what the model makes of them. None if that is no scale or soft cap."""
+    """Return a model's `LogitTransform` and vocabulary size, or None if it changes its head's output otherwise."""
     given: list[Tensor] = []
 
     def known(hidden: Tensor) -> Tensor:
@@ -240,22 +245,31 @@ def _learn_transform(model: Any) -> tuple[LogitTransform, int] | None:
     if len(given) != 1 or logits.shape != given[0].shape:
         return None
     scale, largest = float(logits[0]) / _SMALL, float(logits[1])
-    finish = LogitTransform(1.0 if abs(scale - 1) < 1e-6 else scale, largest if largest < _HUGE * scale / 2 else None)
-    agrees = torch.allclose(finish.apply_(given[0]).to(logits.device), logits.float(), rtol=1e-5, atol=1e-5)
-    return (finish, len(logits)) if agrees else None
+    transform = LogitTransform(
+        1.0 if abs(scale - 1) < 1e-6 else scale, largest if largest < _HUGE * scale / 2 else None
+    )
+    agrees = torch.allclose(transform.apply_(given[0]).to(logits.device), logits.float(), rtol=1e-5, atol=1e-5)
+    return (transform, len(logits)) if agrees else None
+
+
+class BatchLoss(NamedTuple):
+    """A batch's loss, and the sums from which means over many batches are made."""
+
+    loss: Tensor
+    sums: Tensor  # of the objective, the cross-entropy, the KL, the targets, and the targets that a teacher covers
 
 
 class StudentPass:
+    """A student's forward pass with its loss. `chunked` says whether the model allows the chunked head."""
+
     def __init__(self, model: Any) -> None:
         self._model, self._learnt = model, _learn_transform(model)
         self.chunked = self._learnt is not None
 
-    def __call__(
-        self, wrapped: Any, batch: Batch, objective: Objective, divisor: float | None
-    ) -> tuple[Tensor, Tensor]:
-        """The loss, and five sums: the objective, the cross-entropy, the KL, the targets, and those with a teacher row.
+    def __call__(self, wrapped: Any, batch: Batch, objective: Objective, divisor: float | None) -> BatchLoss:
+        """Compute one batch's loss. `wrapped` is the model as Trainer calls it.
 
-        `wrapped` is the model as Trainer calls it. Without a `divisor`, the loss is the mean over this batch's targets.
+        The summed objective is divided by `divisor` or, without one, by the batch's number of targets.
         """
         predicting, targets = targets_of(batch, with_teacher=objective.alpha > 0)
         over = max(len(targets), 1) if divisor is None else divisor
@@ -264,13 +278,14 @@ class StudentPass:
             logits = student_logits(wrapped, batch)[predicting].float()
             cross_entropy, kl = target_losses(logits, logits / targets.temperature, targets, objective.divergence)
             total = objective.total(cross_entropy, kl, targets)
-            return total / over, torch.cat([torch.stack([total, cross_entropy.sum(), kl.sum()]).detach(), counts])
+            sums = torch.stack([total, cross_entropy.sum(), kl.sum()]).detach()
+            return BatchLoss(total / over, torch.cat([sums, counts]))
 
-        head, (finish, vocab_size), kept = self._model.get_output_embeddings(), self._learnt, {}
+        head, (transform, vocab_size), kept = self._model.get_output_embeddings(), self._learnt, {}
 
         def loss_of(hidden: Tensor) -> Tensor:
             chosen, own = hidden[predicting.to(hidden.device)], targets.to(hidden.device)
-            loss, kept["sums"] = ChunkedHead(head, usual, finish, vocab_size).sums(chosen, own, objective, over)
+            loss, kept["sums"] = ChunkedHead(head, usual, transform, vocab_size).sums(chosen, own, objective, over)
             return loss.view(1, 1, 1).clone()  # FSDP warns of a view
 
         # The loss leaves the head as its output, and the model as its logits. It must not be scaled or capped between.
@@ -289,4 +304,4 @@ class StudentPass:
             loss = student_logits(wrapped, batch).float().sum()
         sums = kept["sums"].to(loss.device)
         # FSDP rounds a layer's output to half precision, so the value comes from the sums.
-        return loss - loss.detach() + sums[0] / over, torch.cat([sums, counts.to(loss.device)])
+        return BatchLoss(loss - loss.detach() + sums[0] / over, torch.cat([sums, counts.to(loss.device)]))

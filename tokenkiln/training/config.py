@@ -29,6 +29,8 @@ print(json.dumps([field.name for field in dataclasses.fields(kind) if field.init
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingConfig(AssignConfig):
+    """A student's keys that say how it is trained."""
+
     alpha: Share = 0.5
     divergence: str = "forward"
     lora: Options | None = None
@@ -38,11 +40,13 @@ class TrainingConfig(AssignConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class StudentConfig(ScoredStudentConfig, TrainingConfig):
-    pass
+    """An entry of `students` in params.yaml."""
 
 
 @dataclass(frozen=True)
 class TrainPlan:
+    """The plan of the `train` stage for one student."""
+
     student: str
     model: ModelRef
     tokenizer: TokenizerPlan | None
@@ -52,6 +56,7 @@ class TrainPlan:
 
 
 def validate_student(key: str, student: StudentConfig, is_a_model: bool) -> None:
+    """Raise an error if a student's keys are unknown to the trainer, or contradict each other."""
     require_one_origin(key, student, "repo", "path")
     if is_a_model:
         raise KilnError(f"{key}: a model has this name too, and their scores would collide. Rename one.")
@@ -78,7 +83,7 @@ def _validate_options(key: str, names: Iterable[str], package: str, kind: str) -
 
 
 def _options(package: str, kind: str) -> list[str]:
-    """Importing the class takes seconds, so another process does that, once for each release of its package."""
+    """List a config class's options. Importing it is slow, so a child process does that once for each release."""
     file = user_cache("training_args") / f"{package}-{version(package)}.json"
     if known := read_cached_json(file, list[str]):
         return known

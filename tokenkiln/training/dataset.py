@@ -1,7 +1,4 @@
-"""Packed rows, joined with their teacher rows through the pack's index.
-
-Right-padded batches of one source, for a hand-written training or generation loop.
-"""
+"""Turn stored examples into tensors: the pack with its teacher's distributions, or one source in padded batches."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
@@ -23,14 +20,16 @@ Tensors = dict[str, Tensor]
 
 
 def shifted(values: np.ndarray, fill: int) -> np.ndarray:
+    """Move values one place to the left, and put `fill` at the end."""
     return np.append(values[1:], np.array(fill, values.dtype))
 
 
 class PackedDataset(torch.utils.data.Dataset):
-    """Items hold `input_ids`, `labels`, `position_ids` and `boundaries` (each example's start, then the end).
+    """One split of the pack as a torch Dataset, of packed sequences or, without `packed`, of single examples.
 
-    With a teacher they also hold `teacher_mask`, true at each label that has a teacher row, and those rows in order
-    as `teacher_ids`, `teacher_logprobs` and `teacher_actual`.
+    An item has `input_ids`, `labels`, `position_ids` and `boundaries` (each example's start, then the end). `logits` is
+    the folder of a teacher. With it, an item also has `teacher_mask`, which is true at each label that has a teacher
+    distribution, and those distributions in order as `teacher_ids`, `teacher_logprobs` and `teacher_actual`.
     """
 
     def __init__(
@@ -65,7 +64,7 @@ class PackedDataset(torch.utils.data.Dataset):
         self.longest = int(data.index(split)["length"].max(initial=0))  # example
 
     def _share_checks(self) -> None:
-        """Each shard's checksum is then checked once, by whichever DataLoader worker first needs it."""
+        """Share one flag for each shard among DataLoader workers, so that only one of them checks its checksum."""
         counts = [len(teacher.manifest.shards) for teacher in self._teachers]
         flags = torch.zeros(sum(counts), dtype=torch.bool).share_memory_()
         for teacher, own in zip(self._teachers, flags.split(counts), strict=True):
@@ -83,7 +82,7 @@ class PackedDataset(torch.utils.data.Dataset):
         if self._packed:
             start = index * self._data.manifest.seq_len
             end = min(start + self._data.manifest.seq_len, len(self._data.tokens(self._split)))
-            # With `concat`, a row may begin inside an example.
+            # With `concat`, a packed sequence may begin inside an example.
             entries = table[self._starts.searchsorted(start, "right") - 1 : self._starts.searchsorted(end)]
         else:
             entries = table[index : index + 1]
@@ -100,10 +99,10 @@ class PackedDataset(torch.utils.data.Dataset):
             "boundaries": boundaries,
         }
         if self._teachers:
-            item |= self._teacher_rows(entries, start, boundaries, targets)
+            item |= self._teacher_distributions(entries, start, boundaries, targets)
         return {name: torch.from_numpy(array) for name, array in item.items()}
 
-    def _teacher_rows(
+    def _teacher_distributions(
         self, entries: np.ndarray, start: int, boundaries: np.ndarray, targets: np.ndarray
     ) -> dict[str, np.ndarray]:
         taught = np.zeros(len(targets), bool)
@@ -132,10 +131,10 @@ class PackedDataset(torch.utils.data.Dataset):
         }
 
     def collate(self, items: Sequence[Tensors], unpack: bool = False) -> Tensors:
-        """A batch for `model(**batch)`. With `unpack`, each example gets a right-padded row of its own."""
+        """Make a batch for `model(**batch)`. With `unpack`, each example is a right-padded sequence of its own."""
         if self._teachers and "teacher_ids" not in items[0]:
             raise KilnError(
-                "Trainer has removed the teacher's rows from these items, and its own loss would ignore them. "
+                "Trainer has removed the teacher's distributions from these items, and its own loss would ignore them. "
                 "Use tokenkiln.DistillationTrainer, which takes the same arguments."
             )
         fills = {
@@ -144,7 +143,7 @@ class PackedDataset(torch.utils.data.Dataset):
             "position_ids": 0,
             "teacher_mask": False,
         }
-        spans: list[tuple[Tensors, slice]] = []  # one for each row of the batch
+        spans: list[tuple[Tensors, slice]] = []  # one for each sequence of the batch
         for item in items:
             if unpack:
                 spans += [(item, slice(start, end)) for start, end in pairwise(item["boundaries"].tolist())]
@@ -179,6 +178,7 @@ def select_examples(
     max_items: int | None,
     max_tokens: int | None,
 ) -> list[int]:
+    """Return the indices of a source's examples that pass these filters. `raw` opens its rows, for families."""
     chosen = np.flatnonzero(np.diff(examples.offsets) <= (max_tokens or np.inf)).tolist()
     if families is not None or max_items:
         with raw().file("rows.jsonl").open("rb") as lines:
@@ -196,6 +196,8 @@ def select_examples(
 
 
 class Batches:
+    """Right-padded batches of the `chosen` examples. With `everything`, all tokens are labels, not only targets."""
+
     def __init__(
         self, examples: Examples, chosen: list[int], pad_id: int, everything: bool, shift_labels: bool
     ) -> None:
@@ -206,17 +208,18 @@ class Batches:
         return len(self._chosen)
 
     def sequential(self, batch_size: int) -> Iterator[Tensors]:
+        """Yield batches of all examples in order."""
         for start in range(0, len(self), batch_size):
             yield self._collate(self._chosen[start : start + batch_size])
 
     def random(self, batch_size: int, seed: int) -> Iterator[Tensors]:
-        """Without end, drawn with replacement."""
+        """Yield batches without end, drawn with replacement."""
         rng = np.random.default_rng(seed)
         while True:
             yield self._collate([self._chosen[i] for i in rng.integers(0, len(self), batch_size)])
 
     def prompt_buckets(self, batch_size: int) -> Iterator[Tensors]:
-        """`input_ids` of equally long prompts (all before the first target), and each one's `example` number."""
+        """Yield batches of equally long prompts as `input_ids`, with each one's index as `example`."""
         lengths = [int(self._examples[i].mask.argmax()) for i in self._chosen]
         for bucket in equal_lengths(lengths, range(len(self)), lambda _: batch_size):
             prompts = np.stack([self._examples[self._chosen[i]].tokens[: lengths[i]] for i in bucket])

@@ -1,11 +1,4 @@
-"""A student's TrainingArguments.
-
-Runs a function once on each of this machine's GPUs, as the process group that accelerate then finds.
-
-Checkpoints that are safe to resume from.
-
-Under `tokenkiln repro`, a count of steps takes the place of Trainer's bars and its line for each step.
-"""
+"""Set up a training run: its TrainingArguments, a process for each GPU, safe checkpoints, and its progress line."""
 
 import importlib.util
 import os
@@ -53,7 +46,7 @@ _SAVE_EVERY_S = 600
 
 
 class _PlacedArguments(TrainingArguments):
-    """Left alone, Trainer takes the first card whichever one the model is on."""
+    """TrainingArguments for a GPU other than the first, which Trainer would otherwise take."""
 
     @property
     def device(self) -> torch.device:
@@ -64,6 +57,7 @@ class _PlacedArguments(TrainingArguments):
 
 
 def arguments_on(device: torch.device, **options: object) -> TrainingArguments:
+    """Make TrainingArguments that train on this device."""
     if device.type != "cuda" or not device.index or torch.distributed.is_initialized():
         return TrainingArguments(**options)
     os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)  # where accelerate puts the model and the batches
@@ -71,7 +65,7 @@ def arguments_on(device: torch.device, **options: object) -> TrainingArguments:
 
 
 def require_loggers(plan: TrainPlan) -> None:
-    """Not `configure`'s job, since a teammate who only pulls needs none of them."""
+    """Raise an error if a logger in `report_to` is missing. `configure` does not, since pulling needs none."""
     names = plan.training.args.get("report_to") or []
     for name in [names] if isinstance(names, str) else names:
         packages = _LOGGERS.get(name, (str(name),))
@@ -95,8 +89,9 @@ def _accumulation(plan: TrainPlan, given: Options, processes: int) -> Options:
 
 
 def training_arguments(
-    plan: TrainPlan, side: Path, device: torch.device, processes: int, validates: bool
+    plan: TrainPlan, resume_folder: Path, device: torch.device, processes: int, validates: bool
 ) -> TrainingArguments:
+    """Make a student's TrainingArguments from our defaults and its `args`, with checkpoints in `resume_folder`."""
     dtype, given = pick_dtype(plan.model.loading.dtype, device), _DEFAULTS | plan.training.args
     usual = {
         "bf16": dtype == torch.bfloat16 and not given.get("fp16"),
@@ -106,7 +101,7 @@ def training_arguments(
     }
     if given.get("eval_strategy", "steps") == "steps":
         usual |= _CURVE
-    fixed: Options = {"output_dir": str(side), "use_cpu": device.type == "cpu", "label_names": ["labels"]}
+    fixed: Options = {"output_dir": str(resume_folder), "use_cpu": device.type == "cpu", "label_names": ["labels"]}
     if not validates:
         fixed |= {"eval_strategy": "no", "eval_on_start": False}
     if processes == 1:  # there is nothing to shard over, and transformers would refuse
@@ -121,6 +116,7 @@ def training_arguments(
 
 
 def count_processes(runtime: RuntimeConfig, device: torch.device) -> int:
+    """Return how many processes train together: `runtime.train_processes`, or else one for each GPU."""
     if device.type == "cpu":
         return runtime.train_processes or 1
     cards = torch.cuda.device_count() if device.type == "cuda" and device.index is None else 1
@@ -132,7 +128,7 @@ def count_processes(runtime: RuntimeConfig, device: torch.device) -> int:
 
 
 def run_together(label: str, work: Callable[[torch.device], None], count: int, device: torch.device) -> None:
-    """If this process dies, so do they."""
+    """Call `work` in `count` processes that form one process group. They die if this process does."""
     if count == 1:
         work(device)
         return
@@ -169,25 +165,29 @@ def _member(rank: int, work: Callable[[torch.device], None], count: int, kind: s
 
 
 def _is_of_use(args: TrainingArguments, state: TrainerState) -> bool:
-    """The last step's checkpoint serves only as a candidate for the best one."""
+    """Say whether to save a checkpoint at this step. The last step's is of use only as a candidate for the best."""
     return state.global_step < state.max_steps or args.load_best_model_at_end
 
 
 class Checkpoints(TrainerCallback):
+    """A callback that saves at least every ten minutes, and marks each checkpoint that is complete."""
+
     def __init__(self) -> None:
         self._saved = time.monotonic()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        """Ask for a checkpoint if the last one is too old."""
         overdue = torch.tensor(time.monotonic() - self._saved > _SAVE_EVERY_S, dtype=torch.int32)
         if args.world_size > 1:  # all must save at the same step, so one clock decides
             torch.distributed.broadcast(overdue := overdue.to(args.device), 0)
         control.should_save = (control.should_save or bool(overdue)) and _is_of_use(args, state)
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        """Skip a checkpoint that nothing would use."""
         control.should_save = control.should_save and _is_of_use(args, state)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        """Older checkpoints go only once this one is whole."""
+        """Mark the new checkpoint as complete, and only then delete the older ones."""
         PartialState().wait_for_everyone()
         self._saved = time.monotonic()
         if not state.is_world_process_zero or state.global_step >= state.max_steps:  # no run resumes from the end
@@ -201,6 +201,7 @@ class Checkpoints(TrainerCallback):
 
 
 def last_checkpoint(folder: Path) -> Path | None:
+    """Return the newest complete checkpoint in a folder, or None."""
     whole = [marker.parent for marker in folder.glob(f"checkpoint-*/{_COMPLETE}")]
     return max(whole, key=lambda path: int(path.name.partition("-")[2]), default=None)
 
@@ -220,6 +221,7 @@ class _Steps(TrainerCallback):
 
 
 def show_steps(trainer: Any, label: str) -> None:
+    """Replace Trainer's own progress output with a count of steps, for `tokenkiln repro` to draw."""
     for own in (PrinterCallback, ProgressCallback):
         trainer.remove_callback(own)
     if trainer.args.process_index == 0:

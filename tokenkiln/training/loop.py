@@ -1,4 +1,4 @@
-"""Fine-tunes or distils one student, and measures it on the validation split."""
+"""Fine-tune or distil one student, measure it on the validation split, and save it."""
 
 import errno
 import math
@@ -56,25 +56,25 @@ def train(plan: TrainPlan, ctx: RunContext, stored_plan: object) -> None:
     for source in packed.manifest.sources if teacher else ():
         checksums.append(TeacherLogits(ctx.input("logits", str(teacher), source.name)).manifest.checksum)
     key = digest([stored_plan, checksums, processes])
-    side = ctx.work / "resume" / f"train-{plan.student}-{key[:16]}"
+    resume_folder = ctx.work / "resume" / f"train-{plan.student}-{key[:16]}"
     ctx.locate_model(plan.model.base or plan.model.origin)  # downloads it once, and not in each process
-    run_together(f"train {plan.student}", partial(_train_on, plan, ctx, side, processes), processes, device)
-    shutil.rmtree(side, ignore_errors=True)
+    run_together(f"train {plan.student}", partial(_train_on, plan, ctx, resume_folder, processes), processes, device)
+    shutil.rmtree(resume_folder, ignore_errors=True)
 
 
 def _is_baseline(plan: TrainPlan) -> bool:
-    """An untrained student. To Trainer, 0 steps would mean no limit."""
+    """Say whether the student is to stay untrained, with `max_steps: 0`. Trainer would read that as no limit."""
     return plan.training.args.get("max_steps") == 0
 
 
-def _train_on(plan: TrainPlan, ctx: RunContext, side: Path, processes: int, device: torch.device) -> None:
+def _train_on(plan: TrainPlan, ctx: RunContext, resume_folder: Path, processes: int, device: torch.device) -> None:
     tokenizer, packed, training = Tokenizer(ctx.input("tokenizer")), Packed(ctx.input("packed")), plan.training
     logits = ctx.input("logits", training.teacher) if training.teacher else None
     data, held_out = (PackedDataset(packed, split, logits) for split in SPLITS)
     if ctx.runtime.threads:
         torch.set_num_threads(ctx.runtime.threads)
-    arguments = training_arguments(plan, side, device, processes, validates=len(held_out) > 0)
-    is_first, checkpoint = arguments.process_index == 0, last_checkpoint(side)
+    arguments = training_arguments(plan, resume_folder, device, processes, validates=len(held_out) > 0)
+    is_first, checkpoint = arguments.process_index == 0, last_checkpoint(resume_folder)
     if checkpoint:
         arguments.eval_on_start = False
     if checkpoint and is_first:
@@ -103,13 +103,13 @@ def _train_on(plan: TrainPlan, ctx: RunContext, side: Path, processes: int, devi
         if not is_first:
             return
         if not all(tensor.isfinite().all() for tensor in weights.values() if tensor.dtype == torch.float32):
-            shutil.rmtree(side, ignore_errors=True)
+            shutil.rmtree(resume_folder, ignore_errors=True)
             raise KilnError(f"students.{plan.student}: training diverged. Lower args.learning_rate.")
         _write(plan, ctx, tokenizer, trainer, weights)
 
 
 def _validations(trainer: DistillationTrainer) -> list[Validation]:
-    """The last one is of the weights that are kept. Rounding can leave a KL just below 0."""
+    """Return the validation results so far, of which the last is for the weights that are kept."""
     entries = [entry for entry in trainer.state.log_history if math.isfinite(entry.get("eval_loss", math.nan))]
     return [
         Validation(entry["step"], entry["eval_loss"], max(entry["eval_kl"], 0.0) if "eval_kl" in entry else None)
@@ -153,7 +153,7 @@ def _write(plan: TrainPlan, ctx: RunContext, tokenizer: Tokenizer, trainer: Dist
 
 @contextmanager
 def _explained(plan: TrainPlan) -> Iterator[None]:
-    """safetensors and torch report a failed write only in the text of their own exceptions."""
+    """Turn a lack of memory or of disk space, which torch reports only in an exception's text, into a clear error."""
     try:
         yield
     except (SafetensorError, RuntimeError, MemoryError) as error:

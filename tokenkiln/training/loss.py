@@ -1,4 +1,4 @@
-"""Distillation from a teacher's top k, with one more bucket for all other tokens."""
+"""The distillation loss, from a teacher's top k with one more bucket for all other tokens."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ NEVER = -1e30  # the logit of a token that is not there. With -inf, gradients wo
 
 @dataclass(frozen=True)
 class Targets:
-    """A batch's targets in order, each with its teacher row. One that has none has -inf for every entry."""
+    """A batch's targets in order, each with its teacher's top k. Without a teacher, its `logprobs` are all -inf."""
 
     labels: Tensor  # [targets]
     ids: Tensor  # [targets, k]
@@ -30,20 +30,23 @@ class Targets:
         return Targets(self.labels[rows], self.ids[rows], self.logprobs[rows], self.actual[rows], self.temperature)
 
     def to(self, device: torch.device) -> "Targets":
+        """Return a copy on this device."""
         tensors = {name: getattr(self, name).to(device) for name in ("labels", "ids", "logprobs", "actual")}
         return replace(self, **tensors)
 
     @property
     def covered(self) -> Tensor:
+        """Say for each target whether it has a teacher distribution."""
         return self.logprobs[:, 0] > -torch.inf
 
     @property
     def label_is_stored(self) -> Tensor:
+        """Say for each target whether its own token is among the teacher's top k."""
         return ((self.ids == self.labels[:, None]) & (self.logprobs > -torch.inf)).any(1)
 
 
 def targets_of(batch: Mapping[str, Tensor], with_teacher: bool = True) -> tuple[Tensor, Targets]:
-    """Which positions of the batch predict a target, and those targets."""
+    """Return a mask of the batch's positions that predict a target, and those targets."""
     labels, taught = batch["labels"], batch.get("teacher_mask") if with_teacher else None
     wanted = labels != IGNORED
     predicting = wanted
@@ -88,7 +91,7 @@ def sparse_kl(logits: Tensor, ids: Tensor, logprobs: Tensor, divergence: str = "
 def target_losses(
     logits: Tensor, tempered: Tensor, targets: Targets, divergence: str = "forward"
 ) -> tuple[Tensor, Tensor]:
-    """Each target's cross-entropy, and the KL of those with a teacher row. `tempered` is at its temperature."""
+    """Return every target's cross-entropy, and each covered target's divergence. `tempered` is logits / T."""
     cross_entropy = torch.nn.functional.cross_entropy(logits, targets.labels, reduction="none")
     covered = targets.covered
     if not covered.any():
@@ -103,6 +106,8 @@ def target_losses(
 
 @dataclass(frozen=True)
 class Objective:
+    """The mix of losses: `alpha` is the weight of the divergence, and the rest goes to the cross-entropy."""
+
     alpha: float = 0.5
     divergence: str = "forward"
 
@@ -112,6 +117,7 @@ class Objective:
         object.__setattr__(self, "divergence", choose("divergence", self.divergence, LOSSES))
 
     def total(self, cross_entropy: Tensor, kl: Tensor, targets: Targets) -> Tensor:
+        """Sum the mixed loss over targets. A target with no teacher distribution takes cross-entropy alone."""
         from_labels = (cross_entropy * (1 - self.alpha * targets.covered.float())).sum()
         return from_labels + self.alpha * targets.temperature**2 * kl.sum()
 
@@ -123,10 +129,10 @@ def distillation_loss(
     num_items: Tensor | int | None = None,
     divergence: str = "forward",
 ) -> Tensor:
-    """The mean over targets of alpha * T² * KL + (1 - alpha) * cross-entropy, at the teacher's temperature T.
+    """Return the mean over targets of alpha * T² * KL + (1 - alpha) * cross-entropy, at the teacher's temperature T.
 
-    A target with no teacher row takes cross-entropy alone. `num_items` replaces the number of targets as the divisor,
-    for gradient accumulation.
+    A target with no teacher distribution takes cross-entropy alone. `num_items` replaces the number of targets as the
+    divisor, for gradient accumulation.
     """
     objective = Objective(alpha, divergence)
     predicting, targets = targets_of(batch, with_teacher=alpha > 0)

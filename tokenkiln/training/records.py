@@ -1,4 +1,4 @@
-"""students/U: a trained model, and how it did on the validation split."""
+"""The artifact data/students/U: the trained student U, and how it did on the validation split."""
 
 import msgspec
 
@@ -6,12 +6,16 @@ from tokenkiln.core.artifact import Artifact, Manifest
 
 
 class Validation(msgspec.Struct, omit_defaults=True):
+    """One point of a student's validation curve."""
+
     step: int
     val_loss: float
     val_kl: float | None = None
 
 
 class StudentManifest(Manifest, kw_only=True, omit_defaults=True):
+    """The manifest of data/students/U."""
+
     steps: int
     val_loss: float | None = None  # None if the validation split is empty
     val_kl: float | None = None  # None without a teacher, too
@@ -22,4 +26,6 @@ class StudentManifest(Manifest, kw_only=True, omit_defaults=True):
 
 
 class TrainedStudent(Artifact[StudentManifest]):
+    """The reader of data/students/U, whose model is in the folder model/."""
+
     manifest_type = StudentManifest

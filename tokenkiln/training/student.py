@@ -1,7 +1,4 @@
-"""A student's starting model: its weights, new tokens, end tokens and adapter.
-
-Writes a tokenizer in the form that transformers loads.
-"""
+"""Load a student's starting model, with its new tokens, end tokens and adapter, and save the trained student."""
 
 import shutil
 from pathlib import Path
@@ -26,6 +23,7 @@ _USUAL_RANK = 16
 
 
 def load_student(plan: TrainPlan, ctx: RunContext, tokenizer: Tokenizer, packed: Packed, device: torch.device) -> Any:
+    """Load the model to train, after checking that its tokenizer and its context fit the packed data."""
     key, origin, lora = plan.model.origin.key, plan.model.origin, plan.training.lora
     own = require_same_tokenizer(tokenizer, plan.tokenizer, ctx, key)
     folder = ctx.locate_model(plan.model.base or origin)
@@ -49,7 +47,7 @@ def load_student(plan: TrainPlan, ctx: RunContext, tokenizer: Tokenizer, packed:
 
 @torch.no_grad()
 def _add_tokens(key: str, model: Any, tokenizer: Tokenizer, own: Tokenizer | None) -> range:
-    """Each starts as the mean of the tokens that used to spell it. A padded embedding's spare rows mean nothing."""
+    """Give the model the data's added tokens, each as the mean of the tokens that spelt it. Return their ids."""
     size = len(model.get_input_embeddings().weight)
     known = min(size, own.vocab_size) if own else size
     new = range(known, tokenizer.vocab_size)
@@ -71,7 +69,7 @@ def _add_tokens(key: str, model: Any, tokenizer: Tokenizer, own: Tokenizer | Non
 
 
 def _set_ends(plan: TrainPlan, model: Any, ctx: RunContext, tokenizer: Tokenizer) -> set[int]:
-    """So that a plain `generate` stops where the trained turns do. Returns the ids on which it did not stop before."""
+    """Make the model's `generate` stop where the trained turns do. Return the ids on which it did not stop before."""
     stops: frozenset[str] = frozenset()
     if plan.template.jinja or "default" in tokenizer.spec.chat_templates:
         stops = ChatCodec(tokenizer, plan.template).stop_strings()
@@ -84,7 +82,7 @@ def _set_ends(plan: TrainPlan, model: Any, ctx: RunContext, tokenizer: Tokenizer
 
 
 def _with_lora(plan: TrainPlan, model: Any, tokens: list[int]) -> Any:
-    """The embeddings of `tokens` are trained too, since the model has never had to write them."""
+    """Add a new LoRA adapter. It also trains the embeddings of `tokens`, which the model has never written."""
     from peft import LoraConfig, get_peft_model
 
     given = plan.training.lora or {}
@@ -106,7 +104,7 @@ def _with_lora(plan: TrainPlan, model: Any, tokens: list[int]) -> Any:
 
 
 def _continued(plan: TrainPlan, base: Any, ctx: RunContext, tokenizer: Tokenizer, own: Tokenizer | None) -> Any:
-    """An adapter as the start of a LoRA student is trained further."""
+    """Load the adapter that a LoRA student starts from, to train it further."""
     key = plan.model.origin.key
     model = with_adapter(key, base, ctx.locate_model(plan.model.origin), trainable=True)
     for name, value in (plan.training.lora or {}).items():
@@ -122,6 +120,7 @@ def _continued(plan: TrainPlan, base: Any, ctx: RunContext, tokenizer: Tokenizer
 
 
 def save_student(plan: TrainPlan, ctx: RunContext, model: Any, weights: dict[str, Any], folder: Path) -> None:
+    """Save the trained weights, or only the adapter, in the form that transformers and peft load."""
     model.config.use_cache = True
     if plan.training.lora is None:
         model.save_pretrained(folder, state_dict=weights)
@@ -140,7 +139,7 @@ def save_student(plan: TrainPlan, ctx: RunContext, model: Any, weights: dict[str
 
 
 def _standalone_templates(template: TemplateConfig, tokenizer: Tokenizer) -> dict[str, str]:
-    """Those that a student was trained on, in a form that needs none of our settings."""
+    """Return the chat templates that a student was trained on, with our settings written into them."""
     names = [name for name in template.args if name.isidentifier()]
     start = "".join(f"{{% set {name} = {name} if {name} is defined else {template.args[name]!r} %}}" for name in names)
     if template.add_bos and tokenizer.bos_id is not None:
@@ -152,7 +151,7 @@ def _standalone_templates(template: TemplateConfig, tokenizer: Tokenizer) -> dic
 
 
 def save_for_transformers(tokenizer: Tokenizer, folder: Path, template: TemplateConfig) -> None:
-    """Does nothing for the tiktoken encodings that have no tokenizer.json."""
+    """Save a tokenizer and its template for `AutoTokenizer`, unless it is a tiktoken encoding with no such form."""
     if "tokenizer.json" not in tokenizer.manifest.files:
         return
     shutil.copyfile(tokenizer.file("tokenizer.json"), folder / "tokenizer.json")

@@ -1,4 +1,4 @@
-"""The stage `train`: fine-tunes or distils one student. `loop.py` does the work, since planning must not need torch."""
+"""The `train` stage: fine-tune or distil one student. `loop.py` does the work, since planning must not need torch."""
 
 import dataclasses
 from collections.abc import Iterator

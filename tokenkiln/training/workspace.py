@@ -1,4 +1,4 @@
-"""The way in for a user's own code."""
+"""`Workspace`, through which a user's own code reads what the pipeline has made."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Workspace:
-    """Reads what `dvc repro` made. Each file's checksum is checked on first use, unless `verify` is off."""
+    """A reader of a workspace's results. It checks each file's checksum on first use, unless `verify` is off."""
 
     def __init__(self, root: str | os.PathLike[str] = ".", *, verify: bool = True) -> None:
         self.root, self._verify = Path(root).absolute(), verify
@@ -43,15 +43,15 @@ class Workspace:
         return Tokenizer(self._folder("tokenizer"), self._verify)
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Text for ids of the workspace's tokenizer, special tokens included."""
+        """Decode ids of the workspace's tokenizer, special tokens included."""
         return self._tokenizer.decode(ids)
 
     def examples(self, source: str) -> Examples:
-        """A source's examples in row order, each with `tokens`, `mask` and `row`."""
+        """Return a source's examples in the order of their rows, each with `tokens`, `mask` and `row`."""
         return Examples(self._folder("formatted", source), self._verify)
 
     def teacher(self, teacher: str, source: str) -> TeacherLogits:
-        """Entry i holds the teacher's rows for `examples(source)[i]`."""
+        """Return a teacher's distributions for a source. Entry i belongs to `examples(source)[i]`."""
         logits = TeacherLogits(self._folder("logits", teacher, source), self._verify)
         if (self.root / "data/formatted" / source / MANIFEST).exists():
             logits.require_tokens(self.examples(source).tokens_hash)
@@ -60,7 +60,7 @@ class Workspace:
     def dataset(
         self, split: str = "train", teacher: str | None = None, *, packed: bool = True, shift_labels: bool = False
     ) -> "PackedDataset":
-        """A torch Dataset of packed rows or single examples. It needs only data/packed and the teacher's logits."""
+        """Return a torch Dataset of packed sequences or single examples. It needs only data/packed and data/logits."""
         from tokenkiln.training.dataset import PackedDataset
 
         data = Packed(self._folder("packed"), self._verify)
@@ -78,7 +78,7 @@ class Workspace:
         max_tokens: int | None = None,
         shift_labels: bool = False,
     ) -> "Batches":
-        """Right-padded batches of one source's examples."""
+        """Return a maker of right-padded batches of one source's examples."""
         from tokenkiln.training.dataset import Batches, select_examples
 
         examples = self.examples(source)
@@ -89,14 +89,15 @@ class Workspace:
         return Batches(examples, chosen, self._tokenizer.pad_id, everything, shift_labels)
 
     def prompts(self, model: str, task: str) -> Prompts:
-        """A task's prompts as a model's ids. Needs neither torch nor a tokenizer."""
+        """Return a task's prompts as a model's ids. This needs neither torch nor a tokenizer."""
         return Prompts(self._folder("prompts", model, task), self._verify)
 
     def metrics(self, model: str, task: str) -> dict[str, Any]:
+        """Return a model's metrics on a task, as its metrics.json has them."""
         return Results(self._folder("eval", model, task), self._verify).metrics()
 
     def compare(self, first: str, second: str, task: str) -> dict[str, float]:
-        """The first model's main metric less the second's, with the standard error of the paired difference."""
+        """Return the first model's main metric less the second's, with the paired difference's standard error."""
         a, b = (Results(self._folder("eval", model, task), self._verify) for model in (first, second))
         if not (found := compare(task, first, second, a, b)):
             raise KilnError(f"tasks.{task}: {a.headline().metric} has no value for each item, so it cannot be paired.")

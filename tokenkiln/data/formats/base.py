@@ -16,6 +16,8 @@ CHAT_FIELDS = ("system", "tools", "chat_template_kwargs", "documents", "label")
 
 @dataclass(frozen=True, kw_only=True)
 class ContinuationConfig(Settings):
+    """The keys of `format: continuation`, which say where to cut a document."""
+
     cut: Choice[Literal["tokens", "words"]] = "tokens"
     prompt_fraction: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = 0.3
     min_tokens: Annotated[int, Range(2)] = 8
@@ -26,6 +28,8 @@ class ContinuationConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class FormattingConfig(ContinuationConfig):
+    """A source's keys that say how its rows become examples."""
+
     format: str
     fields: dict[str, str] = field(default_factory=dict)
     ignore_columns: Many[str] = field(default_factory=list)
@@ -63,19 +67,21 @@ class Fields:
     def __init__(
         self, row: Row, columns: Mapping[str, list[str]], options: FormattingConfig, open_answer: bool
     ) -> None:
-        """`columns` has those of the row's columns that can stand for each field."""
+        """Wrap a row. `columns` maps each field to the row's columns that can stand for it, the preferred first."""
         self._row, self._columns, self.options = row, columns, options
         self.open_answer = open_answer  # a model will write it, so the row needs none
         self.taken: set[str] = set()
         self.unread: set[str] = set()  # keys inside the columns that were taken
 
     def column(self, name: str) -> str | None:
+        """Return the column that holds a field, or None. This does not count as reading it."""
         for column in self._columns.get(name, ()):
             if self._row[column] is not None:
                 return column
         return None
 
     def get(self, name: str) -> Any:
+        """Return a field's value or None, and count its column as read."""
         for column in self._columns.get(name, ()):
             if (value := self._row[column]) is not None:
                 self.taken.add(column)
@@ -83,15 +89,18 @@ class Fields:
         return None
 
     def put_back(self, name: str) -> None:
-        """For a field that was read, and turns out to have no use."""
+        """Count a field's column as unread again, because the format has no use for its value."""
         self.taken.discard(self.column(name) or "")
 
     def text(self, name: str, needed: bool = True) -> str:
+        """Return a field as text. Raise DroppedRow if it is not text, or is `needed` and blank."""
         return text_of(self.get(name), name, needed)
 
 
 @dataclass(frozen=True)
 class RowFormat:
+    """A value of `format`: the fields that it reads from a row, and the function that converts them."""
+
     fields: tuple[str, ...]
     required: tuple[tuple[str, ...], ...]  # a row must have every field of one of these
     convert: Callable[[Fields], Iterable[Sample]]
@@ -100,10 +109,11 @@ class RowFormat:
 
     @property
     def all_fields(self) -> tuple[str, ...]:
+        """Return the format's own fields and, if it makes chats, those that any chat may have."""
         return (*self.fields, *CHAT_FIELDS) if self.makes_chats else self.fields
 
     def required_columns(self, renamed: Mapping[str, str], open_answer: bool = False) -> list[list[str]]:
-        """Each set of columns that is enough, the usual one first."""
+        """Return each set of columns that is enough for a row, the usual set first."""
         optional = (self.answer_fields or ()) if open_answer else ()
         required = [[name for name in fields if name not in optional] for fields in self.required]
         options = (product(*(column_names(name, renamed) for name in fields)) for fields in required)
@@ -111,11 +121,12 @@ class RowFormat:
 
 
 def column_names(name: str, renamed: Mapping[str, str]) -> tuple[str, ...]:
+    """Return the columns that can stand for a field: the one in `renamed`, or else its usual spellings."""
     return (renamed[name],) if name in renamed else (name, *spellings.COLUMNS.get(name, ()))
 
 
 def exchange(instruction: str, given: str, answer: str) -> list[Message]:
-    """One user turn and its answer. The built-in templates lay out `instruction` and `input` themselves."""
+    """Build one user message and its answer. The built-in templates lay out `instruction` and `input` themselves."""
     if instruction.strip() and given and not given.isspace():
         user = {"role": "user", "content": f"{instruction}\n\n{given}", "instruction": instruction, "input": given}
     else:

@@ -17,7 +17,7 @@ def _listed(value: object) -> list[object]:
 
 
 def _first_answer(answers: object, unread: set[str]) -> object:
-    """From {"text": [...]} as on the Hub, from [{"text": ...}] as in SQuAD's files, or from plain text."""
+    """Return the first answer in {"text": [...]} as on the Hub, in [{"text": ...}] as in SQuAD, or in plain text."""
     if isinstance(answers, str) and answers.lstrip().startswith("{"):
         answers = unwrap_json(answers, "answers")
     texts = []

@@ -1,6 +1,7 @@
-"""`alpaca` and `prompt_answer`: one request and one answer. Either may be a list of messages, as in TRL.
+"""The formats whose rows are conversations.
 
-`messages` and `sharegpt`: whole conversations, which may end in the chosen side of a preference pair.
+- `alpaca` and `prompt_answer` have one request and one answer. Either may be a list of messages, as in TRL.
+- `messages` and `sharegpt` have a whole conversation, which may end in the chosen answer of a preference pair.
 """
 
 import re
@@ -16,7 +17,7 @@ _PYTHON_LIST = re.compile(r"\[\{'(role|content|from)': ['\"]")
 
 
 def _holds_messages(value: object, name: str) -> bool:
-    """A CSV file holds a list as JSON text."""
+    """Say whether a value holds messages, and is not plain text. In a CSV file, messages are JSON text."""
     if not isinstance(value, str):
         return isinstance(value, list | dict)
     if not value.startswith("["):
@@ -35,7 +36,7 @@ def _is_a_message(entry: Message) -> bool:
 
 
 def _as_messages(row: Fields, name: str, role: str) -> list[Message]:
-    """A field that is a list of messages, or else the text of one message with this role."""
+    """Read a field that is a list of messages, or else the text of one message with this role."""
     value = row.get(name)
     if not _holds_messages(value, name):
         return [{"role": role, "content": text_of(value, name, needed=role != "assistant" or not row.open_answer)}]
@@ -46,7 +47,7 @@ def _as_messages(row: Fields, name: str, role: str) -> list[Message]:
 
 
 def _prompt_and_answer(row: Fields, prompt: list[Message], answer: list[Message]) -> list[Message]:
-    """Only the answer is trained. It may repeat the prompt, as `chosen` often does."""
+    """Join a prompt and an answer, and train only the answer. It may repeat the prompt, as `chosen` often does."""
     asked = [message for message in prompt if message["role"] != "system"]
     if len(answer) > len(asked) and any(message["role"] == "user" for message in answer):
         starts = [at for at in range(len(answer)) if answer[at : at + len(asked)] == asked]
@@ -59,7 +60,7 @@ def _prompt_and_answer(row: Fields, prompt: list[Message], answer: list[Message]
 
 
 def _history(row: Fields) -> list[Message]:
-    """Earlier turns, as pairs of a request and its answer or as messages."""
+    """Read the `history` field, whose earlier turns are messages, or pairs of a request and its answer."""
     if is_empty(turns := unwrap_json(row.get("history"), "history")):
         return []
     if not (isinstance(turns, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in turns)):

@@ -1,4 +1,4 @@
-"""Turns a source's rows into samples, and finds what is left over in each row."""
+"""Turn a source's rows into samples with its format, and find the columns and keys that nothing reads."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,13 +35,15 @@ class _Layout:
 
 
 class Converter:
+    """A function from rows to samples. With `open_answer`, a model will write the answers, so a row needs none."""
+
     def __init__(self, options: FormattingConfig, open_answer: bool = False) -> None:
         self._options, self._format, self._open_answer = options, FORMATS[options.format], open_answer
         self._ignored = {normalize_name(name) for name in options.ignore_columns}
         self._layouts: dict[tuple[str, ...], _Layout] = {}
 
     def __call__(self, row: Row) -> tuple[list[Sample], set[str]]:
-        """The row's samples, and the names of its columns and keys that none of them uses."""
+        """Return a row's samples, and the names of its columns and keys that no sample uses."""
         layout = self._layouts.get(tuple(row)) or self._lay_out(tuple(row))
         fields, samples = Fields(row, layout.fields, self._options, self._open_answer), []
         try:
@@ -56,6 +58,7 @@ class Converter:
         return samples, fields.unread
 
     def is_ignored(self, name: str) -> bool:
+        """Say whether `ignore_columns` lists this column or key."""
         return normalize_name(name) in self._ignored
 
     def _lay_out(self, columns: tuple[str, ...]) -> _Layout:
@@ -90,7 +93,7 @@ class Converter:
 
 
 def _refuse_bad_answer(row: Fields) -> None:
-    """KTO's label is true or false. A `label` of 0 or 1 is as likely to be a class, so it decides nothing."""
+    """Drop a row whose KTO label is false. A `label` of 0 or 1 may as well be a class, so it decides nothing."""
     column, value = row.column("label"), row.get("label")
     may_be_a_class = normalize_name(column or "") == "label" and "label" not in row.options.fields
     if as_flag(value) is None or (may_be_a_class and str(value).strip()[0].isdigit()):

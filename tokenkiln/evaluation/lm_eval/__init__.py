@@ -1,5 +1,5 @@
-"""The tasks of lm-eval, the evaluation harness. It builds their requests and computes their metrics.
+"""Run the tasks of lm-eval, the evaluation harness, on our engines. lm-eval builds the requests and the metrics.
 
-`catalogue` says what a name stands for, and `tasks` loads it. `items` stores its requests, `prompts` and `jobs` turn
-them into work for an engine, and `results` hands the responses back. `model` does all that at once, as a back end.
+`planning.py` finds what a name stands for, and `tasks.py` loads it and stores its requests. `requests.py` turns those
+into work for an engine, and `results.py` hands the responses back. `backend.py` serves lm-eval outside a workspace.
 """

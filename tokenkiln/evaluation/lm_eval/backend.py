@@ -38,7 +38,10 @@ _KEY = "LmEvalModel"
 
 
 class LmEvalModel(LM):
-    """`lm_eval.simple_evaluate(LmEvalModel("owner/name"), tasks=["hellaswag"])`. docs/lm_eval.md has the arguments."""
+    """A model for lm-eval, as in `lm_eval.simple_evaluate(LmEvalModel("owner/name"), tasks=["hellaswag"])`.
+
+    docs/lm_eval.md describes the arguments.
+    """
 
     def __init__(
         self,
@@ -78,16 +81,17 @@ class LmEvalModel(LM):
 
     @property
     def tokenizer_name(self) -> str:
-        """lm-eval's cache of requests is keyed by it."""
+        """Return the key under which lm-eval caches this tokenizer's and template's requests."""
         return digest([self._tokenizer.fingerprint, self.chat_template(True), self._settings.args])[:16]
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
+        """Return the chat template's source, for lm-eval's records, if one is asked for."""
         if isinstance(chat_template, str) and chat_template != "default":
             raise KilnError(f"{_KEY}: it applies only the default chat template, so pass apply_chat_template=True.")
         return self._tokenizer.spec.chat_templates.get("default") if chat_template else None
 
     def apply_chat_template(self, chat_history: Objects, add_generation_prompt: bool = True) -> str:
-        """lm-eval turns `add_generation_prompt` off only if the assistant speaks last, which the messages show."""
+        """Render a prompt. If the assistant speaks last, its turn is left open and no header is added."""
         if not self.chat_template(True):
             raise KilnError(f"{_KEY}: the model's tokenizer has no chat template.")
         own = self._tokenizer
@@ -102,6 +106,7 @@ class LmEvalModel(LM):
         return text
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        """Return each continuation's log-probability after its context, and whether it is the greedy one."""
         endings: dict[str, dict[str, int]] = {}  # a context → each of its continuations → its place among them
         for context, ending in (request.args for request in requests):
             own = endings.setdefault(context, {})
@@ -115,12 +120,14 @@ class LmEvalModel(LM):
         return self._remembered("loglikelihood", requests, responses)
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        """Return each document's log-probability."""
         prompts = self._prompts(Job("rolling"), [request.args[0] for request in requests], [[] for _ in requests])
         documents = [Prompt(as_document(self._tokenizer, prompt.input_ids), None, []) for prompt in prompts]
         found = _collected(predicting.rolling(self._engine, documents, self._window), len(documents))
         return self._remembered("loglikelihood_rolling", requests, [each.logprobs[0] for each in found])
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        """Return the text that the model generates for each request."""
         groups: dict[str, tuple[Job, list[int]]] = {}
         for index, request in enumerate(requests):
             job = generation_job(f"{_KEY}: {request.task_name}", request.args[1])
@@ -171,7 +178,7 @@ class LmEvalModel(LM):
         return prompts
 
     def _remembered(self, method: str, requests: list[Any], responses: list[Any]) -> list[Any]:
-        """For `simple_evaluate(use_cache=...)`."""
+        """Hand responses to lm-eval's cache, for `simple_evaluate(use_cache=...)`, and return them."""
         for request, response in zip(requests, responses, strict=True):
             self.cache_hook.add_partial(method, request.args, response)
         return responses
@@ -187,5 +194,5 @@ def _collected(results: predicting.Numbered, count: int) -> list[Prediction]:
 
 
 def _hash_unless_weights(file: Path) -> str:
-    """Nothing that the weights compute is stored, so they need no hash."""
+    """Hash a model's file, but skip the weights, since no result of theirs is stored here."""
     return "" if file.suffix == ".safetensors" else file_sha256(file)

@@ -1,6 +1,6 @@
-"""What a name of lm-eval's stands for, from its task files alone. No task's code runs, and no data is fetched.
+"""Plan a task of lm-eval's: find what its name stands for, refuse what no engine can do, and pin its inputs.
 
-Pins a task of lm-eval's: its version, the user's task files and the data. Refuses what no engine can serve.
+Only task files are read. No task's code runs, and no data is fetched.
 """
 
 import glob
@@ -51,6 +51,7 @@ class LeafTask:
 
 
 def runs_code(key: str, name: str) -> KilnError:
+    """Make the error for a task that runs untrusted code without `allow_code`."""
     return KilnError(
         f"{key}: {name} runs code that the model writes or that comes from the Hub, with your rights and no sandbox. "
         f"To allow that, set {key}.allow_code: true."
@@ -58,6 +59,7 @@ def runs_code(key: str, name: str) -> KilnError:
 
 
 def own_tasks() -> Path:
+    """Return the folder of the task files that come with lm-eval."""
     spec = find_spec("lm_eval")
     if not (spec and spec.origin):
         raise KilnError(NOT_INSTALLED)
@@ -78,7 +80,7 @@ def _index(folder: Path, is_own: bool) -> dict[str, _Entry]:
 
 
 def _refuse_broken_files(key: str, folder: Path) -> None:
-    """lm-eval skips them without a word, and would then take its own task of that name."""
+    """Raise an error for an unreadable task file, which lm-eval would skip in favour of its own task."""
     import yaml
     from lm_eval.tasks._yaml_loader import load_yaml
 
@@ -90,6 +92,8 @@ def _refuse_broken_files(key: str, folder: Path) -> None:
 
 
 class Catalogue:
+    """The names of lm-eval's tasks, groups and tags, and of those in the user's `folder`, which go first."""
+
     def __init__(self, key: str, version: str, folder: Path | None) -> None:
         self._key, self._version, self._folder = key, version, folder
         self._users: dict[str, _Entry] = {}
@@ -101,11 +105,12 @@ class Catalogue:
 
     @property
     def users_settings(self) -> str:
+        """Return a hash of the settings in the user's task files, with all that they include."""
         return digest({name: entry.settings for name, entry in self._users.items()})
 
     @cached_property
     def _own(self) -> dict[str, _Entry]:
-        """Reading its 14,000 files takes many seconds, so the result is kept in the user's cache."""
+        """Return lm-eval's own names. Reading its 14,000 files is slow, so the result is kept in the user's cache."""
         folder = own_tasks()
         file = user_cache("lm_eval") / digest([self._version, str(folder), file_sha256(Path(__file__))])
         if (entries := read_cached_json(file, dict[str, _Entry])) is None:
@@ -118,6 +123,7 @@ class Catalogue:
         return self._users.get(name) or self._own.get(name)
 
     def leaves(self, name: str) -> list[LeafTask]:
+        """Return the single tasks that a task, group or tag stands for."""
         if not self._find(name):
             hint = nearest(name, [*self._users, *self._own])
             if not hint.startswith("Did you mean"):
@@ -161,6 +167,7 @@ def _laid_over(settings: dict[str, Any]) -> Options:
 
 
 def plan_lm_eval(key: str, task: TaskConfig, root: Path, pins: Pins) -> LmEvalPlan:
+    """Check a task of lm-eval's, and pin lm-eval's version, the user's task files and the data."""
     try:
         pinned = pins.version_of(f"{key}.lm_eval", "lm-eval", version("lm_eval"))
     except PackageNotFoundError:
@@ -228,7 +235,7 @@ def _check(key: str, leaf: LeafTask, allow_code: bool, generation: Options) -> N
 
 
 def _check_metric(key: str, leaf: LeafTask, wanted: str | None) -> None:
-    """Where the task's file lists its metrics by name, a mistyped one need not wait for the predictions."""
+    """Raise an error now for a mistyped `metric`, if the task's file lists its metrics by name."""
     listed = [entry.get("metric") for entry in leaf.settings.get("metric_list") or () if isinstance(entry, dict)]
     if not (wanted and listed) or "process_results" in leaf.settings or "class" in leaf.settings:
         return
@@ -265,7 +272,7 @@ def _pin_data(key: str, number: int, origin: Origin, pins: Pins) -> Pinned:
 
 
 def _files(path: Path) -> tuple[Path, list[Path]]:
-    """Of a file, a folder or a pattern."""
+    """List the files of a path that is a file, a folder or a glob, for `Pins.pin`."""
     if path.is_file():
         return path.parent, [path]
     folder = next(each for each in (path, *path.parents) if not glob.has_magic(str(each)))

@@ -1,9 +1,7 @@
-"""lm-eval's kinds of request, and its settings for generation, as jobs for an engine.
+"""Turn lm-eval's requests into jobs, text and ids, exactly as its `hf` back end does.
 
-lm-eval's requests as text and as ids, exactly as its `hf` back end makes them.
-
-Our own tasks differ in two ways. There a special token that a row spells stays text, and a token that straddles the
-end of the prompt is encoded apart. Here neither is so, or the scores would not be lm-eval's.
+tokenkiln's own tasks differ in two ways. There a special token that a row spells stays text, and a token that straddles
+the end of the prompt is encoded apart. Here neither is so, or the scores would not be lm-eval's.
 """
 
 from collections.abc import Sequence
@@ -40,7 +38,7 @@ _NO_SYSTEM = "the template refuses the system prompt, so it is left out"
 
 
 def generation_job(key: str, settings: Options, repeats: int = 1) -> Job:
-    """`settings` are a task's generation_kwargs."""
+    """Turn a task's generation_kwargs into a job, or raise an error for a setting that no engine has."""
     for name, value in settings.items():
         if name not in _KNOWN and value not in (None, _WITHOUT_EFFECT.get(name)):
             raise KilnError(
@@ -65,16 +63,17 @@ def generation_job(key: str, settings: Options, repeats: int = 1) -> Job:
 
 
 def prefix_token(tokenizer: Tokenizer) -> str:
-    """What the first token of a document is predicted from."""
+    """Return the token from which the first token of a document is predicted."""
     return tokenizer.named_tokens.get("bos_token") or tokenizer.named_tokens["eos_token"]
 
 
 def as_document(tokenizer: Tokenizer, ids: np.ndarray) -> np.ndarray:
+    """Put the prefix token before a document's ids."""
     return np.insert(ids, 0, tokenizer.controls[prefix_token(tokenizer)].id)
 
 
 def render_chat(template: ChatTemplate, messages: Objects) -> tuple[str, list[str]]:
-    """The prompt, and what the template leaves out of it. A last turn of the assistant's is left open."""
+    """Return a chat's prompt, and notes on what the template left out. An assistant's last turn stays open."""
     try:
         return _render(template, messages)
     except DroppedRow:
@@ -99,7 +98,7 @@ def _render(template: ChatTemplate, messages: Objects) -> tuple[str, list[str]]:
 def encode_requests(
     tokenizer: Tokenizer, contexts: Sequence[str], continuations: Sequence[Sequence[str]]
 ) -> list[np.ndarray]:
-    """Each context's ids, followed by those of its continuations."""
+    """Encode requests into one list, which has each context's ids followed by those of its continuations."""
     sequences = []
     for start in range(0, len(contexts), _BATCH):
         batch = list(zip(contexts[start : start + _BATCH], continuations[start : start + _BATCH], strict=True))

@@ -1,6 +1,6 @@
-"""Hands stored predictions to lm-eval, which filters and scores them.
+"""Have lm-eval filter and score stored predictions, and turn its results into our records and metrics.
 
-lm-eval's results as our records and metrics. One metric is the main one, by which models are paired.
+One of a task's metrics is the main one, by which models are compared.
 """
 
 import json
@@ -34,6 +34,7 @@ _BITS = "bits_per_byte"
 def group_responses(
     items: Sequence[TaskItem], jobs: list[Job], predictions: list[Prediction], chat: bool
 ) -> list[Answered]:
+    """Pair each item's requests with their predictions, which are stored in one flat list."""
     asks = [item.chat_asks if chat else item.asks for item in items]
     if sum(jobs[ask.job].samples for own in asks for ask in own) != len(predictions):
         raise KilnError("the predictions were made for other requests. Run `dvc repro`.")
@@ -58,7 +59,7 @@ def _responses(ask: LmEvalRequest, job: Job, samples: list[Prediction]) -> Itera
 
 
 class _Replay:
-    """Stands where lm-eval expects a model. It answers a request only if that is the one that was stored."""
+    """A stand-in for a model, which answers each of lm-eval's requests only if it is the one that was stored."""
 
     rank, world_size = 0, 1
 
@@ -99,7 +100,7 @@ class _Replay:
 def replay_responses(
     plan: LmEvalPlan, ctx: RunContext, items: Sequence[TaskItem], jobs: list[Job], responses: list[Answered]
 ) -> tuple[dict[str, Any], list[str]]:
-    """What `lm_eval.evaluate` returns, and what it warned of while scoring."""
+    """Run `lm_eval.evaluate` on stored responses. Return its results, and its warnings while scoring."""
     model = _Replay(plan.key, items, jobs, responses)
     with loaded_tasks(plan, ctx) as loaded:
         from lm_eval import evaluate
@@ -121,7 +122,7 @@ def replay_responses(
 
 
 def _short(key: str) -> str:
-    """lm-eval names a result by its metric and its filter, such as "acc,none"."""
+    """Shorten lm-eval's name for a metric without a filter, such as "acc,none" to "acc"."""
     return one_line(key.removesuffix(",none"))
 
 
@@ -151,7 +152,7 @@ class _Subtask:
     higher_is_better: dict[str, bool | None]
 
     def values(self, name: str) -> list[tuple[float, float]] | None:
-        """Each item's value and weight, if the metric is their mean."""
+        """Return each item's value and weight if the metric is their mean, or else None."""
         given, whole = [(record.metrics or {}).get(name) for record in self.records], self.figures.get(name)
         if name == _BITS and all(isinstance(pair, list) and len(pair) == 2 for pair in given):
             return [(-logprob / math.log(2) / max(size, 1), size) for logprob, size in filter(None, given)]
@@ -213,6 +214,7 @@ def summarize_lm_eval(
     items: Sequence[TaskItem],
     responses: list[Answered],
 ) -> Summary:
+    """Summarise lm-eval's results for the task or group `name`. `wanted` is the user's main metric, if set."""
     subtasks, overall = _subtasks(results, items, responses), _figures(results["results"].get(name, {}))
     mains = {task: part.main_metric(key, wanted, list(overall)) for task, part in subtasks.items()}
     headline = _paired_headline(subtasks, mains, overall) or _unpaired_headline(
@@ -230,7 +232,7 @@ def summarize_lm_eval(
 def _paired_headline(
     subtasks: dict[str, _Subtask], mains: dict[str, str | None], overall: dict[str, float | None]
 ) -> Headline | None:
-    """Gives each record its value. None unless every subtask's main metric is a mean, and all are of one kind."""
+    """Give each record its value, and return their mean. Return None unless the main metrics are like means."""
     chosen = {task: name for task, name in mains.items() if name and subtasks[task].values(name)}
     names, is_share = set(chosen.values()), all(subtasks[task].is_share(name) for task, name in chosen.items())
     if len(chosen) < len(subtasks) or not (is_share or len(names) == 1):
@@ -259,7 +261,7 @@ def _paired_headline(
 def _unpaired_headline(
     key: str, subtasks: dict[str, _Subtask], mains: dict[str, str | None], overall: dict[str, float | None], n: int
 ) -> Headline:
-    """The whole's figure or, where lm-eval gives none, the first subtask's."""
+    """Return lm-eval's figure for the whole task or, where it gives none, for the first subtask."""
     for task, name in mains.items():
         figures, label = (overall, name) if name in overall else (subtasks[task].figures, f"{name} of {task}")
         if name and (value := figures[name]) is not None:

@@ -1,7 +1,4 @@
-"""Loads lm-eval's tasks as `simple_evaluate` would, from the pinned data, with its output and errors in our form.
-
-lm-eval's documents as items, each with the requests that lm-eval builds for it.
-"""
+"""Load lm-eval's tasks from the pinned data, and turn their documents and requests into items."""
 
 import io
 import logging
@@ -51,7 +48,7 @@ _NO_NEWS = re.compile(
 
 @dataclass
 class LoadedTasks:
-    """`tasks` and `groups` are lm-eval's objects, by name."""
+    """lm-eval's own task and group objects by name, and what it logged about them."""
 
     tasks: dict[str, Any] = field(default_factory=dict)
     groups: dict[str, Any] = field(default_factory=dict)
@@ -70,7 +67,7 @@ class _Listener(logging.Handler):
 
 @contextmanager
 def loaded_tasks(plan: LmEvalPlan, ctx: RunContext) -> Iterator[LoadedTasks]:
-    """Use them only inside, since their code goes on running as requests are built and scored."""
+    """Load the plan's tasks as `simple_evaluate` would. Use them only in the block, which explains their errors."""
     folders = [own_tasks() / name for name in sorted(plan.folders, reverse=True)]  # of two names, the later counts
     if plan.own_folder:
         folders.append(ctx.locate(plan.own_folder))
@@ -187,13 +184,14 @@ def _surroundings(plan: LmEvalPlan, ctx: RunContext, logged: list[str]) -> Itera
 
 
 def _base_of_paths(plan: LmEvalPlan, ctx: RunContext) -> Path:
-    """The workspace. A queued experiment runs in a copy of it, which lacks the files that git does not track."""
+    """Return the folder that a task's paths start from. A queued experiment's copy may lack untracked files."""
     folders = [ctx.locate(pinned) for pinned in plan.data if pinned.files]
     is_whole = all(folder.is_relative_to(ctx.root.absolute()) for folder in folders)
     return ctx.root if is_whole else Path(os.environ.get("DVC_ROOT", ctx.root))
 
 
 def prepare_lm_eval_task(plan: LmEvalPlan, ctx: RunContext, chat: bool) -> PreparedTask:
+    """Have lm-eval build a task's requests, and return them as items. With `chat`, add their chat form."""
     items, questions, answers = [], [], []
     jobs: list[Job] = []
     with loaded_tasks(plan, ctx) as loaded:
@@ -225,7 +223,7 @@ def prepare_lm_eval_task(plan: LmEvalPlan, ctx: RunContext, chat: bool) -> Prepa
 
 
 def _described(task: Any, document: dict[str, Any]) -> tuple[str, list[str], list[str]]:
-    """Its question, gold answers and choices, for decontamination and for people. lm-eval scores without these."""
+    """Return a document's question, gold answers and choices, for decontamination and for people to read."""
     question, target = task.doc_to_text(document), task.doc_to_target(document)
     if task.OUTPUT_TYPE == "loglikelihood_rolling":
         return str(target), [""], []
@@ -240,10 +238,10 @@ def _described(task: Any, document: dict[str, Any]) -> tuple[str, list[str], lis
 
 
 class _Builder:
-    """Has lm-eval build one task's requests. No model is known yet, so a mark stands for each rendered conversation."""
+    """A builder of one task's requests. No model is known yet, so a mark stands for each rendered conversation."""
 
     def __init__(self, plan: LmEvalPlan, loaded: LoadedTasks, name: str, jobs: list[Job]) -> None:
-        """A job that `jobs` does not have yet is added to it."""
+        """Prepare to build the task `name`. Each new kind of job is appended to `jobs`."""
         self._plan, self._task, self._jobs = plan, loaded.tasks[name], jobs
         self._key, self._subset = f"{plan.key}: {name}", loaded.subset and loaded.subset[name]
         self._conversations: list[Objects] = []

@@ -18,6 +18,7 @@ SCORERS: dict[str, Scorer] = {name: importlib.import_module(f"{__name__}.{name}"
 
 
 def require_scorer_installed(key: str, score: str) -> None:
+    """Raise an error if a scorer needs a package that is not installed."""
     package = SCORERS[score].package
     if package and not importlib.util.find_spec(package):
         raise KilnError(f'{key}: {score} needs {package}. Run `pip install "tokenkiln[{score}]"`.')

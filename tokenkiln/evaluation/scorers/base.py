@@ -1,4 +1,4 @@
-"""What a scorer is."""
+"""The interface of a scorer, and the keys that all scorers share."""
 
 import re
 from collections.abc import Callable
@@ -12,6 +12,8 @@ from tokenkiln.evaluation.records import Prediction, RequestKind, ScoredItem, Ta
 
 @dataclass(frozen=True, kw_only=True)
 class ScoringConfig(Settings):
+    """The keys that choose a scorer, and say which part of an output counts."""
+
     score: str = "exact_match"
     extract: str | None = None
     extract_match: Choice[Literal["first", "last"]] = "first"
@@ -21,6 +23,7 @@ class ScoringConfig(Settings):
 
 
 def validate_scoring(key: str, scoring: ScoringConfig) -> None:
+    """Raise an error if `extract` or `ignore` is not a regular expression."""
     for option, pattern in [("extract", scoring.extract or ""), *(("ignore", pattern) for pattern in scoring.ignore)]:
         try:
             re.compile(pattern)
@@ -33,7 +36,7 @@ class Unscorable(Exception):
 
 
 def extracted(text: str, settings: ScoringConfig) -> str | None:
-    """The part that `extract` picks, or all of it without that setting."""
+    """Return the part of an output that `extract` picks, None if it finds none, or all without that setting."""
     if not settings.extract:
         return text
     matches = list(re.finditer(settings.extract, text))
@@ -53,6 +56,8 @@ def _same_answer(first: ScoredItem, second: ScoredItem, settings: ScoringConfig)
 
 @dataclass(frozen=True)
 class Scorer:
+    """A value of `score`: what it needs from the model, and how it judges one item."""
+
     request: RequestKind  # what it needs from the model
     score: Callable[[TaskItem, Prediction, ScoringConfig], ScoredItem]
     summarize: Callable[[list[ScoredItem]], dict[str, float | None]] = _no_more_metrics  # beyond the main metric

@@ -13,7 +13,7 @@ def _score(item: TaskItem, prediction: Prediction, settings: ScoringConfig) -> S
 
 
 def _summarize(scored: list[ScoredItem]) -> dict[str, float | None]:
-    """Perplexity is per answer, not per token, as in lm-eval."""
+    """Return the perplexity for each answer, and not for each token, as lm-eval does."""
     logprobs = [item.logprob for item in scored if item.logprob is not None]
     return {"perplexity": perplexity(sum(logprobs), len(logprobs))} if logprobs else {}
 

@@ -15,7 +15,7 @@ _WORD = re.compile(r"[^\W\d_]{4}|[^\W\d_]{2} ")
 
 @lru_cache(maxsize=4096)
 def _parsed(text: str) -> list[Any]:
-    """An expression and its text, or less if there is none."""
+    """Return math-verify's reading of a text: an expression and its text, or less if it finds none."""
     from math_verify import parse
 
     logging.getLogger("math_verify").setLevel(logging.CRITICAL)  # its warnings quote the text, which may be private
@@ -33,7 +33,7 @@ def _equal(gold: str, said: str) -> bool:
 
 
 def _as_gold(answer: str) -> str:
-    """An answer in words, such as "even", has to be found as it is."""
+    """Mark a gold answer as maths if math-verify finds none in it, as with the word "even"."""
     return answer if _parsed(answer) else f"${answer}$"
 
 

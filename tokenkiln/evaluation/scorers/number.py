@@ -24,7 +24,7 @@ _HASHES = re.compile(r"####[ \t*$€£¥]*(?=-?[$€£¥]?\.?\d)(?!\d+[.):] +\S)
 
 
 def number_in(text: str) -> Fraction | None:
-    """The number that is boxed, or follows ####, or else the last one."""
+    """Return an output's final number: the boxed one, the one after ####, or else the last. None if there is none."""
     text = _plain(text)
     if boxed := _BOXED.findall(text):
         numbers = _numbers(boxed[-1].rpartition("=")[2])
@@ -35,12 +35,13 @@ def number_in(text: str) -> Fraction | None:
 
 
 def gold_number(answer: str) -> Fraction | None:
-    """Several numbers with no words around them, as in (2, 7), are not one number."""
+    """Return a gold answer's number. Several numbers with no words around them, as in (2, 7), give None."""
     is_a_solution = re.search(r"[^\W\d_]{2}|[=#]", answer)
     return number_in(answer) if is_a_solution or len(numbers_in(answer)) == 1 else None
 
 
 def numbers_in(text: str) -> list[Fraction | None]:
+    """Return every number in a text, with None for one that is only part of an expression, such as a power."""
     return _numbers(_plain(text))
 
 
@@ -52,7 +53,7 @@ def _plain(text: str) -> str:
 
 
 def _numbers(text: str) -> list[Fraction | None]:
-    """None stands for one that is only a part of something."""
+    """Do the work of `numbers_in` on a text that `_plain` has cleaned."""
     values: list[Fraction | None] = []
     for found in _NUMBER.finditer(text):
         is_a_part = _BEFORE.search(text[max(found.start() - 6, 0) : found.start()]) or _AFTER.match(text, found.end())
@@ -78,7 +79,7 @@ def _score(item: TaskItem, prediction: Prediction, settings: ScoringConfig) -> S
 
 
 def _written(number: Fraction) -> str:
-    """One spelling for each value: 18, 0.25 or 1/3."""
+    """Spell a number in one fixed way, such as 18, 0.25 or 1/3."""
     is_a_short_decimal = number.denominator > 1 and 10**6 % number.denominator == 0 and abs(number) < 10**9
     return str(float(number) if is_a_short_decimal else number)
 

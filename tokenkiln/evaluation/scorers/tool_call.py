@@ -11,7 +11,7 @@ _CALL_MARKS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<function=")
 
 
 def _plain(value: object, settings: ScoringConfig) -> object:
-    """One form for each value, so that 2.0 is 2. Neither is "2", and 1 is not true."""
+    """Bring a value into one form, so that 2.0 equals 2. Neither equals "2", and 1 does not equal true."""
     if isinstance(value, dict):
         return {str(key): _plain(item, settings) for key, item in value.items()}
     if isinstance(value, list | tuple):

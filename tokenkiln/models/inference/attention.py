@@ -1,6 +1,6 @@
-"""Our attention, plugged into the model's own forward pass through transformers' attention interface.
+"""Attention over a prefix forest, plugged into a model's own forward pass through transformers' interface.
 
-Attention over a forest on any device: short runs of nodes, each against the keys that it can see.
+`BlockAttention` runs on any device. It cuts the nodes into short runs, and gives each run only the keys it can see.
 """
 
 import math
@@ -30,7 +30,7 @@ _LONG_TOKENS = 2048  # past this, a sequence on its own is quicker without masks
 
 @dataclass(frozen=True)
 class Call:
-    """One layer's request for attention, beside its queries, keys and values."""
+    """What one layer asks of attention, beside its queries, keys and values."""
 
     number: int  # of the layer
     layer: Layer
@@ -38,11 +38,12 @@ class Call:
     sinks: Tensor | None = None  # [heads]
 
     def capped(self, scores: Tensor) -> Tensor:
+        """Apply the layer's soft cap, if it has one, to attention scores in place."""
         cap = self.layer.softcap
         return scores.div_(cap).tanh_().mul_(cap) if cap else scores
 
     def softmax(self, scores: Tensor) -> Tensor:
-        """The weights for float32 scores of [..., key heads, heads for each, queries, keys]."""
+        """Turn float32 scores of [..., key heads, heads for each, queries, keys] into weights, allowing for sinks."""
         if self.sinks is None:
             return scores.softmax(-1)
         sinks = self.sinks.float().view(*scores.shape[-4:-2], 1, 1).expand(*scores.shape[:-1], 1)
@@ -50,14 +51,15 @@ class Call:
 
 
 class Attention:
-    """Serves one forward pass, layer after layer. Takes [heads, tokens, size] and gives [tokens, heads, size]."""
+    """The attention of one forward pass, which each layer calls in turn."""
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
+        """Take queries, keys and values as [heads, tokens, size], and return [tokens, heads, size]."""
         raise NotImplementedError
 
 
 class ForestAttention(Attention):
-    """Each node attends to itself and its ancestors within reach. With `record`, keeps the new keys and values."""
+    """Attention in which each node sees itself and its ancestors. With `record`, it keeps the keys and values."""
 
     name = ""
 
@@ -66,6 +68,7 @@ class ForestAttention(Attention):
         self.recorded: KeysValues = []
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
+        """Put the past's keys and values before the new ones, and attend."""
         if self._record:
             self.recorded.append((key, value))
         if self._past:
@@ -74,7 +77,7 @@ class ForestAttention(Attention):
         return self.attend(query, key, value, call)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
-        """The keys and values are those of all nodes, and the queries those of the new ones."""
+        """Attend from the queries of the new nodes to the keys and values of all nodes, past ones included."""
         raise NotImplementedError
 
 
@@ -83,18 +86,18 @@ class _Pass:
     attention: Attention
     layers: Iterator[tuple[int, Layer]]
     positions: Tensor
-    heated: Sequence[Any]
+    query_scaling: Sequence[Any]
 
 
 _active: ContextVar[_Pass] = ContextVar(_NAME)
 
 
-def heated_modules(body: Any) -> list[Any]:
-    """Llama 4's layers that scale each query by its index in the batch, which in a forest is not its position."""
+def query_scaling_modules(body: Any) -> list[Any]:
+    """Find Llama 4's layers that scale each query by its index, which in a forest is not its position."""
     return [part for part in body.modules() if getattr(part, "attn_temperature_tuning", False) and not part.use_rope]
 
 
-def _heat(module: Any, query: Tensor, positions: Tensor) -> Tensor:
+def _scale_queries(module: Any, query: Tensor, positions: Tensor) -> Tensor:
     steps = torch.floor((positions.to(query.device).float() + 1) / module.floor_scale)
     return (query * (torch.log1p(steps) * module.attn_scale + 1)[:, None]).to(query.dtype)
 
@@ -103,8 +106,8 @@ def _forward(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     active = _active.get()
-    if module in active.heated:
-        query = _heat(module, query, active.positions)
+    if module in active.query_scaling:
+        query = _scale_queries(module, query, active.positions)
     number, layer = next(active.layers)
     call = Call(number, layer, options.get("scaling") or query.shape[-1] ** -0.5, options.get("s_aux"))
     return active.attention(query[0], key[0], value[0], call)[None], None
@@ -115,17 +118,17 @@ AttentionInterface.register(_NAME, _forward)
 
 @contextmanager
 def attending(
-    config: Any, attention: Attention, layers: Sequence[Layer], positions: Tensor, heated: Sequence[Any]
+    config: Any, attention: Attention, layers: Sequence[Layer], positions: Tensor, query_scaling: Sequence[Any]
 ) -> Iterator[None]:
-    """For one forward pass, the model's attention is `attention`."""
-    token = _active.set(_Pass(attention, enumerate(layers), positions, heated))
-    for module in heated:
+    """Make the model's layers call `attention` for one forward pass."""
+    token = _active.set(_Pass(attention, enumerate(layers), positions, query_scaling))
+    for module in query_scaling:
         module.attn_temperature_tuning = False
     try:
         with attention_named(config, _NAME):
             yield
     finally:
-        for module in heated:
+        for module in query_scaling:
             module.attn_temperature_tuning = True
         _active.reset(token)
 
@@ -143,7 +146,7 @@ class _Block:
         return tensor[:, self.span] if self.span else tensor.index_select(1, self.nodes)
 
     def mask(self, reach: Reach, dtype: torch.dtype) -> Tensor:
-        """[queries, keys]: 0 where the query sees the key, and -inf elsewhere."""
+        """Return a mask of [queries, keys], with 0 where the query sees the key and -inf elsewhere."""
         if self.kept_mask is not None:
             return self.kept_mask
         size = self.queries.stop - self.queries.start
@@ -153,6 +156,8 @@ class _Block:
 
 
 class BlockAttention(ForestAttention):
+    """Forest attention with torch's own operations, a short run of queries at a time."""
+
     name = "attention in blocks"
 
     def __init__(self, forest: Forest, past: KeysValues | None = None, record: bool = False) -> None:
@@ -160,6 +165,7 @@ class BlockAttention(ForestAttention):
         self._blocks: dict[tuple[torch.device, Reach], list[_Block]] = {}  # a model may be spread over several cards
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
+        """Attend block by block. The blocks are cut once, and shared by all layers with the same reach."""
         reach = call.layer.reach
         is_plain = not (call.layer.softcap or call.sinks is not None)
         is_one_run = len(self.forest.paths) == 1 and not self.forest.past and reach == Reach()
@@ -194,7 +200,7 @@ class BlockAttention(ForestAttention):
 
 
 def _runs(forest: Forest, most: int) -> Iterator[tuple[np.ndarray, int]]:
-    """Runs of at most `most` new nodes: the ancestors of each run's first node, and the run's length."""
+    """Cut the new nodes into runs of at most `most`. Yield the ancestors of each run's first node, and its length."""
     ancestors, size = np.empty(0, np.int64), 0
     for path, added in zip(forest.paths, forest.added, strict=True):
         if not added:
@@ -210,7 +216,7 @@ def _runs(forest: Forest, most: int) -> Iterator[tuple[np.ndarray, int]]:
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, call: Call) -> Tensor:
-    """Causal, without a mask."""
+    """Call torch's fused attention, which is causal if there is no mask."""
     return torch.nn.functional.scaled_dot_product_attention(
         query[None],
         key[None],
@@ -223,7 +229,7 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, call:
 
 
 def _written_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, call: Call) -> Tensor:
-    """For capped scores and sinks, which torch's fused attention lacks."""
+    """Compute attention step by step, for soft caps and sinks, which torch's fused attention lacks."""
     heads, size, _ = query.shape
     grouped = (query.float() * call.scale).reshape(len(key), -1, query.shape[2])
     scores = call.capped(grouped @ key.float().transpose(1, 2)).unflatten(1, (-1, size)).add_(mask)

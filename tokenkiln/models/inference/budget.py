@@ -1,4 +1,4 @@
-"""How much work one step may take. It shrinks when memory runs out, and stays smaller."""
+"""Limit how much work one forward pass may take, and lower that limit when memory runs out."""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from tokenkiln.models.inference.model import LanguageModel
 
 _BATCH_TOKENS = {"cuda": 32768, "cpu": 2048}
 _HEAD_CELLS = {"cuda": 2**27, "cpu": 7 * 2**20}  # on a CPU, small enough for the allocator to reuse its memory
-_MOST_ROWS = 256
+_MOST_SEQUENCES = 256
 _CPU_CACHE_BYTES = 2**31
 _SHARE_OF_FREE_MEMORY = 0.75  # of a GPU's, for the cache. The rest is for the forward passes
 
@@ -31,6 +31,8 @@ def _estimated_numbers_per_token(config: Any) -> int:
 
 
 class Budget:
+    """The sizes of a model's batches. They only ever shrink."""
+
     def __init__(
         self,
         model: LanguageModel,
@@ -40,10 +42,10 @@ class Budget:
     ) -> None:
         kind = "cuda" if model.device.type == "cuda" else "cpu"
         self.tokens = tokens or _BATCH_TOKENS[kind]  # in one forward pass
-        self.head_rows = max(1, _HEAD_CELLS[kind] // model.vocab_size)
-        self.rows = _MOST_ROWS  # that are generated side by side
+        self.head_positions = max(1, _HEAD_CELLS[kind] // model.vocab_size)
+        self.sequences = _MOST_SEQUENCES  # that are generated side by side
         self._model, self._cache_tokens, self._warn = model, cache_tokens, warn
-        self.rows_in_use = 1  # generation keeps this current, so that `shrinking` knows what to halve
+        self.sequences_in_use = 1  # generation keeps this current, so that `shrinking` knows what to halve
 
     def cache_tokens(self) -> int:
         """Return how many tokens' keys and values generation may hold from now on."""
@@ -59,20 +61,20 @@ class Budget:
 
     @contextmanager
     def shrinking(self) -> Iterator[None]:
-        """If memory runs out inside, halves the budget and returns, so that the caller's loop tries again."""
+        """Catch an out-of-memory error from the block and halve the budget, so that the caller's loop can retry."""
         try:
             yield
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            if self.tokens == self.head_rows == self.rows_in_use == 1:
+            if self.tokens == self.head_positions == self.sequences_in_use == 1:
                 raise KilnError(
                     f"{self._model.device} runs out of memory on a single example. Set runtime.device_map: auto to use "
                     "several cards, or shorten the examples (format.max_tokens, or the task's max_new_tokens)."
                 ) from None
             traceback.clear_frames(error.__traceback__)  # they hold the failed attempt's tensors
             release_memory(self._model.device)
-            self.tokens, self.head_rows = max(1, self.tokens // 2), max(1, self.head_rows // 2)
-            if self.rows_in_use > 1:
-                self.rows = self.rows_in_use = self.rows_in_use // 2
+            self.tokens, self.head_positions = max(1, self.tokens // 2), max(1, self.head_positions // 2)
+            if self.sequences_in_use > 1:
+                self.sequences = self.sequences_in_use = self.sequences_in_use // 2
             self._warn(f"out of memory, so trying again with at most {self.tokens:,} tokens a pass.")

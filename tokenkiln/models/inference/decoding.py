@@ -1,7 +1,7 @@
-"""Generation. Shared prefixes are computed once, finished rows retire, and waiting ones take their place.
+"""Generate with continuous batching: waiting sequences take the place of finished ones.
 
-Nothing is reserved for `max_new_tokens`. If the rows outgrow the cache, the newest ones step aside and keep their
-tokens, and later go on with those tokens as part of their prompt.
+A prefix that prompts share is computed once. Nothing is reserved for `max_new_tokens`. If the sequences outgrow the
+cache, the newest ones step aside and keep their tokens, and later go on with those tokens as part of their prompt.
 """
 
 from collections import deque
@@ -25,8 +25,8 @@ from tokenkiln.models.inference.requests import NOT_FINITE, SamplingParams
 from tokenkiln.models.inference.sampler import sample
 
 Finished = Callable[[list[int]], bool]  # given the tokens generated so far
-_OWN_GROUP_ROWS, _OWN_GROUP_TOKENS = 16, 64  # this many prompts that share this much more get their own prefix
-_EXPECTED_TOKENS = 256  # rows are admitted only while the cache could hold so many more of each row
+_OWN_GROUP_PROMPTS, _OWN_GROUP_TOKENS = 16, 64  # this many prompts that share this much more get their own prefix
+_EXPECTED_TOKENS = 256  # sequences are admitted only while the cache could hold so many more of each sequence
 
 
 @dataclass(eq=False)
@@ -51,6 +51,8 @@ class _Sequence:
 
 
 class Generator:
+    """A function that completes prompts. `finished` says whether the tokens generated so far are the end."""
+
     def __init__(
         self,
         model: LanguageModel,
@@ -60,47 +62,47 @@ class Generator:
         vocab_size: int | None = None,
         sampling_params: SamplingParams | None = None,
     ) -> None:
-        """Greedy without `draws`. For several samples of a prompt, give it several times: it is computed once."""
-        self._draws = sampling_params
+        """Set up generation, which is greedy without `sampling_params`. Ids from `vocab_size` on are never drawn."""
+        self._sampling = sampling_params
         self._model, self._max_new, self._finished, self._vocab_size = model, max_new_tokens, finished, vocab_size
         self._budget = budget or Budget(model)
         self._forest_limit = min(model.forest_limit, model.rope_switch) if model.route == "forest" else 0
 
     def __call__(self, prompts: Sequence[np.ndarray]) -> Iterator[tuple[int, list[int]]]:
-        """Yield each prompt's index and new tokens as it finishes. Running out of memory loses no token."""
+        """Yield each prompt's index and new tokens as it finishes. A prompt given several times is computed once."""
         rooms = [min(self._max_new, self._model.context - len(prompt) + 1) for prompt in prompts]
         unfinished = dict.fromkeys(_Sequence(i, prompts[i], rooms[i]) for i in lexical_order(prompts))
         while unfinished:
             with self._budget.shrinking():
-                for row in self._generate(list(unfinished)):
-                    del unfinished[row]
-                    yield row.index, row.tokens
+                for seq in self._generate(list(unfinished)):
+                    del unfinished[seq]
+                    yield seq.index, seq.tokens
 
     @torch.inference_mode()
-    def _generate(self, rows: list[_Sequence]) -> Iterator[_Sequence]:
-        yield from (row for row in rows if row.is_done)  # just before memory ran out
-        in_forest = [row for row in rows if not row.is_done and row.length <= self._forest_limit]
-        for prefix, group in _prefix_groups([row.prompt for row in in_forest]):
+    def _generate(self, seqs: list[_Sequence]) -> Iterator[_Sequence]:
+        yield from (seq for seq in seqs if seq.is_done)  # just before memory ran out
+        in_forest = [seq for seq in seqs if not seq.is_done and seq.length <= self._forest_limit]
+        for prefix, group in _prefix_groups([seq.prompt for seq in in_forest]):
             yield from self._continuously([in_forest[i] for i in group], prefix)
-        while rest := sorted((row for row in rows if not row.is_done), key=lambda row: row.length):
+        while rest := sorted((seq for seq in seqs if not seq.is_done), key=lambda seq: seq.length):
             for batch in self._padded_batches(rest):
                 self._run_padded(batch)
-                yield from (row for row in batch if row.is_done)
+                yield from (seq for seq in batch if seq.is_done)
 
-    def _extend(self, rows: list[_Sequence], logits: Tensor) -> None:
-        """Give each row its next token."""
+    def _extend(self, seqs: list[_Sequence], logits: Tensor) -> None:
+        """Give each sequence its next token."""
         if self._vocab_size:
             logits[:, self._vocab_size :] = -torch.inf
         if not logits.amax(1).isfinite().all():
             raise KilnError(NOT_FINITE)
-        if self._draws:
-            steps = np.array([len(row.tokens) for row in rows])
-            tokens = sample(logits, self._draws.of(row.index for row in rows), steps)
+        if self._sampling:
+            steps = np.array([len(seq.tokens) for seq in seqs])
+            tokens = sample(logits, self._sampling.of(seq.index for seq in seqs), steps)
         else:
             tokens = logits.argmax(1)
-        for row, token in zip(rows, tokens.tolist(), strict=True):
-            row.tokens.append(token)
-            row.is_done = len(row.tokens) >= row.room or self._finished(row.tokens)
+        for seq, token in zip(seqs, tokens.tolist(), strict=True):
+            seq.tokens.append(token)
+            seq.is_done = len(seq.tokens) >= seq.room or self._finished(seq.tokens)
 
     def _prefill(
         self, sequences: list[np.ndarray], past: KeysValues | None
@@ -110,94 +112,94 @@ class Generator:
         hidden = self._model.hidden(forest.tokens, forest.positions, attention)
         return [path[forest.past :] - forest.past for path in forest.paths], hidden, attention.recorded
 
-    def _continuously(self, rows: list[_Sequence], prefix: int) -> Iterator[_Sequence]:
-        """Yield the rows that finish on the forest route. All share their first `prefix` tokens."""
+    def _continuously(self, seqs: list[_Sequence], prefix: int) -> Iterator[_Sequence]:
+        """Yield the sequences that finish on the forest route. All share their first `prefix` tokens."""
         model = self._model
-        past = self._prefill([rows[0].prompt[:prefix]], None)[2] if prefix else None
+        past = self._prefill([seqs[0].prompt[:prefix]], None)[2] if prefix else None
         cache = KVCache(model.layers, past, use_flash=model.attention is FlashAttention)
-        limit, waiting = self._budget.cache_tokens(), deque(rows)
+        limit, waiting = self._budget.cache_tokens(), deque(seqs)
         live: list[_Sequence] = []
         while waiting or live:
-            free = limit - cache.tokens() - sum(row.expected_growth for row in live) if waiting else 0
-            if admitted := self._next_rows(waiting, len(live), free, prefix):
+            free = limit - cache.tokens() - sum(seq.expected_growth for seq in live) if waiting else 0
+            if admitted := self._next_to_admit(waiting, len(live), free, prefix):
                 self._admit(admitted, live, cache, past, prefix)
             else:
-                hidden = model.hidden(np.array([row.tokens[-1] for row in live]), cache.begin_step(), cache)
+                hidden = model.hidden(np.array([seq.tokens[-1] for seq in live]), cache.begin_step(), cache)
                 self._extend(live, model.head(hidden))
-            yield from (row for row in live if row.is_done)
-            stays = [not row.is_done and row.length <= self._forest_limit for row in live]
+            yield from (seq for seq in live if seq.is_done)
+            stays = [not seq.is_done and seq.length <= self._forest_limit for seq in live]
             cache.keep(stays)
             live = list(compress(live, stays))
             while len(live) > 1 and cache.tokens() + UNUSED_TOKENS * len(live) > limit:
                 waiting.appendleft(live.pop())
                 cache.keep([True] * len(live) + [False])
 
-    def _next_rows(self, waiting: deque[_Sequence], n_live: int, free: float, prefix: int) -> list[_Sequence]:
-        """Take the waiting rows that fit into `free` tokens of the cache, or none if they are not worth a pass yet."""
+    def _next_to_admit(self, waiting: deque[_Sequence], n_live: int, free: float, prefix: int) -> list[_Sequence]:
+        """Take the waiting sequences that fit into `free` tokens of cache, or none if too few are worth a pass."""
         count = whole_prompts = 0
         previous = None
-        for row in islice(waiting, self._budget.rows - n_live + 1):
-            if not (previous and previous.tokens == row.tokens and np.array_equal(previous.prompt, row.prompt)):
+        for seq in islice(waiting, self._budget.sequences - n_live + 1):
+            if not (previous and previous.tokens == seq.tokens and np.array_equal(previous.prompt, seq.prompt)):
                 whole_prompts = count  # the samples of one prompt go in together, so that it is computed once
-                free -= row.length - prefix
-            free -= row.expected_growth
-            if free < 0 or n_live + count == self._budget.rows:
+                free -= seq.length - prefix
+            free -= seq.expected_growth
+            if free < 0 or n_live + count == self._budget.sequences:
                 count = whole_prompts if whole_prompts or n_live else max(1, count)
                 break
-            count, previous = count + 1, row
+            count, previous = count + 1, seq
         is_worth_a_pass = count >= min(len(waiting), n_live // 8)
         return [waiting.popleft() for _ in range(count)] if is_worth_a_pass else []
 
     def _admit(
-        self, rows: list[_Sequence], live: list[_Sequence], cache: KVCache, past: KeysValues | None, prefix: int
+        self, seqs: list[_Sequence], live: list[_Sequence], cache: KVCache, past: KeysValues | None, prefix: int
     ) -> None:
-        """Add the rows to the cache and to `live`, each with one more token."""
-        sequences = [row.sequence[prefix:] for row in rows]
-        for batch in batches(sequences, range(len(rows)), self._budget.tokens):
-            live += [rows[i] for i in batch]
-            self._budget.rows_in_use = len(live)
+        """Add the sequences to the cache and to `live`, each with one more token."""
+        sequences = [seq.sequence[prefix:] for seq in seqs]
+        for batch in batches(sequences, range(len(seqs)), self._budget.tokens):
+            live += [seqs[i] for i in batch]
+            self._budget.sequences_in_use = len(live)
             paths, hidden, recorded = self._prefill([sequences[i] for i in batch], past)
             cache.admit(recorded, paths)
             last = hidden[upload(np.array([path[-1] for path in paths]), hidden.device)]
             del hidden, recorded  # before the next pass needs their memory
             self._extend(live[-len(batch) :], self._model.head(last))
 
-    def _padded_batches(self, rows: list[_Sequence]) -> Iterator[list[_Sequence]]:
-        """Cut rows that are sorted by length into batches. None has rows on both sides of the rope's switch."""
+    def _padded_batches(self, seqs: list[_Sequence]) -> Iterator[list[_Sequence]]:
+        """Batch sequences that are sorted by length. No batch has lengths on both sides of `rope_switch`."""
         model, limit = self._model, self._budget.cache_tokens()
         batch: list[_Sequence] = []
-        for row in rows:
+        for seq in seqs:
             size = len(batch) + 1
-            fits = size <= self._budget.rows and size * row.length <= self._budget.tokens
-            fits &= size * (row.length + row.expected_growth) <= limit
-            shortest = batch[0].length if batch else row.length
-            may_join = shortest == row.length or (model.pads_left and not shortest <= model.rope_switch < row.length)
+            fits = size <= self._budget.sequences and size * seq.length <= self._budget.tokens
+            fits &= size * (seq.length + seq.expected_growth) <= limit
+            shortest = batch[0].length if batch else seq.length
+            may_join = shortest == seq.length or (model.pads_left and not shortest <= model.rope_switch < seq.length)
             if batch and not (fits and may_join):
                 yield batch
                 batch = []
-            batch.append(row)
+            batch.append(seq)
         yield batch
 
     def _run_padded(self, batch: list[_Sequence]) -> None:
-        """Generate until the batch is finished, or until its unfinished rows are better off in new batches."""
+        """Generate until the batch is finished, or until the unfinished part is better off in new batches."""
         model, longest = self._model, batch[-1].length
-        self._budget.rows_in_use = len(batch)
+        self._budget.sequences_in_use = len(batch)
         # Keys that were computed below the rope's switch do not hold past it.
         end = min(model.context, model.rope_switch) if longest <= model.rope_switch else model.context
         if len(batch) > 1:
             end = max(longest, min(end, self._budget.cache_tokens() // len(batch)))
 
         def step(logits: Tensor) -> list[int] | None:
-            places = [place for place, row in enumerate(batch) if not row.is_done]
+            places = [place for place, seq in enumerate(batch) if not seq.is_done]
             self._extend([batch[place] for place in places], logits[places])
-            lengths = [row.length for row in batch if not row.is_done]
+            lengths = [seq.length for seq in batch if not seq.is_done]
             fit_one_pass = len(lengths) <= 1 or len(lengths) * max(lengths) <= self._budget.tokens
-            if len(lengths) <= len(batch) // 4 and fit_one_pass:  # transformers computes finished rows too
+            if len(lengths) <= len(batch) // 4 and fit_one_pass:  # transformers computes finished sequences too
                 return None
-            return [row.tokens[-1] for row in batch]
+            return [seq.tokens[-1] for seq in batch]
 
-        most_steps = min(end - longest + 1, max(row.room - len(row.tokens) for row in batch))
-        generate_padded(model, [row.sequence for row in batch], most_steps, step)
+        most_steps = min(end - longest + 1, max(seq.room - len(seq.tokens) for seq in batch))
+        generate_padded(model, [seq.sequence for seq in batch], most_steps, step)
 
 
 def _prefix_groups(prompts: Sequence[np.ndarray]) -> Iterator[tuple[int, list[int]]]:
@@ -215,7 +217,7 @@ def _prefix_groups(prompts: Sequence[np.ndarray]) -> Iterator[tuple[int, list[in
     runs = [order[start:end] for start, end in pairwise([0, *cuts, len(order)])]
     rest = []
     for run in runs:
-        if len({prompts[i].tobytes() for i in run}) >= _OWN_GROUP_ROWS:
+        if len({prompts[i].tobytes() for i in run}) >= _OWN_GROUP_PROMPTS:
             yield common(run), run
         else:
             rest += run

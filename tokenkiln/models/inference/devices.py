@@ -1,4 +1,4 @@
-"""A device's memory: moving arrays there, giving it back, and telling a lack of it from any other failure."""
+"""Manage a device's memory: move arrays there, give memory back, and recognise when it has run out."""
 
 import ctypes
 import platform
@@ -14,19 +14,20 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Without making the host wait for the GPU's queue."""
+    """Copy an array to a device, without making the host wait for the GPU's queue."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Say whether an exception means that the host or a device has run out of memory."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
 
 
 def keep_freed_memory() -> None:
-    """Left alone, glibc returns each layer's tensors to the system, and the next layer faults their pages in again."""
+    """Tell glibc to keep freed memory, so that each layer does not fault its tensors' pages in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it allows
@@ -34,7 +35,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Shards differ in size, so glibc would otherwise hold on to more and more gaps between them."""
+    """Tell glibc to return freed memory, of which it keeps more and more when batches differ in size."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -49,6 +50,7 @@ def release_all_memory() -> None:
 
 
 def release_memory(device: torch.device) -> None:
+    """Give back the memory that torch has cached on a GPU."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
     elif device.type == "mps":

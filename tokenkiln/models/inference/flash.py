@@ -32,7 +32,7 @@ class Layout(NamedTuple):
 
 
 def lacks(layer: Layer) -> str | None:
-    """What this layer needs and the kernel does not have."""
+    """Name a feature that this layer needs and FlashAttention does not have, or return None."""
     if layer.softcap:
         return "capped scores"
     if max(layer.key_size, layer.value_size) > _LARGEST_HEAD:
@@ -46,7 +46,7 @@ def reads_in_place(layer: Layer) -> bool:
 
 
 class FlashAttention(BlockAttention):
-    """Layers that the kernel cannot serve are computed in blocks."""
+    """Forest attention with the FlashAttention kernel. Layers that it cannot serve are computed in blocks."""
 
     name = "FlashAttention"
 
@@ -55,6 +55,7 @@ class FlashAttention(BlockAttention):
         self._layouts: dict[tuple[torch.device, Reach], tuple[Tensor, Layout]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
+        """Gather each sequence's keys and values along its path, and attend in one call of the kernel."""
         layer = call.layer
         if lacks(layer):
             return super().attend(query, key, value, call)
@@ -81,7 +82,7 @@ class FlashAttention(BlockAttention):
 
 
 def _runs(forest: Forest, reach: Reach) -> Iterator[tuple[int, np.ndarray]]:
-    """Each sequence's number of own nodes, and the part of its path that they see. A chunk starts a new run."""
+    """Yield each sequence's number of own nodes, and the part of its path that they see. A chunk starts a new run."""
     for path, added in zip(forest.paths, forest.added, strict=True):
         if not added:
             continue
@@ -121,7 +122,10 @@ def random_inputs(
 
 
 def require_agreement(layers: Sequence[Layer], device: torch.device, dtype: torch.dtype) -> None:
-    """Compares the kernel with attention in blocks for each kind of layer. No probe of the model spans its window."""
+    """Raise Unsupported unless the kernel agrees with attention in blocks, for each kind of layer.
+
+    Windows and chunks are made short here, since the probe in `routes.py` is too short to span a real one.
+    """
     forest = Forest.grow([np.arange(40), np.append(np.arange(17), np.arange(50, 70)), np.arange(70, 75)])
     random = torch.Generator().manual_seed(0)
     for layer in dict.fromkeys(layer for layer in layers if not lacks(layer)):

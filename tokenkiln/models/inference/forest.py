@@ -24,18 +24,19 @@ _PATH_TOKENS_PER_BUDGET = 16
 
 
 def shared_length(a: np.ndarray, b: np.ndarray) -> int:
+    """Return the length of the longest prefix that two sequences share."""
     n = min(len(a), len(b))
     differing = np.flatnonzero(a[:n] != b[:n])
     return int(differing[0]) if len(differing) else n
 
 
 def lexical_order(sequences: Sequence[np.ndarray]) -> list[int]:
-    """An order in which each sequence shares its longest prefix with a neighbour."""
+    """Return the sequences' indices in an order that puts shared prefixes next to each other."""
     return sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes())
 
 
 def batches(sequences: Sequence[np.ndarray], order: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """Runs of `order` with at most `budget` distinct tokens. A longer sequence goes alone."""
+    """Cut `order` into batches of at most `budget` distinct tokens. A longer sequence gets a batch of its own."""
     batch: list[int] = []
     distinct = total = 0
     for i in order:
@@ -52,6 +53,8 @@ def batches(sequences: Sequence[np.ndarray], order: Sequence[int], budget: int) 
 
 @dataclass(frozen=True)
 class Forest:
+    """A batch of sequences as the nodes of prefix trees, drawn at the top of this file."""
+
     past: int  # nodes that come before all others, and whose keys and values are known already
     tokens: np.ndarray
     positions: np.ndarray
@@ -61,7 +64,7 @@ class Forest:
 
     @classmethod
     def grow(cls, sequences: Sequence[np.ndarray], past: int = 0) -> "Forest":
-        """Each sequence shares what it can with the one before it, so give them in `lexical_order`."""
+        """Build a forest. Each sequence shares its prefix with the one before, so give them in `lexical_order`."""
         ends = np.empty(past + sum(map(len, sequences)), np.int64)
         tokens, positions, paths, added = [], [], [], []
         path, previous, count = np.arange(past), np.empty(0), past

@@ -1,6 +1,6 @@
-"""Faster forms of a model's layers. Each maker returns a new `forward` for a module, or None if it does not apply.
+"""Replace the `forward` of a model's layers with faster kernels, each only if it gives that layer's own numbers.
 
-Gives a model's layers faster kernels. Each one stays only if it gives that layer's own numbers.
+A maker, such as `fused_gelu`, takes a module and returns a `Kernel` for it, or None if it does not apply.
 """
 
 import inspect
@@ -20,13 +20,15 @@ _TWO_ROOTS = 2 * math.sqrt(2 / math.pi)
 
 
 class Kernel(NamedTuple):
+    """A faster `forward` for one module."""
+
     name: str
     forward: Callable[[Tensor], Tensor]
     width: int  # of its input
 
 
 def cpu_has_units_for(dtype: torch.dtype) -> bool:
-    """Whether this CPU multiplies numbers of this type itself. Otherwise torch emulates them, ten times slower."""
+    """Say whether this CPU multiplies numbers of this type natively. torch emulates others, ten times slower."""
     if dtype == torch.bfloat16:
         has = torch.cpu.get_capabilities()
         return any(has.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
@@ -34,14 +36,14 @@ def cpu_has_units_for(dtype: torch.dtype) -> bool:
 
 
 def _default_product_wins() -> bool:
-    """For many rows of a layer that fits the cache. It does with AVX2 alone, except on AMD's first Zen."""
+    """Say whether torch's own product beats oneDNN's on large inputs, as with AVX2 alone except on the first Zen."""
     has = torch.cpu.get_capabilities()
     is_first_zen = has.get("sse4a") and not has.get("clwb")
     return torch.backends.cpu.get_cpu_capability() == "AVX2" and not is_first_zen
 
 
 def packed_linear(module: nn.Module, keep_float32: bool = False) -> Kernel | None:
-    """A CPU's linear layer, through oneDNN with weights that are reordered once."""
+    """Make a kernel that runs a CPU's linear layer through oneDNN, with weights that are reordered once."""
     linear: Any = module
     if type(module) not in (nn.Linear, Conv1D) or not linear.weight.is_cpu:
         return None
@@ -63,11 +65,12 @@ def packed_linear(module: nn.Module, keep_float32: bool = False) -> Kernel | Non
 
 
 def packed_head(module: nn.Module) -> Kernel | None:
+    """Make a packed linear kernel for the output head, which gives float32 logits."""
     return packed_linear(module, keep_float32=True)
 
 
 def float32_head(module: nn.Module) -> Kernel | None:
-    """On CUDA, keeps the float32 sums of a half-precision head: bfloat16 cannot tell 20.0 from 20.06."""
+    """Make a CUDA kernel for a half-precision head with float32 output: bfloat16 cannot tell 20.0 from 20.06."""
     if type(module) is not nn.Linear or module.weight.dtype == torch.float32:
         return None
 
@@ -80,6 +83,7 @@ def float32_head(module: nn.Module) -> Kernel | None:
 
 
 def fused_gelu(module: nn.Module) -> Kernel | None:
+    """Make a kernel for the GELU variants that transformers computes in several steps."""
     if type(module).__name__ not in ("NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation"):
         return None
     return Kernel("fused GELU", _tanh_gelu, 4096)
@@ -93,7 +97,7 @@ def _tanh_gelu(x: Tensor) -> Tensor:
 
 
 def fused_norm(module: nn.Module) -> Kernel | None:
-    """On CUDA, Llama's form of RMSNorm, which most models share."""
+    """Make a CUDA kernel for Llama's form of RMSNorm, which most models share."""
     norm: Any = module
     if not type(module).__name__.endswith("RMSNorm") or not hasattr(module, "variance_epsilon"):
         return None
@@ -110,12 +114,15 @@ Maker = Callable[[nn.Module], Kernel | None]
 
 
 class Tuning:
+    """The kernels that are installed in one model, and the reasons why others are not."""
+
     def __init__(self) -> None:
         self.used: dict[str, None] = {}  # the kernels' names, in order
         self.left_out: dict[str, None] = {}  # why others that could apply are not used
         self._undo: list[Callable[[], None]] = []
 
     def apply(self, model: Any, body: nn.Module, device: torch.device) -> None:
+        """Try each kernel on each module, and keep it where its output matches the module's own."""
         # oneDNN keeps kernels for a thousand shapes, and every batch has a new one: memory would grow with the data.
         for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(name, "32")
@@ -134,6 +141,7 @@ class Tuning:
                 self._try(make, module, device)
 
     def undo(self) -> None:
+        """Give every module its own `forward` back."""
         while self._undo:
             self._undo.pop()()
         self.used.clear()

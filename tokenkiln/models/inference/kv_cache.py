@@ -1,9 +1,9 @@
-"""The keys and values of rows being generated, in three parts. Each part is stored once, and read once a step.
+"""The key-value cache for generation. It has three parts, each stored once and read once a step.
 
-    the prefix, of all rows    a prompt, of its samples    a row's own tokens
-    "Answer briefly. "         "What is 2 + 3?"            " It is"
-                                                           " 5"
-                                                           "Name a metal. Tin"
+    the prefix of all prompts    a prompt with several samples    one sequence's own tokens
+    "Answer briefly. "           "What is 2 + 3?"                 " It is"
+                                                                  " 5"
+                                                                  "Name a metal. Tin"
 
 Each part is held in pages, in the model's dtype, and grows with the tokens that are written.
 """
@@ -23,8 +23,8 @@ from tokenkiln.models.inference.layers import Layer, Reach, Unsupported
 from tokenkiln.models.inference.pages import InOneCall, PageByPage, Pages, Span, visible_places
 
 _PAGE_SIZE = 32
-_SPARE = 16  # places after a row's last token, so that the pages are copied at most once in so many steps
-UNUSED_TOKENS = _PAGE_SIZE + _SPARE  # the most that a row takes beyond its tokens
+_SPARE = 16  # places after a sequence's last token, so that the pages are copied at most once in so many steps
+UNUSED_TOKENS = _PAGE_SIZE + _SPARE  # the most that a sequence takes beyond its tokens
 
 
 class _Parts(NamedTuple):
@@ -36,19 +36,22 @@ class _Parts(NamedTuple):
 class _Step(NamedTuple):
     """What the layers of one kind need in one step."""
 
-    new_places: Tensor  # in the rows' own pages
+    new_places: Tensor  # in the sequences' own pages
     readers: list[tuple[Pages, PageByPage | InOneCall]]
 
 
 def numbers_per_token(layers: Sequence[Layer]) -> int:
+    """Return how many numbers these layers cache for one token."""
     return sum(layer.key_heads * (layer.key_size + layer.value_size) for layer in layers)
 
 
 class KVCache(Attention):
+    """The keys and values of all live sequences. It is also the attention for a step of one new token each."""
+
     def __init__(self, layers: Sequence[Layer], prefix: KeysValues | None = None, use_flash: bool = False) -> None:
         self._layers, self._use_flash = layers, use_flash
         self._prefix_length = prefix[0][0].shape[1] if prefix else 0
-        self._positions = np.empty(0, np.int64)  # of each row's next token
+        self._positions = np.empty(0, np.int64)  # of each sequence's next token
         self._parts: dict[Reach, _Parts] = {}
         self._prefix_spans: dict[Reach, Span] = {}
         self._steps: dict[tuple[torch.device, Layer], _Step] = {}
@@ -57,9 +60,9 @@ class KVCache(Attention):
             span = Span(int(reach.first(np.array(self._prefix_length))), self._prefix_length)
             shared = Pages(numbers, reach, page_size=span.end - span.start)
             if prefix and shared.page_size:
-                self._prefix_spans[reach], shared.span_of_row = span, [span]
+                self._prefix_spans[reach], shared.span_of = span, [span]
                 shared.add({span: np.arange(span.end)}, prefix, np.array([span.end]))
-                shared.span_of_row = []
+                shared.span_of = []
             own = Pages(numbers, reach, _PAGE_SIZE, _SPARE)
             self._parts[reach] = _Parts(shared, Pages(numbers, reach, _PAGE_SIZE), own)
 
@@ -72,7 +75,7 @@ class KVCache(Attention):
         return numbers / numbers_per_token(self._layers)
 
     def admit(self, recorded: KeysValues, paths: list[np.ndarray]) -> None:
-        """Add a row for each path of nodes. Neighbours that end at the same node are samples of one prompt."""
+        """Add a sequence for each path of nodes. Neighbours that end at the same node are samples of one prompt."""
         start = self._prefix_length
         self._positions = np.append(self._positions, [start + len(path) for path in paths])
         for reach, parts in self._parts.items():
@@ -88,20 +91,20 @@ class KVCache(Attention):
                     span = Span(end if prompt else start, end)
                     own[span] = path
                     for pages, its_span in zip(parts, (self._prefix_spans.get(reach), prompt, span), strict=True):
-                        pages.span_of_row.append(its_span)
+                        pages.span_of.append(its_span)
             if prompts:
                 parts.prompts.add(prompts, recorded, self._positions)
             parts.own.add(own, recorded, self._positions)
 
     def keep(self, is_kept: Sequence[bool]) -> None:
-        """Drop the rows that are not kept. The others stay in order."""
+        """Drop the sequences that are not kept. The others stay in order."""
         self._positions = self._positions[np.array(is_kept, bool)]
         for parts in self._parts.values():
             for pages in parts:
-                pages.span_of_row = list(compress(pages.span_of_row, is_kept))
+                pages.span_of = list(compress(pages.span_of, is_kept))
 
     def begin_step(self) -> np.ndarray:
-        """Make room for one more token in each row, and return those tokens' positions."""
+        """Make room for one more token in each sequence, and return those tokens' positions."""
         positions, self._positions, self._steps = self._positions, self._positions + 1, {}
         for parts in self._parts.values():
             for span in parts.own.spans:
@@ -126,6 +129,7 @@ class KVCache(Attention):
         return _Step(upload(np.array(new_places), device), readers)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
+        """Store each sequence's new key and value, attend to each part of the cache, and join the results."""
         kind = (query.device, call.layer)
         if kind not in self._steps:
             self._steps[kind] = self._plan_step(call.layer, query.device)
@@ -140,7 +144,7 @@ class KVCache(Attention):
 
 
 def _joined(results: list[tuple[Tensor, Tensor]], sinks: Tensor | None) -> Tensor:
-    """Join the outputs for a row's parts, each weighted by its share of the whole softmax."""
+    """Join the outputs for a sequence's parts, each weighted by its share of the whole softmax."""
     output, logsumexp = results[0]
     for other, other_logsumexp in results[1:]:
         output = torch.lerp(output.float(), other.float(), (other_logsumexp - logsumexp).sigmoid_()[..., None])
@@ -151,7 +155,7 @@ def _joined(results: list[tuple[Tensor, Tensor]], sinks: Tensor | None) -> Tenso
 
 
 def require_flash_agreement(layers: Sequence[Layer], device: torch.device, dtype: torch.dtype) -> None:
-    """Compare a step of generation with and without FlashAttention, on rows that have every mix of the three parts."""
+    """Raise Unsupported unless FlashAttention agrees with torch on a step with every mix of the three parts."""
     random = torch.Generator().manual_seed(0)
     paths = [np.arange(7), np.arange(7, 50), np.arange(7, 50), np.arange(50, 55)]
     for layer in dict.fromkeys(filter(flash.reads_in_place, layers)):

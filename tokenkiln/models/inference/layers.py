@@ -1,4 +1,4 @@
-"""What each attention layer of a model does, learnt by watching one forward pass.
+"""Learn what each attention layer of a model does, by watching one forward pass.
 
 A model asks transformers for its masks and hands one to each layer. For the survey it gets a `Reach` in place of each
 mask, so a layer's window is the one that its plain forward pass would use, whatever the config calls it.
@@ -34,7 +34,7 @@ class Reach:
     chunk: int | None = None
 
     def first(self, positions: Positions) -> Positions:
-        """The earliest position that each of these positions sees."""
+        """Return the earliest position that each of these positions sees."""
         if self.window:
             return (positions - self.window + 1).clip(0)
         if self.chunk:
@@ -42,12 +42,14 @@ class Reach:
         return positions * 0  # zeros, as an array or a tensor
 
     def __getitem__(self, rows: object) -> "Reach":
-        """Gemma 4 slices its masks, so a stand-in for one must allow that."""
+        """Return the reach unchanged. It stands in for a mask, and Gemma 4 slices its masks."""
         return self
 
 
 @dataclass(frozen=True)
 class Layer:
+    """The shape and the options of one attention layer."""
+
     reach: Reach
     softcap: float | None  # scores become softcap * tanh(score / softcap)
     has_sinks: bool  # each head has one more score, with no value, that takes its share of the softmax
@@ -62,7 +64,7 @@ _seen: ContextVar[list[Layer]] = ContextVar(_SURVEY)
 
 @contextmanager
 def attention_named(config: Any, name: str) -> Iterator[None]:
-    """Has the model call the attention function that is registered under this name."""
+    """Make the model call the attention function that is registered under this name, inside the block."""
     usual = config._attn_implementation
     config._attn_implementation = name
     try:
@@ -72,7 +74,7 @@ def attention_named(config: Any, name: str) -> Iterator[None]:
 
 
 def survey(model: Any, body: Any, tokens: Tensor) -> list[Layer]:
-    """The layers in the order in which they run. Raises `Unsupported` if anything else looks at other tokens."""
+    """Describe the attention layers in the order in which they run. Raise Unsupported if anything else mixes tokens."""
     config = body.config
     # Such state can hide below any tolerance on a short probe, so it is ruled out by name.
     if others := sorted(set(getattr(config, "layer_types", None) or ()) - _ATTENTION_TYPES):

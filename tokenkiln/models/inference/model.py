@@ -1,6 +1,8 @@
-"""A causal model split into body and head, and the three routes that a forward pass can take through it.
+"""Split a causal model into its body and its head, and run them on one of three routes.
 
-Runs transformers' own `generate` on prompts that are padded on the left, for models off the forest route.
+- forest: shared prefixes are computed once, and there is no padding.
+- padded: batches are padded on the right.
+- plain: the whole model runs on one example at a time.
 """
 
 import copy
@@ -12,7 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenkiln.models.inference.attention import Attention, BlockAttention, ForestAttention, attending, heated_modules
+from tokenkiln.models.inference.attention import (
+    Attention,
+    BlockAttention,
+    ForestAttention,
+    attending,
+    query_scaling_modules,
+)
 from tokenkiln.models.inference.devices import upload
 from tokenkiln.models.inference.layers import Layer
 
@@ -22,7 +30,7 @@ Route = Literal["forest", "padded", "plain"]
 _CONTEXTS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
 _SPARSE_PAST = ("index_topk", "window_size", "attention_window_size")  # limits that no attention mask shows
 
-# Given a step's logits, returns each row's next token, or None to stop.
+# Given a step's logits, returns each sequence's next token, or None to stop.
 Step = Callable[[Tensor], Sequence[int] | None]
 
 
@@ -32,7 +40,7 @@ def _smallest(config: Any, names: Sequence[str]) -> int:
 
 
 def context_length(config: Any) -> int:
-    """sys.maxsize for a model with no limit."""
+    """Return the most tokens that a model's config allows in a sequence, or sys.maxsize if it has no limit."""
     config = config.get_text_config()
     length, rope = _smallest(config, _CONTEXTS), getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "yarn":
@@ -41,7 +49,7 @@ def context_length(config: Any) -> int:
 
 
 def _find_body(model: Any) -> Any:
-    """The text layers: the module whose output the head reads."""
+    """Return the module with the text layers, whose output the head reads."""
     body = model
     while True:
         for name in ("language_model", "model", "decoder", getattr(body, "base_model_prefix", "")):
@@ -61,7 +69,7 @@ def _input_device(model: Any) -> torch.device:
 
 
 class LanguageModel:
-    """Starts on the plain route, which fits every model. `routes.fastest` finds a better one."""
+    """A model of transformers and its route. It starts on the plain one, and `routes.fastest` finds a better."""
 
     def __init__(self, model: Any) -> None:
         self.model = model.eval()
@@ -82,17 +90,20 @@ class LanguageModel:
         self.layers: list[Layer] = []
         self.kernels: list[str] = []
         self.fallbacks: list[str] = []  # why each faster way that was tried is not used
-        self._heated = heated_modules(self.body)
+        self._query_scaling = query_scaling_modules(self.body)
         self._body_output: Any = None
 
     def hidden(self, tokens: np.ndarray, positions: np.ndarray, attention: Attention) -> Tensor:
-        """[tokens, width], on the forest route."""
+        """Run the body on a forest's nodes, and return their hidden states as [tokens, width]."""
         ids, places = upload(np.stack([tokens, positions])[:, None], self.device)
-        with attending(self.body.config, attention, self.layers, places[0], self._heated):
+        with attending(self.body.config, attention, self.layers, places[0], self._query_scaling):
             return self.body(input_ids=ids, position_ids=places, use_cache=False)[0][0]
 
     def hidden_padded(self, sequences: Sequence[np.ndarray]) -> Tensor:
-        """[sequences, longest, width]. Padding on the right is invisible to any causal model, recurrent ones too."""
+        """Run the body on a right-padded batch, and return [sequences, longest, width].
+
+        On the plain route the head is not split off, so the result is the logits.
+        """
         real = np.arange(max(map(len, sequences))) < np.array([len(sequence) for sequence in sequences])[:, None]
         tokens = np.zeros(real.shape, np.int64)
         tokens[real] = np.concatenate(sequences)
@@ -102,7 +113,10 @@ class LanguageModel:
         return self.body(input_ids=ids, attention_mask=mask, use_cache=False)[0]
 
     def head(self, hidden: Tensor) -> Tensor:
-        """float32 logits. The model's own forward runs around a stand-in body, so soft caps and logit scales apply."""
+        """Turn hidden states into float32 logits.
+
+        The model's own forward pass runs around a stand-in for its body, so that soft caps and logit scales apply.
+        """
         if self.route == "plain":
             return hidden.float()
         tokens = torch.zeros((1, len(hidden)), dtype=torch.long, device=self.device)
@@ -121,7 +135,10 @@ class LanguageModel:
 
 
 def generate_padded(model: LanguageModel, prompts: Sequence[np.ndarray], most_steps: int, step: Step) -> None:
-    """Call `step` for each new token of the batch. The checkpoint's own settings for generation play no part."""
+    """Run transformers' `generate` on left-padded prompts, with `step` choosing each token.
+
+    The checkpoint's own settings for generation play no part.
+    """
     from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
     lengths = np.array([len(prompt) for prompt in prompts])

@@ -1,4 +1,4 @@
-"""Keys and values in pages, so that their memory follows the tokens that are really there.
+"""Store keys and values in pages, so that their memory follows the tokens that are really there, and attend to them.
 
 A span is a stretch of one sequence's tokens, and lies in a run of pages. With pages of four tokens:
 
@@ -7,13 +7,12 @@ A span is a stretch of one sequence's tokens, and lies in a run of pages. With p
     span     A                     B                     C
 
 When a span has filled its pages, all spans are copied into a new tensor, each with a few spare places. That also drops
-the pages of finished rows, and those that a sliding window has left behind. A run has no gaps, so FlashAttention reads
-it without a page table, which torch 2.11 does not take.
+the pages of finished sequences, and those that a sliding window has left behind. A run has no gaps, so FlashAttention
+reads it without a page table, which torch 2.11 does not take.
 
-One new token of each row attends to that row's span of pages, with torch's own operations or with FlashAttention.
-
-Both take queries of [rows, key heads, heads for each, size]. Both return the output and the log-sum-exp of the scores,
-with which the outputs for several spans of a row are joined.
+`PageByPage` and `InOneCall` attend from one new token of each sequence to that sequence's span. Both take queries of
+[sequences, key heads, heads for each, size]. Both return the output and the log-sum-exp of the scores, with which the
+outputs for several spans of a sequence are joined.
 """
 
 import math
@@ -30,13 +29,15 @@ from tokenkiln.models.inference.attention import Call, KeysValues
 from tokenkiln.models.inference.devices import upload
 from tokenkiln.models.inference.layers import Reach
 
-_MOST_UNUSED = 0.25  # the share of pages that may belong to finished rows, since attention reads them too
+_MOST_UNUSED = 0.25  # the share of pages that may belong to finished sequences, since attention reads them too
 
-_NO_SCORE = -1e30  # of a row that sees nothing here. With -inf, its output would be NaN
+_NO_SCORE = -1e30  # of a sequence that sees nothing here. With -inf, its output would be NaN
 
 
 @dataclass(eq=False)
 class Span:
+    """A stretch of one sequence's positions, and the pages that hold it."""
+
     start: int  # the position of its first token in the sequence
     end: int
     first_page: int = 0
@@ -44,25 +45,26 @@ class Span:
 
 
 class Pages:
-    """Holds spans for some layers that have one reach. Each live row reads one span or none, and rows may share one."""
+    """The spans of all layers with one reach. `span_of` has each live sequence's span or None, and may repeat one."""
 
     def __init__(self, layers: Sequence[int], reach: Reach, page_size: int, spare: int = 0) -> None:
         self.reach, self.page_size, self._spare = reach, page_size, spare
-        self.span_of_row: list[Span | None] = []
+        self.span_of: list[Span | None] = []
         self.n_pages = 0
         self._layers = layers
         self.tensors: dict[int, list[Tensor]] = {}  # a layer's keys and values, as [key heads, pages, page size, size]
 
     @property
     def spans(self) -> list[Span]:
-        return [span for span in dict.fromkeys(self.span_of_row) if span]
+        """Return each span that some live sequence reads, once."""
+        return [span for span in dict.fromkeys(self.span_of) if span]
 
     def origin(self, span: Span) -> int:
         """Return the number that turns a position in this span into its place among all the pages' tokens."""
         return span.first_page * self.page_size - span.start
 
     def add(self, spans: dict[Span, np.ndarray], recorded: KeysValues, positions: np.ndarray) -> None:
-        """Store new spans, each from these nodes of `recorded`. `span_of_row` must list them already."""
+        """Store new spans, each from these nodes of `recorded`. `span_of` must list them already."""
         self.rearrange(positions)
         kept = {span: nodes[len(nodes) - (span.end - span.start) :] for span, nodes in spans.items()}
         places = [np.arange(span.start, span.end) + self.origin(span) for span in kept]
@@ -76,18 +78,20 @@ class Pages:
             self.write(layer, place, *(new.index_select(1, node) for new in recorded[layer]))
 
     def write(self, layer: int, places: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Store one layer's keys and values at these places, which count through all pages."""
         for stored, new in zip(self.tensors[layer], (keys, values), strict=True):
             stored.flatten(1, 2).index_copy_(1, places, new)
 
     def needs_rearranging(self) -> bool:
+        """Say whether a span has outgrown its pages, or too many pages belong to finished sequences."""
         spans = self.spans
         is_full = any(span.end - span.start > span.n_pages * self.page_size for span in spans)
         return is_full or sum(span.n_pages for span in spans) < (1 - _MOST_UNUSED) * self.n_pages
 
     def rearrange(self, positions: np.ndarray) -> None:
-        """Copy what the rows can still see from these positions into new tensors, in the order of the rows."""
+        """Copy what the sequences can still see from these positions into new tensors, in their order."""
         first_seen: dict[Span, int] = {}
-        for span, first in zip(self.span_of_row, self.reach.first(positions).tolist(), strict=True):
+        for span, first in zip(self.span_of, self.reach.first(positions).tolist(), strict=True):
             if span:
                 first_seen[span] = min(first, first_seen.get(span, span.end))
         sources: list[int] = []
@@ -116,9 +120,9 @@ def _select(tensor: Tensor, pages: Tensor) -> Tensor:
 
 
 def visible_places(pages: Pages, positions: np.ndarray) -> np.ndarray:
-    """Return [rows, 2]: where the tokens that each row sees start and end in the pages, or 0 and 0 if it sees none."""
+    """Return where the tokens that each sequence sees start and end in the pages, or 0 and 0 if it sees none."""
     ranges = []
-    for span, first in zip(pages.span_of_row, pages.reach.first(positions).tolist(), strict=True):
+    for span, first in zip(pages.span_of, pages.reach.first(positions).tolist(), strict=True):
         if span and first < span.end:
             ranges.append((pages.origin(span) + max(first, span.start), pages.origin(span) + span.end))
         else:
@@ -127,49 +131,50 @@ def visible_places(pages: Pages, positions: np.ndarray) -> np.ndarray:
 
 
 class PageByPage:
-    """Multiplies each page by the queries of the rows that read it, and then sums over each row's pages."""
+    """Attention that multiplies each page by its readers' queries, and then sums over each sequence's pages."""
 
     def __init__(self, pages: Pages, visible: np.ndarray, device: torch.device) -> None:
         readers: dict[Span, list[int]] = {}
-        for row, span in enumerate(pages.span_of_row):
+        for seq, span in enumerate(pages.span_of):
             if span:
-                readers.setdefault(span, []).append(row)
+                readers.setdefault(span, []).append(seq)
         table = np.full((pages.n_pages, max(map(len, readers.values()))), -1)
-        for span, rows in readers.items():
-            table[span.first_page : span.first_page + span.n_pages, : len(rows)] = rows
-        # An empty cell of the table computes for row 0, with all of its page hidden.
+        for span, seqs in readers.items():
+            table[span.first_page : span.first_page + span.n_pages, : len(seqs)] = seqs
+        # An empty cell of the table computes for sequence 0, with all of its page hidden.
         start, end = upload(np.where(table >= 0, visible.T[:, table], 0)[..., None, None], device)
         places = torch.arange(pages.n_pages * pages.page_size, device=device).view(pages.n_pages, 1, 1, -1)
         self._mask = torch.where((start <= places) & (places < end), 0.0, -torch.inf)  # [pages, readers, 1, page size]
         self._rows = upload(table.clip(0).ravel(), device)
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-        query, rows = query.transpose(0, 1).float() * call.scale, self._rows
-        key_heads, n_rows, group, size = query.shape
+        """Return each sequence's attention output over these pages, and the log-sum-exp of its scores."""
+        query, seqs = query.transpose(0, 1).float() * call.scale, self._rows
+        key_heads, n_seqs, group, size = query.shape
         n_pages, n_readers, _, page_size = self._mask.shape
-        by_page = query.index_select(1, rows).view(key_heads, n_pages, -1, size)
+        by_page = query.index_select(1, seqs).view(key_heads, n_pages, -1, size)
         # Scores are float32, since they reach the hundreds, where bfloat16 counts in whole numbers.
         scores = call.capped(by_page @ keys.float().mT).view(key_heads, n_pages, n_readers, group, page_size)
         scores = scores.add_(self._mask).flatten(1, 2)
         page_best = scores.amax(3)
-        best = page_best.new_full((key_heads, n_rows, group), _NO_SCORE)
-        best.scatter_reduce_(1, rows[:, None].expand_as(page_best), page_best, "amax")
-        weights = scores.sub_(best.index_select(1, rows)[..., None]).exp_()
-        total = torch.full_like(best, 1e-30).index_add_(1, rows, weights.sum(3))
+        best = page_best.new_full((key_heads, n_seqs, group), _NO_SCORE)
+        best.scatter_reduce_(1, seqs[:, None].expand_as(page_best), page_best, "amax")
+        weights = scores.sub_(best.index_select(1, seqs)[..., None]).exp_()
+        total = torch.full_like(best, 1e-30).index_add_(1, seqs, weights.sum(3))
         page_output = weights.to(values.dtype).view(key_heads, n_pages, -1, page_size) @ values
-        output = best.new_zeros(key_heads, n_rows, group, values.shape[3])
-        output.index_add_(1, rows, page_output.float().view(key_heads, len(rows), group, -1))
+        output = best.new_zeros(key_heads, n_seqs, group, values.shape[3])
+        output.index_add_(1, seqs, page_output.float().view(key_heads, len(seqs), group, -1))
         return output.div_(total[..., None]).transpose(0, 1), total.log_().add_(best).transpose(0, 1)
 
 
 class InOneCall:
-    """Gives FlashAttention each span as a sequence, and what lies between two spans as a sequence without queries."""
+    """Attention by FlashAttention, to which each span is a sequence, and each gap a sequence without queries."""
 
     def __init__(self, visible: np.ndarray, group: int, device: torch.device) -> None:
-        """`group` is the number of heads for each key head. Each of them counts as a query."""
+        """Lay out one step. `group` is the number of heads for each key head, each of which counts as a query."""
         queries, keys = [0], [0]
-        for (start, end), rows in groupby(visible.tolist()):
-            queries += [queries[-1], queries[-1] + group * len(list(rows))]
+        for (start, end), seqs in groupby(visible.tolist()):
+            queries += [queries[-1], queries[-1] + group * len(list(seqs))]
             keys += [start, end] if end else [keys[-1], keys[-1]]
         offsets = upload(np.array([queries, keys], np.int32), device).unbind()
         self._layout = flash.Layout(offsets[0], offsets[1], int(np.diff(queries).max()), int(np.diff(keys).max()))
@@ -178,15 +183,16 @@ class InOneCall:
 
     @staticmethod
     def fits(visible: np.ndarray) -> bool:
-        """Say whether rows that share a span see the same part of it. With a window, they may not."""
+        """Say whether sequences that share a span see the same part of it. With a window, they may not."""
         ranges = [pair for pair, _ in groupby(visible.tolist()) if pair[1]]
         return bool((np.diff(np.ravel(ranges)) >= 0).all())
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-        n_rows, key_heads, group, _ = query.shape
+        """Return each sequence's attention output over these pages, and the log-sum-exp of its scores."""
+        n_seqs, key_heads, group, _ = query.shape
         keys, values = (tensor.flatten(1, 2).transpose(0, 1) for tensor in (keys, values))
         output, logsumexp = flash.kernel(query.transpose(1, 2).flatten(0, 1), keys, values, self._layout, call.scale)
-        logsumexp = logsumexp.view(key_heads, n_rows, group).transpose(0, 1)
-        if self._sees_nothing is not None:  # the kernel gives such a row +inf
+        logsumexp = logsumexp.view(key_heads, n_seqs, group).transpose(0, 1)
+        if self._sees_nothing is not None:  # the kernel gives such a sequence +inf
             logsumexp = logsumexp.masked_fill(self._sees_nothing, _NO_SCORE)
-        return output.view(n_rows, group, key_heads, -1).transpose(1, 2), logsumexp
+        return output.view(n_seqs, group, key_heads, -1).transpose(1, 2), logsumexp

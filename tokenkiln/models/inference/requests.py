@@ -1,4 +1,4 @@
-"""What scoring takes and gives, whichever engine does it."""
+"""The inputs and results of scoring and sampling, which all engines share."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,16 +10,18 @@ NOT_FINITE = "the model gave logits that are not finite. Try dtype: float32."
 
 
 class Request(NamedTuple):
+    """A sequence to score, and the positions of the tokens whose distributions are wanted."""
+
     tokens: np.ndarray
     at: np.ndarray  # the tokens to predict: rising, and never 0
 
 
 @dataclass(frozen=True)
 class Scores:
-    """One row for each entry of each request's `at`, in order."""
+    """A model's top-k distribution for each position in each request's `at`, in order."""
 
-    ids: np.ndarray  # [rows, k], most likely first. -1 fills a row that has fewer
-    logprobs: np.ndarray  # [rows, k], at the temperature
+    ids: np.ndarray  # [positions, k], most likely first. -1 fills a distribution that has fewer
+    logprobs: np.ndarray  # [positions, k], at the temperature
     logsumexp: np.ndarray | None  # of the logits over the temperature. A server does not give it
     actual: np.ndarray  # the log-probability of the token that is there, at temperature 1
 
@@ -34,4 +36,5 @@ class SamplingParams:
     seeds: Sequence[int]  # one for each prompt, below 2**63. It alone decides that prompt's random numbers
 
     def of(self, chosen: Iterable[int]) -> "SamplingParams":
+        """Return a copy with the seeds of the chosen prompts."""
         return replace(self, seeds=[self.seeds[i] for i in chosen])

@@ -1,4 +1,4 @@
-"""Finds the fastest route that reproduces a model's plain forward pass, and keeps the reason for each that does not."""
+"""Find the fastest route that reproduces a model's plain forward pass, and keep the reason why others do not."""
 
 from collections.abc import Callable
 from functools import partial
@@ -24,7 +24,10 @@ _MISFITS = (RuntimeError, TypeError, ValueError, AttributeError, LookupError, As
 
 @torch.inference_mode()
 def fastest(weights: Any) -> LanguageModel:
-    """Running out of memory is raised, since it says nothing about what fits the model."""
+    """Wrap a model of transformers, and put it on the fastest route and kernels that pass a probe.
+
+    An out-of-memory error is raised, since it does not show that a route is wrong for the model.
+    """
     model = LanguageModel(weights)
     probe, tuning = _Probe(model), Tuning()
     model.route = "padded"
@@ -160,7 +163,7 @@ class _Probe:
             raise Unsupported(f"logits differ from a plain forward pass by {distance:.2g}")
 
     def _distance(self, logits: Tensor, expected: Tensor, rows: list[np.ndarray]) -> float:
-        """`rows` says, for each sequence, which of the expected logits these are."""
+        """Measure how far `logits` are from those of `expected` whose indices `rows` lists for each sequence."""
         chosen = np.concatenate(rows)
         error = (logits.to(expected.device).where(self._finite[chosen], 0) - expected[chosen]).abs()
         if self._model.model.dtype == torch.float32:
@@ -171,5 +174,5 @@ class _Probe:
 
 
 def _change_last_bit(module: object, inputs: object, embeddings: Tensor) -> Tensor:
-    signs = torch.randint(-1, 2, embeddings.shape, generator=torch.Generator().manual_seed(0)).to(embeddings)
-    return embeddings + embeddings * signs * torch.finfo(embeddings.dtype).eps
+    directions = torch.randint(-1, 2, embeddings.shape, generator=torch.Generator().manual_seed(0)).to(embeddings)
+    return embeddings + embeddings * directions * torch.finfo(embeddings.dtype).eps

@@ -1,13 +1,12 @@
-"""The k largest logits of each row, exactly, with ties going to the lower id.
+"""Choose tokens from logits: the exact top k, or a random draw.
 
-Draws each row's next token, with random numbers that come from the row's own seed and step, never from the batch.
+A draw's random numbers come from its sequence's own seed and step, never from the batch. It is a race: the token with
+the largest probability / exponential noise wins, which is exact, and which rounding in another batch changes only at a
+near tie. The race is run among blocks of tokens and then inside the winning block, so a draw needs a few hundred random
+numbers and not one for each token.
 
-A draw is a race: the token with the largest probability / exponential noise wins, which is exact, and which rounding in
-another batch changes only at a near tie. It is run among blocks of tokens and then inside the winning block, so a row
-needs a few hundred random numbers and not one for each token.
-
-`top_p` needs no sorting. A token lies inside it if the more likely ones sum to less than `top_p`. If the drawn one does
-not, neither does any that is less likely, so those are struck out and the row draws again.
+`top_p` needs no sorting. A token lies inside it if the more likely ones sum to less than `top_p`. If the drawn token
+does not, neither does any that is less likely, so those are struck out and the draw is repeated.
 """
 
 import numpy as np
@@ -25,7 +24,7 @@ _CPU_CELLS = 2**20  # at a time, so that the passes over them stay in the cache
 
 
 def _ranked(values: Tensor, ids: Tensor, k: int) -> Tensor:
-    """Columns of the k best. torch.topk breaks ties at will, so rank on one integer made of the value and the id."""
+    """Return the columns of the k largest values. torch.topk breaks ties at will, so value and id are ranked as one."""
     bits = (values + 0.0).view(torch.int32)  # -0.0 becomes 0.0
     # Read as integers, positive floats keep their order and negative ones reverse it. Flipping their bits mends that.
     ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
@@ -36,7 +35,10 @@ def _ranked(values: Tensor, ids: Tensor, k: int) -> Tensor:
 
 
 def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Values and ids, best first. The k blocks with the largest maxima hold them all, so only those are ranked."""
+    """Return the k largest logits of each distribution and their ids, best first, with ties going to the lower id.
+
+    The k blocks of ids with the largest maxima hold them all, so only those blocks are ranked.
+    """
     rows, width = logits.shape
     ids = torch.arange(width, device=logits.device).expand(rows, -1)
     blocks = width // _RANKING_BLOCK
@@ -56,7 +58,7 @@ def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _noise(keys: np.ndarray, count: int, device: torch.device) -> Tensor:
-    """[rows, count], exponentially distributed and never 0."""
+    """Return `count` exponentially distributed numbers for each key. None is 0."""
     bits = scramble(keys[:, None] + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15))
     return upload(-np.log(((bits >> 12) + 0.5) / 2**52).astype(np.float32), device)
 
@@ -70,7 +72,7 @@ def _race(probs: Tensor, keys: np.ndarray) -> Tensor:
 
 
 def sample(logits: Tensor, sampling_params: SamplingParams, steps: np.ndarray) -> Tensor:
-    """`draws` has a seed for each row, and `steps` the number of tokens that it has so far."""
+    """Draw one token for each sequence. `steps` has the number of tokens that each has generated so far."""
     keys = scramble(scramble(np.array(sampling_params.seeds, np.uint64)) + steps.astype(np.uint64))
     rows = max(1, _CPU_CELLS // logits.shape[1]) if logits.is_cpu else len(logits)
     starts = range(0, len(logits), rows)

@@ -1,4 +1,4 @@
-"""Distributions over chosen tokens of many sequences. The head sees only those positions, a bounded chunk at a time."""
+"""Compute a model's distributions at chosen positions. The head runs only there, a bounded chunk at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -17,8 +17,10 @@ _MOST_PADDED = 1.1  # tokens computed in a padded batch, for each real one
 
 
 class ScoringPass:
+    """A scorer of requests on one model, which batches them within its budget."""
+
     def __init__(self, model: LanguageModel, budget: Budget | None = None, vocab_size: int | None = None) -> None:
-        """Ids from `vocab_size` on are a head's padding, and get no probability."""
+        """Set up scoring. Ids from `vocab_size` on are the head's padding, and get no probability."""
         self.model, self.budget, self._vocab_size = model, budget or Budget(model), vocab_size
 
     def submit(self, requests: Sequence[Request], k: int, temperature: float = 1.0) -> Callable[[], Scores]:
@@ -32,8 +34,8 @@ class ScoringPass:
         results: list[Tensor] = []
         for rows, hidden in self._hidden(requests):
             placed = upload(np.stack([rows, tokens[rows]]), hidden.device)
-            for start in range(0, len(rows), self.budget.head_rows):
-                chunk = slice(start, start + self.budget.head_rows)
+            for start in range(0, len(rows), self.budget.head_positions):
+                chunk = slice(start, start + self.budget.head_positions)
                 logits = self.model.head(hidden[chunk])
                 places, actual = placed[:, chunk].to(logits.device)
                 parts = self._reduce(logits, actual, k, temperature)
@@ -59,7 +61,7 @@ class ScoringPass:
         ]
 
     def _hidden(self, requests: Sequence[Request]) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """Row numbers and their hidden states, batch by batch. A row comes from the position before its token."""
+        """Yield, batch by batch, the indices of some results and the hidden states that predict their tokens."""
         model, switch = self.model, self.model.rope_switch
         # Tokens after the last position are not needed, unless they are what takes a sequence past the switch.
         inputs = [tokens[: max(at[-1], switch + 1) if len(tokens) > switch else at[-1]] for tokens, at in requests]
@@ -84,7 +86,7 @@ class ScoringPass:
                 yield rows(batch), hidden.flatten(0, 1)[upload(cells, hidden.device)]
 
     def _padded_batches(self, inputs: list[np.ndarray], chosen: list[int]) -> Iterator[list[int]]:
-        """Longest first. A batch ends before it would pass the budget, or hold too much padding."""
+        """Batch sequences, longest first, within the budget and with little padding."""
         most = 0 if self.model.route == "plain" else self.budget.tokens
         batch: list[int] = []
         real = 0

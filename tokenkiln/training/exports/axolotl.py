@@ -1,4 +1,4 @@
-"""For axolotl's distillation loss, which pairs row i with the student's position i, and so with token i + 1."""
+"""Export for axolotl's distillation loss, which pairs distribution i with position i, and so with token i + 1."""
 
 from collections.abc import Iterator
 
@@ -30,6 +30,7 @@ datasets:
 
 
 def export(selection: Selection) -> Table:
+    """Lay out a split with its teacher's distributions, renormalised over their entries, as axolotl reads them."""
     data = selection.dataset(selection.needed_teacher())
     losses = {"axolotl has no tail bucket, so each row is renormalised over its entries."}
 
@@ -38,7 +39,7 @@ def export(selection: Selection) -> Table:
             stored = logprobs > -np.inf
             filled = stored.any(1)
             if not filled.any():
-                losses.add("examples that the teacher does not cover have no teacher rows.")
+                losses.add("examples that the teacher does not cover have no teacher distributions.")
             if not stored[filled].all():
                 losses.add("kd_normalize_topk counts the filler of short rows. For axolotl, store with min_prob: 0.")
             logprobs[filled] -= np.logaddexp.reduce(logprobs[filled], axis=1, keepdims=True)

@@ -1,7 +1,4 @@
-"""What an exporter is given and gives back, and the layout that two distillation tools share.
-
-Writes a table as a Hugging Face data set, a row at a time.
-"""
+"""The interface of an exporter, the layout that two of them share, and the writer of their Hugging Face data sets."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -26,6 +23,8 @@ _BATCH_BYTES = 2**26
 
 @dataclass(frozen=True)
 class Selection:
+    """What the user asked `tokenkiln export` for."""
+
     workspace: Workspace
     split: str
     teacher: str | None
@@ -33,13 +32,15 @@ class Selection:
     packed: bool
 
     def needed_teacher(self) -> str:
+        """Return the teacher's name for a format that needs one and has no packed form, or raise an error."""
         if not self.teacher:
-            raise KilnError("this format holds a teacher's rows. Name one with --teacher.")
+            raise KilnError("this format holds a teacher's distributions. Name one with --teacher.")
         if self.packed:
             raise KilnError("this format has no packed form. Leave out --packed.")
         return self.teacher
 
     def dataset(self, teacher: str | None) -> PackedDataset:
+        """Open the chosen split of the pack, with this teacher's distributions if one is named."""
         if self.source:
             raise KilnError("this format holds a whole split of the pack. Leave out --source.")
         return self.workspace.dataset(self.split, teacher, packed=self.packed)
@@ -47,6 +48,8 @@ class Selection:
 
 @dataclass(frozen=True)
 class Table:
+    """What an exporter returns: its columns, a stream of records, and advice for the user."""
+
     schema: pa.Schema
     rows: Iterator[TableRow]
     losses: set[str]  # sentences on what the layout cannot hold. Complete only once the rows have been read
@@ -57,14 +60,14 @@ Exporter = Callable[[Selection], Table]
 
 
 def nested(kind: pa.DataType, depth: int) -> pa.DataType:
-    """With a depth of 2, lists of lists of `kind`."""
+    """Wrap an Arrow type in `depth` levels of lists."""
     for _ in range(depth):
         kind = pa.list_(kind)
     return kind
 
 
 def by_position(data: PackedDataset) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]]:
-    """Each example's usual columns, with ids and log-probabilities in which row i predicts token i + 1."""
+    """Yield each example's usual columns, and its teacher's ids and log-probabilities, where i predicts i + 1."""
     for item in data:
         tokens, labels, taught = (item[name].numpy() for name in ("input_ids", "labels", "teacher_mask"))
         shape, rows = (len(tokens), item["teacher_ids"].shape[1]), np.flatnonzero(taught) - 1
@@ -81,7 +84,7 @@ USUAL_COLUMNS = [
 
 
 def _column(value: Cell) -> pa.Array:
-    """An array of one row, made without a Python object for each number."""
+    """Make an Arrow array with one value, without a Python object for each number in that value."""
     if isinstance(value, list):
         return pa.ListArray.from_arrays([0, len(value)], pa.concat_arrays([_column(item) for item in value]))
     array = pa.array(value.ravel())
@@ -91,6 +94,7 @@ def _column(value: Cell) -> pa.Array:
 
 
 def write_dataset(table: Table, out: Path) -> int:
+    """Save a table as a Hugging Face data set in the new folder `out`, and return its number of records."""
     with new_folder(out) as saved:
         stream, count = saved.with_name("rows.arrow"), 0
         with pa.ipc.new_stream(stream, table.schema) as writer:

@@ -1,11 +1,11 @@
-"""For DistillKit's uncompressed columns, in which row i predicts token i + 1.
+"""Export for DistillKit's uncompressed columns, in which distribution i predicts token i + 1.
 
-DistillKit takes the KL at every position whose own label is set, and renormalises whatever row it finds there. So a
-label is kept only where the next token has a teacher row:
+DistillKit takes the KL at every position whose own label is set, and renormalises whatever distribution it finds there.
+So a label is kept only where the teacher has a distribution over the next token:
 
-    tokens    Q    ?    Par  is   END
-    labels              Par  is             Par is trained by cross-entropy, END by the KL, and `is` by both
-    row of              is   END
+    tokens     Q    ?    Par  is   END
+    labels               Par  is             Par is trained by cross-entropy, END by the KL, and `is` by both
+    KL over              is   END
 """
 
 from collections.abc import Iterator
@@ -39,6 +39,7 @@ training_args: {{remove_unused_columns: false}}"""
 
 
 def export(selection: Selection) -> Table:
+    """Lay out a split with its teacher's distributions, padded to one length, as DistillKit reads them."""
     data = selection.dataset(selection.needed_teacher())
     losses = {
         "DistillKit picks rows by unshifted labels. So an answer's first token is trained by cross-entropy alone, and "

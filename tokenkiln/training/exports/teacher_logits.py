@@ -1,4 +1,4 @@
-"""One row for each context, with a list entry for each of its questions: raw logits of shape [1, tokens, k].
+"""Export one record for each context, with a list entry for each of its questions: raw logits of [1, tokens, k].
 
 Position i predicts token i + 1, and `responses_mask` marks the answer's own tokens.
 """
@@ -23,6 +23,7 @@ _SCHEMA = pa.schema(
 
 
 def export(selection: Selection) -> Table:
+    """Lay out one source with its teacher's raw logits, grouped by context."""
     if not selection.source:
         raise KilnError("this format holds one source, in row order. Name it with --source.")
     examples = selection.workspace.examples(selection.source)

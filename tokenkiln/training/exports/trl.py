@@ -1,4 +1,4 @@
-"""For TRL's SFTTrainer and transformers' Trainer: `input_ids`, unshifted `labels`, and `seq_lengths` if packed."""
+"""Export for TRL's SFTTrainer and for Trainer: `input_ids`, unshifted `labels`, and `seq_lengths` if packed."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from tokenkiln.training.exports.base import Selection, Table, TableRow, nested
 
 
 def export(selection: Selection) -> Table:
+    """Lay out a split as tokens and labels, without padding."""
     names = ["input_ids", "labels"]
     if selection.packed:
         names.append("seq_lengths")
@@ -21,6 +22,6 @@ def export(selection: Selection) -> Table:
                 row["seq_lengths"] = item["boundaries"].diff().numpy()
             yield row
 
-    losses = {"this format has no place for the teacher's rows."} if selection.teacher else set()
+    losses = {"this format has no place for the teacher's distributions."} if selection.teacher else set()
     settings = f"# for SFTConfig\npacking: false\npadding_free: {str(selection.packed).lower()}\nmax_length: null"
     return Table(pa.schema([(name, nested(pa.int32(), 1)) for name in names]), rows(), losses, settings)
