@@ -13,7 +13,7 @@ run: install
 test: lint
 	"$(BIN)/python" -m pytest -n 3 --dist worksteal
 
-# The linters and the tests that start no process and load no real model.
+# The linters, and the tests that are not marked as slow.
 quick: lint
 	"$(BIN)/python" -m pytest -n 2 --dist worksteal -m "not slow"
 

@@ -1,11 +1,10 @@
 """Preparation, as whole processes: `dvc repro` in a new workspace, beside what it replaces.
 
-python -m benchmarks.preparation [loop] [trl] [short]
+python -m benchmarks.preparation [loop] [trl]
 """
 
 import json
 import random
-import resource
 import shutil
 import sys
 import tempfile
@@ -22,7 +21,6 @@ from benchmarks.common import (
     instructions,
     process,
     prose,
-    release,
     run_stages,
     timed,
     workspace,
@@ -31,7 +29,6 @@ from benchmarks.common import (
 from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.core.files import file_sha256
 
-_FIRST_RELEASE = "4eb7aa8"
 _ROUNDS = 3
 
 Params = dict[str, Any]
@@ -59,13 +56,6 @@ def _chats(count: int) -> Iterator[list[dict[str, str]]]:
     rng, turns = random.Random(2), (("user", 1, 3), ("assistant", 1, 14))
     for _ in range(count):
         yield [{"role": role, "content": prose(rng, *span)} for role, *span in turns * rng.choice((1, 1, 1, 2, 3))]
-
-
-def _short_chats(count: int) -> Iterator[list[dict[str, str]]]:
-    rng = random.Random(3)
-    for number in range(count):
-        answer = " ".join(prose(rng, 1, 1).split()[:8])
-        yield [{"role": "user", "content": f"What does note {number} say?"}, {"role": "assistant", "content": answer}]
 
 
 def _repro(params: Params, look: Callable[[Path], object] = lambda root: None) -> float:
@@ -134,40 +124,8 @@ def trl(folder: Path) -> None:
     _repro(params, _describe)
 
 
-def _cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
-def _stages(root: Path, params: Params) -> tuple[float, int]:
-    """CPU seconds in `download`, `format` and `pack`, and the peak of the last, with its mapped files."""
-    (root / "params.yaml").write_text(json.dumps(params))
-    for stage in ("configure", "tokenizer"):
-        process(root, f"stages.{stage}")
-    seconds = {}
-    for stage, *names in (("download", "chats"), ("format", "chats"), ("pack",)):
-        before = _cpu_seconds()
-        _, peak = process(root, f"stages.{stage}", *names, mapped=True)
-        seconds[stage] = _cpu_seconds() - before
-    print("  CPU seconds:", ", ".join(f"{stage} {each:.1f}" for stage, each in seconds.items()), end="; ")
-    print(f"pack's peak {peak / 1e6:.0f} MB", flush=True)
-    return sum(seconds.values()), peak
-
-
-def short(folder: Path) -> None:
-    """Beside the first release, which is taken from this clone's history. Python finds it first in its own folder."""
-    with workspace() as root:
-        _, smaller = _stages(root, _of_chats(folder, _short_chats(1_000_000)))
-    params = _of_chats(folder, _short_chats(2_000_000))
-    with workspace() as root, release(_FIRST_RELEASE) as old:
-        (ours, peak), (theirs, _) = _stages(root, params), _stages(old, params)
-        print(f"  {ours:.1f} CPU seconds against {theirs:.1f}: {ours / theirs:.0%}")
-        print(f"  same bytes: {_hashes(root / 'data/packed') == _hashes(old / 'data/packed')}")
-    print(f"  pack: {peak / 2e6:.0f} bytes a row in all, and {(peak - smaller) / 1e6:.0f} for each further row")
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (loop, trl, short)}
+    parts = {part.__name__: part for part in (loop, trl)}
     for name in sys.argv[1:] or parts:
         print(f"{name}:", flush=True)
         with tempfile.TemporaryDirectory() as inputs:

@@ -9,6 +9,7 @@ import json
 import shutil
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +31,9 @@ Params = dict[str, Any]
 def _repro(root: Path, params: Params | None, code: Path = REPO, files: Path | None = None) -> tuple[float, int]:
     """Make a workspace with this code, and return the seconds and the peak memory of its run."""
     root.mkdir()
-    create = "from pathlib import Path; from tokenkiln.commands.scaffold import create; create(Path())"
-    (root / "create.py").write_text(create)
-    process(root, "create", code=code)
+    script = tomllib.loads((code / "pyproject.toml").read_text())["project"]["scripts"]["tokenkiln"]
+    (root / "command.py").write_text(f"from {script.partition(':')[0]} import main; main()")
+    process(root, "command", "init", ".", code=code)
     if params:
         (root / "params.yaml").write_text(json.dumps(params))
     if files:

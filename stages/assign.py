@@ -1,4 +1,4 @@
-"""Note which teacher rows a student learns from, in data/assigned/STUDENT.
+"""Note which teacher shards a student learns from, in data/assigned/STUDENT.
 
 python -m stages.assign [STUDENT ...] [key=value ...]
 """

@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -11,6 +12,7 @@ from hypothesis import HealthCheck, settings
 _HOME = tempfile.TemporaryDirectory(prefix="tokenkiln-tests-")
 os.environ.update(
     PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+    PYTHONPATH=str(Path(__file__).parent / "support/startup"),
     TOKENKILN_CACHE=f"{_HOME.name}/cache",
     DVC_SITE_CACHE_DIR=f"{_HOME.name}/dvc",
     DVC_NO_ANALYTICS="1",
@@ -28,6 +30,8 @@ os.environ.update(
     GIT_AUTHOR_EMAIL="tests@example.invalid",
     GIT_COMMITTER_EMAIL="tests@example.invalid",
 )
+# A shell starts background jobs with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -66,4 +70,4 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """torch and transformers are imported by now, and every search for garbage would go through their objects."""
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(100_000)

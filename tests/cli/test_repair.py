@@ -10,6 +10,8 @@ from support.team import teammate
 
 from tokenkiln.core.dvc_store import file_md5
 
+pytestmark = pytest.mark.slow
+
 
 def truncate(*paths):
     for path in paths:

@@ -4,11 +4,14 @@ import hashlib
 import json
 import re
 
+import pytest
 from support.kiln import CHARS, pairs
 
 from tokenkiln.cli import repro as screen
 from tokenkiln.cli.repro import Screen, _follow
 from tokenkiln.core.terminal import EVENT
+
+pytestmark = pytest.mark.slow
 
 OWN_STAGE = """
   mine:

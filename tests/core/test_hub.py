@@ -14,6 +14,8 @@ import pytest
 from support.hub import Hub
 from support.kiln import CHARS, pairs, tree
 
+pytestmark = pytest.mark.slow
+
 SPLITS = {
     "sheet": "[{split: train, path: sheet/train.csv}, {split: test, path: sheet/test.csv}]",
     "lines": '[{split: train, path: "lines/*.jsonl.gz"}]',

@@ -15,6 +15,8 @@ from tokenkiln.core.json_values import MAX_ROW_CHARS
 from tokenkiln.data import json_files as json_stream
 from tokenkiln.data.json_files import JsonStream
 
+pytestmark = pytest.mark.slow
+
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=3), inner, max_size=4),

@@ -49,6 +49,7 @@ def test_a_teacher_that_is_always_right_has_each_target_on_top(kiln, tmp_path):
     assert rows.ids[0][1:].tolist() == [0, 1, 2, 3, 4, 5, 6]  # ties go to the lower id
 
 
+@pytest.mark.slow
 def test_a_real_model_on_xquad(kiln, shared):
     source = {"path": shared / "context_qa/xquad.en.json", "format": "context_qa", "limit": 18}
     kiln.run({"tokenizer": SMOL, "sources": {"s": source}, "teachers": {"t": SMOL | {"store_dtype": "float32"}}})

@@ -12,6 +12,8 @@ from tokenkiln.distill import logits as run
 from tokenkiln.distill import sharding
 from tokenkiln.distill.logits import _compute
 
+pytestmark = pytest.mark.slow
+
 LONG = "a_name_of_sixty_characters_" + "x" * 33
 
 

@@ -280,6 +280,7 @@ def test_likelihood_and_choice(kiln, tiny):
     assert kiln.ws.metrics("m", "k")["perplexity"] == pytest.approx(np.exp(-expected[:, 1].mean()), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_gpt2_says_the_same_in_a_batch_as_alone(kiln):
     texts, theirs, model = (
         ["Hi", " ".join(["The quick brown fox jumps"] * 6)],

@@ -18,6 +18,8 @@ from transformers import AutoTokenizer
 from tokenkiln import KilnError, LmEvalModel
 from tokenkiln.evaluation.lm_eval.planning import Catalogue
 
+pytestmark = pytest.mark.slow
+
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content | trim }}{{ eos_token }}\n{% endfor %}"
     "{{ '[assistant] ' if add_generation_prompt }}"

@@ -7,6 +7,8 @@ import pytest
 from support.kiln import pairs, tree
 from support.team import edit, teammate
 
+pytestmark = pytest.mark.slow
+
 
 def task(kiln, name, start, **options):
     return {"path": kiln.write(f"{name}.jsonl", pairs(3, start)), "max_new_tokens": 2, **options}

@@ -46,6 +46,7 @@ def params(kiln, rows, url, name, **options):
 
 
 @pytest.mark.skipif(version("transformers").startswith("5.17."), reason="its server does not list a local model")
+@pytest.mark.slow
 def test_transformers_serve_writes_what_the_local_engine_writes(kiln, tmp_path):
     ask, y, e, s, loop = char_ids("?yes~")
     model = scripted({ask: y, y: e, e: s, loop: loop})

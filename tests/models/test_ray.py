@@ -15,6 +15,8 @@ import pytest
 from support.kiln import CHARS, Kiln, pairs, tree
 from support.models import digit_writer, save_tiny
 
+pytestmark = pytest.mark.slow
+
 CLUSTER = """
 import os, time
 from ray.cluster_utils import Cluster
@@ -125,7 +127,7 @@ def test_format_spreads_over_both_nodes_and_gives_the_same_bytes(kiln, cluster):
     shutil.rmtree(kiln.data / "formatted/s")
     kiln.run(params | {"runtime": {"engine": "ray", "ray_address": address}}, "")
     with kiln.start(sys.executable, "-m", "stages.format", "s") as process:
-        wait_for(lambda: len({worker.ppid() for worker in workers(head, "_Worker")}) == 2, process)
+        wait_for(lambda: len({worker.ppid() for worker in workers(head, "_RayWorker")}) == 2, process)
         output = process.communicate(timeout=300)[0]
     assert process.returncode == 0, output
     assert tree(kiln.data / "formatted/s") == local

@@ -23,6 +23,8 @@ from tokenkiln.models import pool, vllm
 from tokenkiln.models.inference.requests import Request
 from tokenkiln.models.vllm_replies import BadReply, read_scores
 
+pytestmark = pytest.mark.slow
+
 SERVED = {"engine": "vllm", "served_as": "tiny"}
 
 

@@ -14,6 +14,8 @@ from support.vllm import Vllm, is_probe
 from tokenkiln import KilnError
 from tokenkiln.models.resident import keeping_models
 
+pytestmark = pytest.mark.slow
+
 # Like vLLM, it has a child that outlives it. It notes how it was started, and passes requests on to the test's server.
 PROGRAM = """#!{python}
 import json, os, socket, subprocess, sys, threading

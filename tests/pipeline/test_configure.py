@@ -124,13 +124,14 @@ def test_plans_hold_no_location_or_runtime(kiln, tiny, tmp_path):
     assert not any(str(tmp_path.parent).encode() in content for content in first.values())
 
 
-def test_editing_a_script_changes_its_plan_unless_it_is_the_teachers(kiln, tiny):
+def test_editing_a_script_changes_the_plans_of_its_stage_alone(kiln, tiny):
     params = CHARS | {"sources": {"s": kiln.source(pairs(3))}, "teachers": {"t": {"path": tiny}}}
     before = kiln.run(params, "").plan_files()
     for stage in ("pack", "logits"):
         kiln.write(f"stages/{stage}.py", (kiln.root / f"stages/{stage}.py").read_text() + "print(1)\n")
     assert [path for path, plan in kiln.run(params, "").plan_files().items() if plan != before[path]] == [
-        "data/plans/pack.json"
+        "data/plans/pack.json",
+        "data/plans/logits/t-s.json",
     ]
 
 
@@ -189,6 +190,7 @@ def test_overrides_run_one_stage_into_scratch(kiln):
     assert not (kiln.data / "scratch").exists()
 
 
+@pytest.mark.slow
 def test_light_stages_never_import_torch(kiln):
     kiln.run(CHARS | {"sources": {"s": kiln.source(pairs(3))}})
     for stage in (["configure"], ["format", "s"], ["pack"]):

@@ -12,6 +12,8 @@ import pytest
 from support.kiln import CHARS, REPO, SMOL, Kiln, pairs, tree
 from support.team import edit, teammate
 
+pytestmark = pytest.mark.slow
+
 SECRET = "Which zebra quartz vault opens under the ninth violet moon of the harvest in the old town?"
 
 
@@ -208,7 +210,8 @@ def test_an_installed_copy_runs_the_same_job(kiln, tmp_path):
 
     source = tmp_path / "source"
     shutil.copytree(REPO, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "tests", "data", "dist"))
-    shutil.copytree(REPO / "data/sample", source / "data/sample")
+    for folder in ("data/sample", "tokenkiln/data"):
+        shutil.copytree(REPO / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(REPO / ".gitignore", source)
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", "dist", source)
     run("git", "init", source)

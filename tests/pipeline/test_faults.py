@@ -19,6 +19,8 @@ from tokenkiln.core.artifact import draft_artifact
 from tokenkiln.core.context import RunContext
 from tokenkiln.prepare.records import Examples, Packed
 
+pytestmark = pytest.mark.slow
+
 EVERYTHING = "tokenizer download format task pack logits train pretokenize predict evaluate report"
 OUTPUTS = {
     "configure": "plans",

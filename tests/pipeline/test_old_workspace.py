@@ -10,6 +10,8 @@ from tokenkiln.cli.verify import verify_workspace
 from tokenkiln.core.errors import KilnError
 from tokenkiln.training.workspace import Workspace
 
+pytestmark = pytest.mark.slow
+
 SAME_BYTES = ("tokenizer", "raw", "generated", "formatted", "tasks", "packed", "logits", "prompts/m", "eval/m")
 
 

@@ -5,6 +5,8 @@ import shutil
 import pytest
 from support.kiln import CHARS, pairs, tree
 
+pytestmark = pytest.mark.slow
+
 SOURCE = {"format": "prompt_answer"}
 
 

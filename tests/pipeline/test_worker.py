@@ -15,6 +15,8 @@ from support.kiln import CHARS, REPO, pairs
 from support.models import save_tiny
 from support.processes import has_ended
 
+pytestmark = pytest.mark.slow
+
 # Python runs this at the start of every process. It notes each file of weights that is opened.
 WATCH_LOADS = """
 import os, safetensors

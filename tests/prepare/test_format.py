@@ -211,8 +211,8 @@ def test_long_rows(kiln):
     def limited(rows, overlong):
         return kiln.format(kiln.source(rows), format={"max_tokens": 16, "overlong": overlong}).manifest
 
-    assert limited(rows, "drop")["dropped"] == {"longer than format.max_tokens": 2}
-    assert limited(rows, "truncate")["dropped"] == {"no target left after truncating": 1}
+    assert limited(rows, "drop").dropped == {"longer than format.max_tokens": 2}
+    assert limited(rows, "truncate").dropped == {"no target left after truncating": 1}
     assert kiln.targets() == [["x" * 15], ["a" + EOT]]
     with pytest.raises(KilnError, match="no row is left"):
         limited(rows[:1], "truncate")
@@ -310,6 +310,7 @@ def test_the_alpaca_fineweb_recipe_gives_the_known_bytes(kiln, shared):
 
 
 @pytest.mark.parametrize("folder", ["alpaca", "chat", "web", "context_qa"])
+@pytest.mark.slow
 def test_public_files_go_through_as_published(kiln, shared, folder):
     def kind(path):
         sharegpt = path.suffix == ".json"

@@ -89,6 +89,7 @@ def test_the_users_function_and_the_report(kiln, writer, written):
 
 
 @pytest.mark.parametrize("elsewhere", [False, True])
+@pytest.mark.slow
 def test_no_sample_is_written_twice(kiln, writer, written, tmp_path, elsewhere):
     shutil.copytree(writer["path"], kiln.root / "m")
     kiln.params(solved(kiln, writer | {"path": "m", "max_new_tokens": 3}))
@@ -159,6 +160,7 @@ def test_vllm_gets_a_seed_for_each_sample(kiln, writer):
     assert {(body["temperature"], body["top_p"]) for body in bodies} == {(0.7, 0.9)}
 
 
+@pytest.mark.slow
 def test_a_real_model_answers_a_chats_last_turn_for_a_student_with_another_tokenizer(kiln):
     messages = chat("Hello", "Hi!", "What is the capital of France? Be brief.")
     rows = [{"messages": messages}, {"messages": [*messages, {"role": "assistant", "content": "Lyon"}]}]
@@ -187,12 +189,6 @@ def test_mistakes_are_found_before_the_model_works(kiln, writer, written, option
     with pytest.raises(KilnError, match=message):
         kiln.run(CHARS | {"sources": {"s": source}})
     assert not written
-
-
-def test_an_older_dvc_yaml_is_told_to_upgrade(kiln, writer):
-    kiln.write("dvc.yaml", "stages: {}")
-    with pytest.raises(KilnError, match=r"init \. --upgrade"):
-        kiln.run(solved(kiln, writer))
 
 
 def test_samples_that_a_server_cut_off_are_written_again_once_it_has_more_room(kiln, writer, written):

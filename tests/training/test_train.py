@@ -17,6 +17,8 @@ from transformers import AutoTokenizer
 from tokenkiln import DistillationTrainer, KilnError
 from tokenkiln.cli.verify import verify_workspace
 
+pytestmark = pytest.mark.slow
+
 
 def students(kiln, tiny, folder, **entries):
     path = save_tiny(folder, build(seed=1, initializer_range=0.05))
@@ -227,7 +229,7 @@ def test_a_lack_of_memory_is_called_that(kiln, tiny, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("more", "lora"), [({}, None), ({"fsdp": True}, None), ({"fsdp": True}, {"r": 2})])
-def test_two_processes_follow_one_and_resume_after_a_kill(kiln, tiny, tmp_path, more, lora):
+def test_two_processes_follow_one_and_resume_after_a_kill(kiln, tiny, tmp_path, capfd, more, lora):
     args = {"max_steps": 16, "save_steps": 4, "learning_rate": 0.003} | more
     students(kiln, tiny, tmp_path / "m", u={"rows_per_step": 4, "lora": lora, "args": args})
     assert [len(kiln.ws.dataset(split)) % 2 for split in ("train", "val")] == [1, 1]  # so one process runs short
@@ -243,7 +245,8 @@ def test_two_processes_follow_one_and_resume_after_a_kill(kiln, tiny, tmp_path, 
     assert not [member for member in psutil.wait_procs(members, 5)[1] if member.status() != psutil.STATUS_ZOMBIE]
     sharded = list(kiln.data.glob(".work/resume/train-*/*/pytorch_model_fsdp*"))
     assert bool(sharded) == bool(more)
-    assert "resuming from" in kiln.shell(sys.executable, "-m", "stages.train", "u")
+    kiln.stage("train", "u")
+    assert "resuming from" in capfd.readouterr().out
     for name, expected in alone.items():
         assert column(kiln, "u", name) == pytest.approx(expected, abs=2e-3)
     kiln.cli("export", "out", "--student", "u")

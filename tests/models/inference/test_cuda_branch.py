@@ -203,6 +203,7 @@ def test_trainer_and_accelerate_take_the_card_that_was_asked_for(monkeypatch, tm
         AcceleratorState._reset_state(reset_partial_state=True)
 
 
+@pytest.mark.slow
 def test_the_gpu_check_runs_on_a_cpu_without_the_pipelines_packages(tmp_path):
     absent = "dvc hydra omegaconf datasets pyarrow orjson msgspec aiohttp fastokens tiktoken xxhash ruamel"
     absent += " backports.zstd pydantic"
