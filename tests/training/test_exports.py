@@ -15,7 +15,7 @@ from tokenkiln.training.exports.base import Selection, write_dataset
 def export(ws, layout, teacher=None, source=None, packed=False):
     table = EXPORTERS[layout](Selection(ws, "train", teacher, source, packed))
     write_dataset(table, ws.root / layout)
-    return datasets.load_from_disk(ws.root / layout), table.losses
+    return datasets.load_from_disk(ws.root / layout), table.warnings
 
 
 @pytest.mark.parametrize("packed", [False, True])

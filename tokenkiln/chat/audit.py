@@ -88,7 +88,7 @@ class MaskClaim:
     messages: list[Message]
     context: RenderContext
     trained: Sequence[int]
-    cut: bool  # its end is missing
+    cut: bool  # the example was truncated
 
 
 class _Fault(Exception):

@@ -1,4 +1,7 @@
-"""The `tokenizer` and `template` keys of params.yaml, and the plan for a tokenizer."""
+"""The `tokenizer` and `template` keys of params.yaml, and the plan for a tokenizer.
+
+docs/params.md explains each key.
+"""
 
 import dataclasses
 from dataclasses import dataclass, field

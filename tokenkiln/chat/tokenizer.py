@@ -21,7 +21,7 @@ import numpy as np
 from tokenkiln.core.artifact import Artifact, Manifest
 from tokenkiln.core.errors import KilnError
 
-_CROSS_CHECKED_CHARS = 1000  # of each of three texts in every batch
+_CROSS_CHECKED_CHARS = 1000  # characters compared in each of three texts of every batch
 
 if TYPE_CHECKING:
     import tiktoken
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 class TokenizerManifest(Manifest, kw_only=True):
     """The manifest of a saved tokenizer."""
 
-    fingerprint: str  # of all that decides ids; the chat template does not
+    fingerprint: str  # a hash of all that decides token ids, which leaves out the chat template
     vocab_size: int
 
 

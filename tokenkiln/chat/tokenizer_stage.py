@@ -13,22 +13,22 @@ from tokenkiln.core.context import RunContext
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.files import digest, write_atomic
 from tokenkiln.core.pins import Pinned, Pins, model_files
-from tokenkiln.core.settings import Origin, project
+from tokenkiln.core.settings import Origin, select_keys
 from tokenkiln.core.stage import PlanContext, Stage
 from tokenkiln.core.terminal import say
 
-# tiktoken's own download host is often unreachable; this repository holds the same two files.
+# tiktoken's own download host is often unreachable; this repository holds the same vocabulary and merges.
 _GPT2_FILES = Origin(repo="openai-community/gpt2", revision="607a30d783dfa663caf39e06633721c8d4cfcd7e")
 
 
 def plan_tokenizer(key: str, config: TokenizerConfig, pins: Pins) -> TokenizerPlan:
-    """Pin a tokenizer's files, and its chat template's if that is a file of its own."""
+    """Fix the version of a tokenizer's files, and of any separate chat template. Errors name the params `key`."""
     lister = model_files(hub.TOKENIZER_FILES)
     origin = pins.pin(key, _GPT2_FILES if config.tiktoken in ("gpt2", "r50k_base") else config, "model", lister)
     template = None
     if config.chat_template:
         template = pins.pin(f"{key}.chat_template", Origin(path=config.chat_template), "model", lister)
-    return TokenizerPlan(origin, project(TokenizerOptions, config), template)
+    return TokenizerPlan(origin, select_keys(TokenizerOptions, config), template)
 
 
 def _plans(ctx: PlanContext) -> list[TokenizerPlan]:
@@ -36,7 +36,7 @@ def _plans(ctx: PlanContext) -> list[TokenizerPlan]:
     if not (config.repo or config.path or config.tiktoken or config.char):
         config = dataclasses.replace(config, repo=DEFAULT_TOKENIZER)
     if "tokenizer" not in ctx.mistakes.entries:
-        with ctx.mistakes.noting("tokenizer"):
+        with ctx.mistakes.noting("tokenizer"):  # records an error, and goes on below
             return [plan_tokenizer("tokenizer", config, ctx.pins)]
     # A stand-in lets the other stages be planned, so that their mistakes are found too.
     return [TokenizerPlan(Pinned("tokenizer"), TokenizerOptions(char=True))]
@@ -62,9 +62,10 @@ def save_tokenizer(plan: TokenizerPlan, ctx: RunContext) -> None:
 
 
 def require_workspace_vocabulary(key: str, own: TokenizerPlan | None, ctx: PlanContext) -> None:
-    """Refuse a teacher or a student with another tokenizer than the data's, before any data is prepared.
+    """Refuse a teacher or a student whose token ids differ from the data's, before any data is prepared.
 
-    Each pair is compared once in a workspace. `logits` and `train` compare them again.
+    `own` is the model's tokenizer. This check only saves time: each pair is tried once in a workspace, and is let
+    through if its files cannot be fetched. The `logits` and `train` stages always compare the two.
     """
     data = workspace_tokenizer(ctx)
     if not own or "tokenizer" in ctx.mistakes.entries or (own.origin.repo and own.origin.commit == data.origin.commit):
@@ -86,7 +87,7 @@ def _compare(key: str, data: TokenizerPlan, own: TokenizerPlan, ctx: RunContext)
 
 
 def _vocabulary(plan: TokenizerPlan, ctx: RunContext) -> object:
-    """Return the vocabulary in a tokenizer.json, or None without one. Comparing two needs no transformers."""
+    """Read the vocabulary and added tokens from tokenizer.json, without transformers. Return None if that fails."""
     if not (plan.origin.repo or "tokenizer.json" in plan.origin.files):
         return None
     try:

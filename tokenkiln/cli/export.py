@@ -21,8 +21,8 @@ def export_rows(selection: Selection, layout: str, out: Path) -> None:
     say(f"export: {counted(write_dataset(table, out), 'row')} of {', '.join(table.schema.names)} → {out}")
     if table.settings:
         say(f"Give {layout} these settings:\n\n{table.settings.replace('FOLDER', json.dumps(str(out.absolute())))}\n")
-    for loss in sorted(table.losses):
-        warn(loss)
+    for warning in sorted(table.warnings):
+        warn(warning)
 
 
 def export_student(root: Path, name: str, out: Path) -> None:
@@ -62,7 +62,8 @@ def _merge(root: Path, student: TrainedStudent, folder: Path) -> None:
     if getattr(model, "is_quantized", False):
         model = model.dequantize()  # merging into few bits would round the adapter away
     model = merge_adapter(with_adapter(key, model, student.path / "model"))
+    # The base's end token may differ from the one that the student was trained to end with.
     model.config.get_text_config().eos_token_id = model_end_ids(student.path / "model")[0]
     model.to(pick_dtype(plan.model.loading.dtype, torch.device("cpu"))).save_pretrained(folder)
-    for file in folder.glob("*.safetensors"):  # which only their owner could read
+    for file in folder.glob("*.safetensors"):  # safetensors makes files that only their owner can read
         shutil.copymode(folder / "config.json", file)

@@ -58,9 +58,9 @@ class Manifest(msgspec.Struct, kw_only=True):
 
     format_version: int = FORMAT_VERSION
     kind: str = ""
-    private_files: dict[str, FileSum] | None = None  # those that lie in the user's cache
+    private_files: dict[str, FileSum] | None = None  # files that are kept in the user's cache, outside the artifact
     files: dict[str, FileSum] = {}
-    checksum: str = ""  # of all other fields
+    checksum: str = ""  # a hash of all other fields
 
     def stored(self) -> dict[str, object]:
         """Return the content of manifest.json, with its keys in their stored order."""
@@ -121,7 +121,7 @@ class Draft:
     path: Path
     secret: Path
     manifest: Manifest = field(default_factory=Manifest)
-    checksums: dict[str, FileSum] = field(default_factory=dict)  # those that the writer already knows
+    checksums: dict[str, FileSum] = field(default_factory=dict)  # checksums that the writer already knows
 
 
 @contextmanager

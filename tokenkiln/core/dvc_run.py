@@ -13,8 +13,8 @@ class DvcRun(NamedTuple):
     """A running DVC process, and the arguments that it was started with."""
 
     pid: int
-    started: float  # which tells it from a later process with the same id
-    arguments: list[str]  # those after `repro` or `run`
+    started: float  # the start time, to tell this process from a later one with the same id
+    arguments: list[str]  # the command line after `repro` or `run`
 
     @property
     def is_whole(self) -> bool:

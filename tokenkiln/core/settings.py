@@ -111,7 +111,7 @@ class _OneOrMany:
         return _before(tidy, handler(source))
 
 
-Choice = Annotated[T, _AnyCase()]  # of a Literal's words, in any letter case
+Choice = Annotated[T, _AnyCase()]  # one of a Literal's words, in any letter case
 
 
 Many = Annotated[list[T], _OneOrMany()]  # `stop: END` means `stop: [END]`
@@ -138,8 +138,8 @@ class Origin(Settings):
 Part = TypeVar("Part", bound=Settings)
 
 
-def project(kind: type[Part], entry: Settings) -> Part:
-    """Cut an entry down to the keys of `kind`. For example, `project(TopKConfig, teacher)` has no `repo`."""
+def select_keys(kind: type[Part], entry: Settings) -> Part:
+    """Cut an entry down to the keys of `kind`. For example, `select_keys(TopKConfig, teacher)` has no `repo`."""
     names = [part.name for part in dataclasses.fields(kind)]  # type: ignore[arg-type]
     return kind(**{name: getattr(entry, name) for name in names})
 

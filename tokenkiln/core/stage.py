@@ -19,7 +19,7 @@ import msgspec
 from tokenkiln.core.context import RunContext
 from tokenkiln.core.errors import KilnError, Mistakes
 from tokenkiln.core.pins import Pins
-from tokenkiln.core.settings import Settings, project
+from tokenkiln.core.settings import Settings, select_keys
 from tokenkiln.core.terminal import withholding
 from tokenkiln.core.user_code import script_hash
 
@@ -36,7 +36,7 @@ class PlanContext:
     mistakes: Mistakes
     run_context: RunContext
     is_output: Callable[[Path, Path], bool]  # whether a file, found by searching a folder, is the pipeline's own
-    plans: list[Any] = field(default_factory=list)  # of the stages before this one
+    plans: list[Any] = field(default_factory=list)  # the plans of the stages before this one
 
     @property
     def root(self) -> Path:
@@ -45,11 +45,11 @@ class PlanContext:
 
     def section(self, name: str, kind: type[Entry]) -> Entry:
         """Return the settings under one key of params.yaml, such as `pack`."""
-        return project(kind, getattr(self.params, name))
+        return select_keys(kind, getattr(self.params, name))
 
     def entries(self, group: str, kind: type[Entry]) -> dict[str, Entry]:
         """Return each entry of a group such as `sources` by name, cut down to the keys that `kind` has."""
-        return {name: project(kind, entry) for name, entry in getattr(self.params, group).items()}
+        return {name: select_keys(kind, entry) for name, entry in getattr(self.params, group).items()}
 
     def names(self, group: str) -> list[str]:
         """Return the names of a group's entries."""

@@ -1,4 +1,7 @@
-"""The keys that say where a source's or a task's rows are and how to read them."""
+"""The keys that say where the rows of a training source or an evaluation task are and how to read them.
+
+docs/params.md explains each key.
+"""
 
 import codecs
 from dataclasses import dataclass, field
@@ -30,15 +33,15 @@ class SyntheticConfig(Settings):
 class ReadingConfig(Settings):
     """The keys that say how to read rows from files."""
 
-    name: str | None = None
+    name: str | None = None  # the subset of a Hub data set
     split: str | None = None
     limit: Count | None = None
     file_type: FileType | None = None
     encoding: str = "utf-8"
     delimiter: str | None = None
-    columns: Many[str] = field(default_factory=list)
-    rows_at: str | None = None
-    sample_by: Choice[Literal["line", "paragraph", "document"]] = "line"
+    columns: Many[str] = field(default_factory=list)  # names for the columns of a table that has no header
+    rows_at: str | None = None  # a dotted path to the rows in a JSON object
+    sample_by: Choice[Literal["line", "paragraph", "document"]] = "line"  # what makes one row in plain text
     synthetic: SyntheticConfig | None = None
 
 
@@ -55,8 +58,8 @@ class RowsPlan:
     reading: ReadingConfig
     columns: list[list[str]]  # a row must have every column of one of these lists
     renamed: dict[str, str] = field(default_factory=dict)  # a field → its column, which some row must have
-    in_where: list[str] = field(default_factory=list)  # more columns that some row must have
-    keys_in_where: list[str] = field(default_factory=list)  # and keys inside those
+    in_where: list[str] = field(default_factory=list)  # the columns that the `where` filter reads
+    keys_in_where: list[str] = field(default_factory=list)  # the nested keys that it reads in them
 
 
 def validate_rows(key: str, rows: RowsConfig) -> None:
@@ -70,7 +73,7 @@ def validate_rows(key: str, rows: RowsConfig) -> None:
     if rows.delimiter is not None and len(rows.delimiter) != 1:
         raise KilnError(f'{key}.delimiter: must be one character, such as ";" or "\\t" in double quotes.')
     if len(set(rows.columns)) < len(rows.columns):
-        raise KilnError(f"{key}.columns: a name stands twice.")
+        raise KilnError(f"{key}.columns: a name appears twice.")
     if rows.name and not rows.repo:
         raise KilnError(f"{key}.name: names a subset of a Hub data set, so it applies only with repo.")
     if (made := rows.synthetic) and not (made.families and made.templates and made.depths):

@@ -15,7 +15,7 @@ from typing import IO, cast
 
 from tokenkiln.core.errors import KilnError, nearest
 from tokenkiln.core.json_values import find_column, missing_columns
-from tokenkiln.core.settings import project
+from tokenkiln.core.settings import select_keys
 from tokenkiln.core.stage import PlanContext
 from tokenkiln.core.terminal import quoted, warn
 from tokenkiln.data.config import ReadingConfig, RowsConfig, RowsPlan
@@ -190,4 +190,4 @@ def plan_rows(
     """Pin the files or the Hub data set of a source or a task. `columns` and `renamed` say what a row must have."""
     lister = partial(list_files, key=key, reading=config, is_output=ctx.is_output)
     origin = ctx.pins.pin(key, config, "dataset", lister, config.split or "")
-    return RowsPlan(origin, project(ReadingConfig, config), columns, renamed)
+    return RowsPlan(origin, select_keys(ReadingConfig, config), columns, renamed)

@@ -179,8 +179,8 @@ class RowFilter:
         self._ignored = set(map(normalize_name, ignored))
         self._key, self._share = f"{key}.where", settings.sample
         self._test: Callable[..., object] | None = None
-        self.columns: list[str] = []  # that `where` reads
-        self.keys: list[str] = []  # and what it reads inside them
+        self.columns: list[str] = []  # the columns that `where` reads
+        self.keys: list[str] = []  # the nested keys that `where` reads in those columns
         if settings.where is not None:
             jinja, source = _environment(), settings.where.strip().removeprefix("{{").removesuffix("}}")
             try:

@@ -10,7 +10,7 @@ from tokenkiln.core.errors import KilnError
 from tokenkiln.core.json_values import Row
 from tokenkiln.data.config import SyntheticConfig
 
-DESCRIBING_COLUMNS = ("id", "family", "template", "depth")  # those beside the prompt and the answer
+DESCRIBING_COLUMNS = ("id", "family", "template", "depth")  # the columns beside the prompt and the answer
 _ATTEMPTS = 2000
 
 

@@ -1,4 +1,7 @@
-"""The `teachers` keys of params.yaml, their rules, and the plans for a teacher's pass."""
+"""The `teachers` keys of params.yaml, their rules, and the plans for a teacher's pass.
+
+docs/params.md explains each key.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal

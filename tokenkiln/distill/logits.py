@@ -23,7 +23,7 @@ from tokenkiln.core.artifact import FileSum, write_artifact
 from tokenkiln.core.context import RunContext, RuntimeConfig
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.files import digest, read_cached_json, to_json, user_cache, write_atomic
-from tokenkiln.core.settings import project
+from tokenkiln.core.settings import select_keys
 from tokenkiln.core.stage import PlanContext, Stage, for_each
 from tokenkiln.core.terminal import counted, duration, progress, say, size
 from tokenkiln.distill.config import LogitsPlan, TeacherConfig, TeacherPlan, TopKConfig
@@ -51,7 +51,7 @@ def _plan(name: str, teacher: TeacherConfig, ctx: PlanContext) -> Iterator[Logit
     tokenizer = own_tokenizer(model)
     if teacher.path:
         model = as_first_pinned(teacher.path, model, ctx.pins)
-    scoring = TeacherPlan(model, tokenizer, project(TopKConfig, teacher), teacher.limit, teacher.shard_rows)
+    scoring = TeacherPlan(model, tokenizer, select_keys(TopKConfig, teacher), teacher.limit, teacher.shard_rows)
     sources = ctx.entries("sources", MixConfig)
     covered = (
         [source for source in sources if sources[source].weight != 0] if teacher.sources is None else teacher.sources

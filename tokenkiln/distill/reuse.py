@@ -29,7 +29,7 @@ from tokenkiln.models.config import Dtype
 from tokenkiln.models.engine import Probe
 from tokenkiln.prepare.records import Examples
 
-_PRECISIONS = ("bfloat16", "float16", "float32")  # of a log-probability, the coarsest first
+_PRECISIONS = ("bfloat16", "float16", "float32")  # types that a log-probability is stored in, the coarsest first
 
 
 class PartialShards:
@@ -89,7 +89,7 @@ class _ShardSource:
     storing: TopKConfig
     names: Container[str]
     fetch: Callable[[str, Path], bool]
-    dtypes: frozenset[str] = frozenset()  # that the teacher computed in
+    dtypes: frozenset[str] = frozenset()  # the types that the teacher computed in
     spans: list[Span] | None = None  # known if it was made from the very same examples
 
 
@@ -121,7 +121,7 @@ class ShardReuse:
         salt = salt_of(plan.scoring, vocab_size)
         self._spans = list(spans(examples, plan.scoring, vocab_size))
         self.inputs = [self._sharder.input_for(span, salt) for span in self._spans]
-        self.probes: list[Probe] = []  # of the earlier results that were looked at
+        self.probes: list[Probe] = []  # the probes of the stored results seen so far
         self._found: set[str] = set()
 
     def _missing(self) -> dict[str, tuple[Span, ShardInput]]:

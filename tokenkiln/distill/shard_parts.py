@@ -27,7 +27,7 @@ class ShardInput:
 class ShardFacts:
     """A shard's header: how it was computed, and sums from which the manifest's means are made."""
 
-    dtype: str  # that the teacher computed in
+    dtype: str  # the type that the teacher computed in
     route: str | None = None  # older shards have none
     targets: int
     loss: float  # the sum over its examples' targets

@@ -34,7 +34,7 @@ def verify_logits(path: Path, ctx: RunContext) -> Iterator[str]:
     for number, entry in enumerate(logits.manifest.shards):
         shard, held = logits.shard(number), range(first, first + entry.examples)
         first += entry.examples
-        counts = np.diff(shard.arrays["row_offsets"].astype(np.int64))  # of each example
+        counts = np.diff(shard.arrays["row_offsets"].astype(np.int64))  # stored positions for each example
         if len(counts) != entry.examples or not _lengths_agree(shard, int(counts.sum())):
             yield f"the arrays of {entry.file} disagree in length"
             continue

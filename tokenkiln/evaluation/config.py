@@ -1,4 +1,7 @@
-"""The `tasks` and `models` keys of params.yaml, their rules, and the plan for a task."""
+"""The keys of params.yaml that decide how tasks, models and students are scored, their rules, and a task's plan.
+
+docs/params.md explains each key.
+"""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -29,7 +32,10 @@ from tokenkiln.models.config import (
     validate_serving,
 )
 
+# What surrounds a prompt. chat: the model's chat template. plain: "Answer:" follows it. raw: nothing.
+# train: the workspace's training template. auto: chat if the model has a template, and otherwise plain.
 Mode = Choice[Literal["auto", "chat", "plain", "raw", "train"]]
+# The only keys that a task may set beside `lm_eval`.
 _WITH_LM_EVAL = (
     *("lm_eval", "lm_eval_path", "metric", "allow_code", "fewshot", "seed", "limit", "subset", "system", "mode"),
     *("template_args", "max_new_tokens", "stop", "temperature", "top_p", "top_k", "too_long", "window"),
@@ -48,11 +54,11 @@ class ItemsConfig(Settings):
     text: str = "{{ text }}"
     system: str | None = None
     answer_is: Choice[Literal["auto", "text", "index", "index_from_1", "letter"]] = "auto"
-    family: str | None = None
+    family: str | None = None  # a template for the label by which the score is broken down
     group_by: Many[str] = field(default_factory=list)
-    fewshot: Natural | None = None  # None: as many as a task of lm-eval's names, and otherwise none
+    fewshot: Natural | None = None  # None: the default in lm-eval's task file, or else 0
     fewshot_sampler: Choice[Literal["fixed", "first", "per_item"]] = "fixed"
-    subset: Count | None = None
+    subset: Count | None = None  # this many items at random, whereas `limit` takes the first ones
     seed: Natural = 1234
 
 
@@ -114,10 +120,10 @@ class LmEvalPlan:
 
     key: str
     name: str
-    version: str  # of lm-eval, from pins.json
-    folders: list[str]  # those of lm-eval's own that define it
+    version: str  # lm-eval's version, from pins.json
+    folders: list[str]  # the folders in the lm-eval package that hold its task files
     tags: dict[str, list[str]]  # each tag that it names, with its tasks
-    own_folder: Pinned | None
+    own_folder: Pinned | None  # the user's folder of task files
     own_settings: str  # a hash of the user's task files, with all that they include
     data: list[Pinned]
     allow_code: bool
@@ -188,13 +194,16 @@ def _validate_lm_eval_task(key: str, task: TaskConfig) -> None:
     if task.limit and task.subset:
         raise KilnError(f"{key}: set limit or subset, not both.")
     if task.mode == "plain":
-        raise KilnError(f"{key}.mode: lm-eval's prompts are given as they are, or with chat or train in a template.")
+        raise KilnError(
+            f"{key}.mode: lm-eval's prompts are given as they are, or in a template. Use raw, chat or train."
+        )
     if task.too_long == "wrong":
         raise KilnError(f"{key}.too_long: lm-eval's metrics need every response. Set it to error or truncate.")
 
 
 def validate_model(key: str, model: ModelConfig) -> None:
     """Raise an error if a model's keys contradict each other."""
+    # A custom generator with a tokenizer, or a hosted model, needs no files.
     is_named = (model.generator and model.tokenizer) or (model.engine == "openai" and model.served_as)
     require_one_origin(key, model, "repo", "path", required=not is_named)
     validate_serving(key, model)

@@ -15,7 +15,7 @@ from tokenkiln.evaluation.records import Accuracy, Predictions, ResultsManifest,
 from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.evaluation.summary import Summary, score_line, summarize
 
-_WARNINGS_KEPT = 5  # of lm-eval's
+_WARNINGS_KEPT = 5  # how many of lm-eval's warnings are kept
 
 
 def evaluate(plan: EvaluatePlan, ctx: RunContext) -> None:

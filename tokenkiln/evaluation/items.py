@@ -23,7 +23,8 @@ from tokenkiln.data.reader import ReadRow
 from tokenkiln.evaluation.config import ItemsConfig, TaskPlan
 from tokenkiln.evaluation.records import RequestKind, TaskItem
 
-CHAT_FIELDS = ("messages", "system", "tools", "chat_template_kwargs", "documents")  # of a task's row
+# The fields that make a task's row a conversation.
+CHAT_FIELDS = ("messages", "system", "tools", "chat_template_kwargs", "documents")
 _EXPRESSION = re.compile(r"\{\{((?:(?!\{\{|\}\}).)*)\}\}", re.DOTALL)
 
 _USUAL_GROUPS = ("template", "depth")

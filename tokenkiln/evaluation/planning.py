@@ -8,7 +8,7 @@ from tokenkiln.chat.config import TemplateConfig, TokenizerPlan
 from tokenkiln.chat.tokenizer_stage import plan_tokenizer, workspace_tokenizer
 from tokenkiln.core.errors import KilnError, choose
 from tokenkiln.core.pins import Pinned
-from tokenkiln.core.settings import Options, project
+from tokenkiln.core.settings import Options, select_keys
 from tokenkiln.core.stage import PlanContext, for_each
 from tokenkiln.core.user_code import targets_hash
 from tokenkiln.data.files import plan_rows
@@ -106,7 +106,7 @@ class EvaluatedModel:
 
 def plan_task(name: str, task: TaskConfig, ctx: PlanContext) -> Iterator[TaskPlan]:
     """Pin a task's rows and few-shot examples, or its lm-eval task files and their data."""
-    key, items = f"tasks.{name}", project(ItemsConfig, task)
+    key, items = f"tasks.{name}", select_keys(ItemsConfig, task)
     if task.lm_eval:
         students = [ModelConfig(mode=student.mode) for student in ctx.entries("students", ScoredStudentConfig).values()]
         models = [*ctx.entries("models", ModelConfig).values(), *students]
@@ -232,7 +232,7 @@ def _steps(model: EvaluatedModel, task: TaskConfig, plan: TaskPlan, ctx: PlanCon
         seed=task.seed if generates else 0,
         window=task.window,
     )
-    scoring = dataclasses.replace(project(ScoringConfig, task), score=score)
+    scoring = dataclasses.replace(select_keys(ScoringConfig, task), score=score)
     return TaskSteps(
         pretokenize, predict, EvaluatePlan(model.name, plan.task, scoring, task.private, plan.lm_eval, task.metric)
     )

@@ -53,7 +53,7 @@ class Predictor:
 
     def __init__(self, plan: PredictPlan, ctx: RunContext, prompts: Prompts) -> None:
         self._plan, self._ctx, self._prompts, self._for_lm_eval = plan, ctx, prompts, plan.job is None
-        self.setup: Setup | None = None  # of the engine, once it has started
+        self.setup: Setup | None = None  # how the engine runs the model, once it has started
         self._tokenizer = resolve_tokenizer(plan.tokenizer, ctx) if prompts.manifest.tokenizer else None
         self._chats = [] if self._tokenizer else prompts.conversations()
         if self._tokenizer and self._tokenizer.fingerprint != prompts.manifest.tokenizer:
@@ -113,7 +113,7 @@ class Predictor:
             if plan.too_long != "truncate":
                 yield from ((index, Prediction(ended="too_long")) for index in sorted(overlong))
                 waiting = [query for query in waiting if query.index not in overlong]
-            self.setup = engine.start(earlier=probes)
+            self.setup = engine.start(stored_probes=probes)
             self.setup.report(f"predict {plan.model}-{plan.task}")
             if self._tokenizer:
                 engine.require_known_ids(int(self._prompts.array("ids.bin", "<u4").max()))

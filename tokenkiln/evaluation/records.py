@@ -55,7 +55,7 @@ class LmEvalRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     job: int  # its place among the manifest's jobs
     messages: Objects = []  # a chat template renders these before the context
-    context: str = ""  # or the whole document
+    context: str = ""  # the text before the continuation or, for perplexity, the whole document
     continuations: list[str] = []
     repeats: int = 1
 
@@ -65,7 +65,7 @@ class TaskItem(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     id: str
     description: str  # stands before the few-shot examples
-    prompt: str  # of a conversation, the user's last turn. For perplexity, the document
+    prompt: str  # for a conversation, the user's last turn. For perplexity, the document
     groups: dict[str, str]  # such as family → sum. Scores are broken down by these
     choices: list[str] = []
     answers: list[str]  # each of them is right
@@ -78,7 +78,7 @@ class TaskItem(msgspec.Struct, kw_only=True, omit_defaults=True):
     calls: Objects = []  # the right ones, each with a name and arguments
 
     asks: list[LmEvalRequest] = []  # what lm-eval asks about it without a chat template
-    chat_asks: list[LmEvalRequest] = []  # and with one
+    chat_asks: list[LmEvalRequest] = []  # lm-eval's requests with a chat template
 
 
 class TaskItems(Artifact[TaskManifest]):
@@ -150,8 +150,8 @@ class PromptsManifest(Manifest, kw_only=True, omit_defaults=True):
     terminators: list[str]  # texts that end a generation
     pad_id: int
     token_type_ids: bool
-    tokenizer: str  # its fingerprint. Empty if the prompts are conversations, and not ids
-    warnings: list[str] = []  # of what the model is not given
+    tokenizer: str  # the tokenizer's fingerprint. Empty if the prompts are conversations, and not ids
+    warnings: list[str] = []  # what the prompts leave out
     jobs: list[tuple[int, Job]] = []  # for a task of lm-eval's: how many prompts in a row have each job
 
 
@@ -202,7 +202,7 @@ class Prompts(Artifact[PromptsManifest]):
 class PredictionsManifest(Manifest, kw_only=True, omit_defaults=True):
     """The manifest of data/predictions/M/K."""
 
-    count: int  # of predictions. The samples of one prompt follow each other
+    count: int  # the number of predictions. The samples of one prompt follow each other
     request: RequestKind
     ended: dict[str, int]
     engine: str | None = None  # None for a user's own generator
@@ -210,7 +210,7 @@ class PredictionsManifest(Manifest, kw_only=True, omit_defaults=True):
     probe: Probe | None = None
     samples: int = 1
     mode: str | None = None
-    warnings: list[str] = []  # of what the model was not given
+    warnings: list[str] = []  # what the prompts left out
 
 
 class Prediction(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -219,7 +219,7 @@ class Prediction(msgspec.Struct, kw_only=True, omit_defaults=True):
     text: str | None = None
     ended: Ended | None = None
     numbers: dict[str, float] | None = None  # from a user's own generator
-    calls: Objects | None = None  # that a server has taken out of the text
+    calls: Objects | None = None  # tool calls that a server has taken out of the text
 
     logprobs: list[float] = []
     greedy: list[bool] = []  # whether greedy decoding would have given this answer
@@ -278,7 +278,7 @@ class Outcome(msgspec.Struct, omit_defaults=True):
 
     id: str
     correct: bool
-    value: float | None = None  # of the main metric, where `correct` does not say it all
+    value: float | None = None  # the main metric's value, where `correct` does not say it all
     weight: float = 1  # in the task's mean
 
     @property
@@ -300,7 +300,7 @@ class ScoredItem(msgspec.Struct, kw_only=True, omit_defaults=True):
     """A line of records.jsonl: what the model answered to one item, and how that scored."""
 
     id: str
-    prediction: str  # of several samples, the first
+    prediction: str  # the model's output or, with several samples, the first
     answer: str  # the first gold one
     correct: bool
     value: float | None = None  # as in `Outcome`

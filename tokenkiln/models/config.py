@@ -1,4 +1,7 @@
-"""The keys that name a model, say how it is loaded or served, and say how it samples."""
+"""The keys that name a model, say how it is loaded or served, and say how it samples.
+
+docs/params.md explains each key.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal

@@ -27,7 +27,7 @@ class Probe:
 
     model: str  # the same for all results that should have come from the same weights
     tokens: list[int]
-    logprobs: list[float]  # of each token but the first
+    logprobs: list[float]  # the log-probability of each token but the first
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class GenerationSettings:
 class Engine(ABC):
     """Something that computes a model. Making one is cheap, so a stage can check its input before `start`."""
 
-    key: str  # of its entry in params.yaml
+    key: str  # the model's key in params.yaml, for messages
     context: int  # the most tokens in a sequence
     vocab_size: int
     setup: Setup  # once started
@@ -109,8 +109,12 @@ class Engine(ABC):
     tokens_ahead = 0  # how many more tokens to submit before waiting for a result, so that it never idles
 
     @abstractmethod
-    def start(self, k: int = 1, earlier: Sequence[Probe] = ()) -> Setup:
-        """Load or reach the model, ready to give its top k tokens. A server must agree with the `earlier` probes."""
+    def start(self, k: int = 1, stored_probes: Sequence[Probe] = ()) -> Setup:
+        """Load or reach the model, ready to give its top k tokens.
+
+        `stored_probes` are the answers that the model gave to a test prompt when results were stored. A server
+        must give the same ones, which shows that it still holds the same weights.
+        """
 
     @abstractmethod
     def complete(

@@ -35,6 +35,7 @@ from tokenkiln.models.ref import ModelRef
 
 Locate = Callable[[bool], Path]  # whether the weights are needed → a folder with the model's files
 
+# A route is a way to batch sequences for a forward pass.
 _ROUTES = {
     "forest": "shared prefixes, no padding",
     "padded": "batches with at most 10% padding",
@@ -43,7 +44,7 @@ _ROUTES = {
 
 
 class LocalEngine(TokenEngine):
-    """The usual engine. It takes the fastest route that gives the model's own numbers."""
+    """The usual engine. It batches in the fastest way that gives the same logits as a plain forward pass."""
 
     def __init__(
         self,
@@ -63,8 +64,8 @@ class LocalEngine(TokenEngine):
         self.context = context_length(self._config)
         self._closing = ExitStack()
 
-    def start(self, k: int = 1, earlier: Sequence[Probe] = ()) -> Setup:
-        """Load the weights, unless an earlier stage has left them loaded."""
+    def start(self, k: int = 1, stored_probes: Sequence[Probe] = ()) -> Setup:
+        """Load the weights, unless an earlier stage has left them loaded. Only servers need `k` and the probes."""
         was_loaded = resident.is_loaded(self._identity)
         loading = resident.loaded(self._identity, lambda: nullcontext(self._load()))
         self.model, self.budget = self._closing.enter_context(loading)
@@ -112,7 +113,7 @@ class LocalEngine(TokenEngine):
 
     def _describe(self, was_loaded: bool) -> Setup:
         model, dtype = self.model, dtype_name(self.model.model.dtype)
-        if was_loaded:  # the rest has been said
+        if was_loaded:  # the stage that loaded it has printed the details
             return Setup("transformers", model.route, dtype, f"the model is still loaded, {model.route} route")
         places = getattr(model.model, "hf_device_map", None) or {"": model.device}
         description = (
@@ -129,7 +130,10 @@ class LocalEngine(TokenEngine):
     def score(
         self, requests: Sequence[Request], k: int, temperature: float = 1.0, vocab_size: int | None = None
     ) -> Callable[[], Scores]:
-        """Queue the requests on the device, and return a function that waits for their scores."""
+        """Queue the requests on the device, and return a function that waits for their scores.
+
+        Ids from `vocab_size` on are left out. `temperature` applies to the top k, and not to the real token's score.
+        """
         return ScoringPass(self.model, self.budget, vocab_size).submit(requests, k, temperature)
 
     def generate(
@@ -146,7 +150,7 @@ class LocalEngine(TokenEngine):
 
 
 class ReferenceEngine(LocalEngine):
-    """An engine to check the others by. It runs one plain forward pass at a time, with none of their code."""
+    """An engine to check the others by. It loads as usual, and then runs one plain forward pass at a time."""
 
     def _prepare(self, weights: Any) -> LanguageModel:
         return LanguageModel(weights)
@@ -180,6 +184,7 @@ class ReferenceEngine(LocalEngine):
         assert not sampling_params, "it is only ever greedy"
         for index, prompt in enumerate(prompts):
             tokens: list[int] = []
+            # The last new token is never fed back, so it needs no room in the context.
             while len(tokens) < min(stopping.max_new_tokens, self.context - len(prompt) + 1):
                 tokens.append(int(self.logits([*prompt, *tokens])[-1, :vocab_size].argmax()))
                 if stopping.finished(tokens):

@@ -31,7 +31,7 @@ _ENDINGS: dict[str, Ended] = {
     "content_filter": "filtered",
 }
 _BROKEN_OFF = ("abort", "error", "cancelled", "insufficient_system_resource")  # by the server, so it is asked again
-_MOST_STOPS = 4  # that OpenAI accepts
+_MOST_STOPS = 4  # OpenAI accepts no more stop strings
 
 
 class OpenAIEngine(Engine):
@@ -52,7 +52,7 @@ class OpenAIEngine(Engine):
         self.max_length = min(server.max_model_len for server in servers)
         self.setup = Setup("openai", "server", "unknown", f"{servers[0].model} at {', '.join(s.url for s in servers)}")
 
-    def start(self, k: int = 1, earlier: Sequence[Probe] = ()) -> Setup:
+    def start(self, k: int = 1, stored_probes: Sequence[Probe] = ()) -> Setup:
         """Return the setup. The servers were found when the engine was made."""
         return self.setup
 

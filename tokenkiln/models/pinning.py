@@ -13,7 +13,7 @@ from tokenkiln.chat.config import TokenizerOptions, TokenizerPlan
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.files import digest
 from tokenkiln.core.pins import Pinned, Pins, model_files
-from tokenkiln.core.settings import Origin, project
+from tokenkiln.core.settings import Origin, select_keys
 from tokenkiln.models.config import LoadingConfig, LocalWeightsConfig, ServingConfig, WeightsConfig
 from tokenkiln.models.ref import ModelRef
 
@@ -38,8 +38,8 @@ def pin_model(key: str, entry: LocalWeightsConfig, pins: Pins) -> ModelRef:
     has_weights = any(name.endswith(".safetensors") for name in origin.files)
     return ModelRef(
         origin,
-        project(LoadingConfig, entry),
-        serving=project(ServingConfig, entry) if served else None,
+        select_keys(LoadingConfig, entry),
+        serving=select_keys(ServingConfig, entry) if served else None,
         edition=entry.edition if isinstance(entry, WeightsConfig) else None,
         folder=digest(entry.path)[:16] if served and entry.path and not has_weights else None,
         base=base,

@@ -27,7 +27,7 @@ T = TypeVar("T")
 WAITS_S = (0.25, 0.5, 1, 2, 4, 8, 16, 30)  # between the attempts to reach a server that has failed
 # Each check of a server's model costs it a forward pass, and a kill loses the answers that wait for a check.
 _CONFIRM_EVERY_S = 5
-_MOST_FAILURES = 10  # of one request on servers that are otherwise well
+_MOST_FAILURES = 10  # how often one request may fail on servers that are otherwise well
 _MOST_REFUSALS = 50  # for HTTP 429, which says nothing about the request
 
 _QUICK_ATTEMPTS = 3  # a server that is down at the start should not hold the run up for a minute
@@ -41,7 +41,7 @@ class Server:
     model: str  # the name under which it serves the model
     max_model_len: int
     busy: int = 0
-    limit: float = 0  # of requests at once. It halves on HTTP 429, and slowly grows back
+    limit: float = 0  # how many requests may run at once. It halves on HTTP 429, and slowly grows back
     lost: TransientError | None = None  # why it was given up
     recovery: asyncio.Task[None] | None = None
     checking: asyncio.Lock = field(default_factory=asyncio.Lock)

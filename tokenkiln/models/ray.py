@@ -143,7 +143,7 @@ class RayEngine(TokenEngine):
     def __init__(self, plan: ModelRef, ctx: RunContext, context: int) -> None:
         self.key, self.context, self._plan, self._ctx = plan.origin.key, context, plan, ctx
 
-    def start(self, k: int = 1, earlier: Sequence[Probe] = ()) -> Setup:
+    def start(self, k: int = 1, stored_probes: Sequence[Probe] = ()) -> Setup:
         """Return a provisional setup. The workers start when the first prompts arrive."""
         self.setup = Setup("transformers", "ray", "unknown", "starting Ray's workers")  # their own will replace it
         return self.setup

@@ -36,7 +36,7 @@ _SCORING_AT_ONCE, _GENERATING_AT_ONCE = 16, 512
 _REQUEST_TOKENS = 1024  # in a request to score, whose answer takes 7 kB for each at top 100
 _SLOWEST_TOKEN_S = 1  # a server says nothing until the whole answer is written
 _PROBE_TOKENS = 96
-_MOST_STOPS = 4  # that vLLM accepts
+_MOST_STOPS = 4  # vLLM accepts no more stop strings
 # Said in full, since a server takes its defaults from the model's generation_config.json.
 _GREEDY = {"temperature": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
@@ -80,7 +80,7 @@ class VllmEngine(TokenEngine):
         self.max_length = min(server.max_model_len for server in self._servers)
         self.context = self.max_length - 1  # it always generates a token
         self.tokens_ahead = 2 * self._scoring_limit * len(self._servers) * _REQUEST_TOKENS
-        self._expected: list[tuple[Probe, str]] = []  # and where each comes from
+        self._expected: list[tuple[Probe, str]] = []  # probes that a server must match, and where each comes from
 
     def positions_for(self, length: int) -> int:
         """Return `length`, since vLLM needs the scored token in its prompt too."""
@@ -90,10 +90,10 @@ class VllmEngine(TokenEngine):
         """Close the connections, and let go of a server that this run started."""
         self._closing.close()
 
-    def start(self, k: int = 1, earlier: Sequence[Probe] = ()) -> Setup:
-        """Check that each server gives top-k log-probabilities, and agrees with the others and with `earlier`."""
+    def start(self, k: int = 1, stored_probes: Sequence[Probe] = ()) -> Setup:
+        """Check that each server gives top-k log-probabilities, and agrees with the others and with stored results."""
         name = self._plan.probe_key()
-        self._expected = [(stored, "the results stored earlier") for stored in earlier if stored.model == name]
+        self._expected = [(stored, "the results stored earlier") for stored in stored_probes if stored.model == name]
         self._client.submit(self._start(min(k, self.vocab_size))).result()
         description = (
             f"vLLM at {', '.join(server.url for server in self._servers if not server.lost)}, server route. "

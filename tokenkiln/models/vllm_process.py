@@ -29,7 +29,7 @@ _ENVIRONMENT = {  # no usage reports, and vLLM's own processes talk on loopback 
     "VLLM_HOST_IP": _HOST,
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank takes
 _POLL_S, _LONGEST_START_S = 0.2, 3600
 _LINES_SHOWN = 15
 

@@ -1,4 +1,7 @@
-"""Parse vLLM's completions. At top 100 a position is 7 kB of JSON, so only the wanted positions are parsed."""
+"""Parse the replies of vLLM's completions endpoint.
+
+With top_k 100, each position of a prompt is 7 kB of JSON, so only the positions that are asked for are parsed.
+"""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -11,11 +14,12 @@ from tokenkiln.models.inference.requests import Request, Scores
 
 _MINUS_INFINITY = -9999  # as vLLM writes it
 _FINISHED = ("stop", "length")
-_MOST_ON_PADDING = 1e-4  # of a row's probability
+# A model may have more output ids than its tokenizer has tokens. This much probability may fall on the spare ones.
+_MOST_ON_SPARE_IDS = 1e-4
 
 
 class BadReply(Exception):
-    """The message continues "the server's answer ..."."""
+    """A reply cannot be used. The caller puts "the server's answer" in front of the message."""
 
 
 class _Entry(msgspec.Struct, gc=False):
@@ -67,14 +71,17 @@ def read_tokens(content: bytes) -> list[int]:
 
 
 def read_spellings(content: bytes, tokens: Sequence[int]) -> list[str | None]:
-    """Return the server's text for each token of one prompt, except the first."""
+    """Return the server's text for each token of a prompt but the first, to compare its tokenizer with ours."""
     rows = (_choices(content, 1)[0].prompt_logprobs or [])[1:]
     spelt = (msgspec.json.decode(row, type=dict[int, _SpeltEntry]) for row in rows)
     return [row[token].decoded_token for row, token in zip(spelt, tokens[1:], strict=True)]
 
 
 def read_scores(content: bytes, requests: Sequence[Request], k: int, vocab_size: int) -> Scores:
-    """Read the top-k distribution at each request's positions. Its prompt ended with the last of them."""
+    """Read the top-k distribution, and the real token's log-probability, at the positions in each `request.at`.
+
+    Each prompt must have been sent up to and including its last such position.
+    """
     count = sum(len(request.at) for request in requests)
     # A row has k entries, and one more if the real token is not among them.
     ids, logprobs = np.full((count, k + 1), -1, np.int32), np.full((count, k + 1), -np.inf, np.float32)
@@ -101,19 +108,23 @@ def read_scores(content: bytes, requests: Sequence[Request], k: int, vocab_size:
 
 
 def _ranked(ids: np.ndarray, logprobs: np.ndarray, actual: np.ndarray, k: int, vocab_size: int) -> Scores:
-    """Keep each distribution's k best ids, with ties to the lower id as on local routes, and drop padding ids."""
+    """Keep each distribution's k best ids. Ties go to the lower id, as they do with the transformers engine.
+
+    Ids that the tokenizer lacks become -1, or raise BadReply if they hold much probability. `actual` is set to NaN,
+    in place, wherever the distribution has a NaN.
+    """
     actual[np.isnan(logprobs).any(1)] = np.nan
-    order = np.lexsort((ids.view(np.uint32), -logprobs))[:, :k]
+    order = np.lexsort((ids.view(np.uint32), -logprobs))[:, :k]  # unsigned, so that -1 sorts last
     ids, logprobs = np.take_along_axis(ids, order, 1), np.take_along_axis(logprobs, order, 1)
-    padding = ids >= vocab_size
-    if padding.any():
-        share = np.where(padding, np.exp(logprobs), 0).sum(1).max()
-        if share > _MOST_ON_PADDING:
+    spare = ids >= vocab_size
+    if spare.any():
+        share = np.where(spare, np.exp(logprobs), 0).sum(1).max()
+        if share > _MOST_ON_SPARE_IDS:
             raise BadReply(
                 f"gives {share:.2%} of a row to ids that the tokenizer does not have, and vLLM cannot leave them out. "
                 "Use engine: transformers for this model"
             )
-        ids[padding], logprobs[padding] = -1, -np.inf
-        order = np.argsort(padding, axis=1, kind="stable")
+        ids[spare], logprobs[spare] = -1, -np.inf
+        order = np.argsort(spare, axis=1, kind="stable")
         ids, logprobs = np.take_along_axis(ids, order, 1), np.take_along_axis(logprobs, order, 1)
-    return Scores(ids, logprobs, None, actual)
+    return Scores(ids, logprobs, None, actual)  # vLLM gives no logsumexp

@@ -27,7 +27,7 @@ _NEVER_IN_WORKER = ("configure", "train")
 ACCEPTED = b"+"  # the worker's first answer. Its second is the stage's exit status, in one byte
 STREAMS = (0, 1, 2)
 _ATTEMPTS = 3  # a worker may be just ending
-_CLEAN_UP_S = 10  # that the worker gets after Ctrl-C
+_CLEAN_UP_S = 10  # seconds that the worker gets to clean up after Ctrl-C
 
 
 def run_stage(name: str) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from tokenkiln.chat.messages import Chat, Message, as_question
 from tokenkiln.core.errors import DroppedRow, KilnError, choose
 from tokenkiln.core.json_values import Row
-from tokenkiln.core.settings import project
+from tokenkiln.core.settings import select_keys
 from tokenkiln.core.user_code import load_function
 from tokenkiln.data.formats.base import Sample
 from tokenkiln.evaluation.records import Prediction, TaskItem
@@ -76,7 +76,7 @@ class SampleChecker:
         if self._scorer:
             if gold is None:
                 return "the row has no answer to check against"
-            scoring = project(ScoringConfig, self._check)
+            scoring = select_keys(ScoringConfig, self._check)
             right = extracted(gold["content"], scoring) or gold["content"]
             item = TaskItem(id=str(number), description="", prompt="", groups={}, answers=[right], calls=_calls(gold))
             try:

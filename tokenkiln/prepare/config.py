@@ -1,4 +1,7 @@
-"""The `sources`, `format` and `pack` keys of params.yaml, their rules, and the plans that several modules read."""
+"""The `sources`, `format` and `pack` keys of params.yaml, their rules, and the plans that several modules read.
+
+docs/params.md explains each key.
+"""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -15,9 +18,9 @@ from tokenkiln.core.settings import (
     Range,
     Settings,
     Share,
-    project,
     require_name,
     require_one_origin,
+    select_keys,
 )
 from tokenkiln.data.config import RowsConfig, validate_rows
 from tokenkiln.data.filters import FilterConfig
@@ -102,7 +105,9 @@ class SourceConfig(RowsConfig, FormattingConfig, MixConfig, FilterConfig):
     @property
     def formatting(self) -> FormattingConfig:
         """Return the keys that say how a row becomes a conversation, with the format's name as it is registered."""
-        formatting = dataclasses.replace(project(FormattingConfig, self), format=choose("format", self.format, FORMATS))
+        formatting = dataclasses.replace(
+            select_keys(FormattingConfig, self), format=choose("format", self.format, FORMATS)
+        )
         if self.synthetic:
             return dataclasses.replace(formatting, ignore_columns=list(DESCRIBING_COLUMNS))
         return formatting
@@ -146,7 +151,7 @@ def validate_source(key: str, source: SourceConfig) -> None:
         raise KilnError(f"{key}.use: a validation set is used once as it is, so it takes no weight or tokens.")
     _validate_generate(key, source, name)
     defaults = dataclasses.asdict(ContinuationConfig())
-    given = dataclasses.asdict(project(ContinuationConfig, source))
+    given = dataclasses.asdict(select_keys(ContinuationConfig, source))
     changed = [option for option in defaults if given[option] != defaults[option]]
     for option in changed:
         if name != "continuation":
@@ -174,7 +179,7 @@ def _validate_generate(key: str, source: SourceConfig, kind: str) -> None:
         if check.score:
             fitting = [name for name in SCORERS if SCORERS[name].request == "generate"]
             require_scorer_installed(f"{key}.check.score", choose(f"{key}.check.score", check.score, fitting))
-        elif project(ScoringConfig, check) != project(ScoringConfig, CheckConfig()):
+        elif select_keys(ScoringConfig, check) != select_keys(ScoringConfig, CheckConfig()):
             raise KilnError(f"{key}.check.score: set it, such as to exact_match, for the other scoring keys to apply.")
         if check.args and not check._target_:
             raise KilnError(f"{key}.check.args: applies only with _target_.")

@@ -114,7 +114,7 @@ class Corpus:
                 data, starts = tokenizer.decode_flat(
                     examples.copy_of("tokens.bin", examples.dtype, offsets[start], offsets[end])
                 )
-                bounds = starts[offsets[start : end + 1] - offsets[start]]  # of each example, in `data`
+                bounds = starts[offsets[start : end + 1] - offsets[start]]  # where each example starts in `data`
                 for text, (task, item) in sorted(matcher.find(data, bounds).items()):
                     self.remove(first + start + text, "contaminated", f"quotes item {item + 1} of task {tasks[task]}")
                 start = end

@@ -16,7 +16,7 @@ from tokenkiln.chat.turns import LOST_CALL, LOST_MESSAGE, LOST_REASONING, LOST_S
 from tokenkiln.core.artifact import json_lines, write_artifact
 from tokenkiln.core.context import RunContext
 from tokenkiln.core.errors import KilnError
-from tokenkiln.core.settings import project
+from tokenkiln.core.settings import select_keys
 from tokenkiln.core.stage import PlanContext, Stage, for_each
 from tokenkiln.core.terminal import counted, printable, progress, say, tally, warn
 from tokenkiln.core.user_code import require_module, targets_hash
@@ -50,7 +50,7 @@ def _plan(name: str, source: SourceConfig, ctx: PlanContext) -> Iterator[FormatP
         formatting=source.formatting,
         template=ctx.section("template", TemplateConfig).with_args(source.template_args),
         format=ctx.section("format", FormatConfig),
-        filters=project(FilterConfig, source),
+        filters=select_keys(FilterConfig, source),
         check=check,
         check_code=check_code,
     )

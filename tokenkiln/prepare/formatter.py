@@ -58,8 +58,8 @@ class Formatted:
     block: Block
     n_rows: int
     dropped: list[Drop] = field(default_factory=list)
-    notes: Counter[str] = field(default_factory=Counter)  # of examples
-    unread: Counter[str] = field(default_factory=Counter)  # of rows
+    notes: Counter[str] = field(default_factory=Counter)  # a note → how many examples have it
+    unread: Counter[str] = field(default_factory=Counter)  # an unread column or key → how many rows have it
 
 
 @dataclass(slots=True)

@@ -23,7 +23,7 @@ from tokenkiln.core.context import RunContext
 from tokenkiln.core.errors import DroppedRow, KilnError
 from tokenkiln.core.json_values import serialize_record
 from tokenkiln.core.result_cache import cached_results
-from tokenkiln.core.settings import project
+from tokenkiln.core.settings import select_keys
 from tokenkiln.core.stage import PlanContext, Stage, for_each, read_plan
 from tokenkiln.core.terminal import counted, progress, say, tally, warn
 from tokenkiln.data.filters import FilterConfig
@@ -56,7 +56,7 @@ def _plan(name: str, source: SourceConfig, ctx: PlanContext) -> Iterator[Generat
     prompting = FormattingConfig(
         format=own.format, fields=own.fields, ignore_columns=own.ignore_columns, system=own.system
     )
-    settings, filters = project(GenerateConfig, entry), project(FilterConfig, source)
+    settings, filters = select_keys(GenerateConfig, entry), select_keys(FilterConfig, source)
     yield GeneratePlan(name, WriterPlan(model, tokenizer, settings, prompting, filters))
 
 
@@ -125,7 +125,10 @@ class _Sampler:
         )
         with self._open_engine() as engine, progress(self.label, len(keys), "samples") as advance:
             completions = complete_all(
-                engine, self._prompts(set(keys)), settings, lambda: engine.start(earlier=probes).report(self.label)
+                engine,
+                self._prompts(set(keys)),
+                settings,
+                lambda: engine.start(stored_probes=probes).report(self.label),
             )
             for (key, tools), completion in completions:
                 answer = self._answer(key, tools, completion)
@@ -257,7 +260,7 @@ class SampleFinder:
 
     def __init__(self, ctx: RunContext, source: str, writer: str) -> None:
         self._ctx, self._source, self._writer = ctx, source, writer
-        self.earlier: list[GeneratedManifest] = []  # of the same model
+        self.earlier: list[GeneratedManifest] = []  # the stored results that the same model wrote
 
     def answers(self, wanted: set[str], limit: int, remote: bool) -> Iterator[Answer]:
         """Yield the stored samples with `wanted` keys, and remove each key that is found from that set."""

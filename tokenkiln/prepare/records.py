@@ -70,7 +70,7 @@ class Answer(Keyed, kw_only=True, omit_defaults=True):
     message: dict[str, Any]
     ended: Ended
     tokens: int
-    max_length: int | UnsetType = UNSET  # of the server whose context cut it off, if that server said
+    max_length: int | UnsetType = UNSET  # the context length of the server that cut this sample off, if it said
 
     @classmethod
     def from_json(cls, content: bytes) -> Self:
@@ -129,7 +129,7 @@ class Block:
     mask: np.ndarray
     lengths: np.ndarray
     rows: np.ndarray
-    hashes: np.ndarray  # of the tokens: equal for duplicates
+    hashes: np.ndarray  # a hash of each example's tokens, equal for duplicates
     groups: np.ndarray  # equal for examples that must land in the same split
 
 
@@ -143,7 +143,7 @@ class ExamplesManifest(Manifest, kw_only=True):
     tokens: int
     targets: int
     dtype: str
-    tokenizer: str  # its fingerprint
+    tokenizer: str  # the tokenizer's fingerprint
     # Older manifests have neither of these.
     unread: dict[str, int] | UnsetType = UNSET  # a column or a key that nothing used → the kept rows that have it
     train_on: str | UnsetType = UNSET
@@ -285,7 +285,7 @@ class PackedManifest(Manifest, kw_only=True):
     seq_len: int
     pad_id: int
     vocab_size: int
-    tokenizer: str  # its fingerprint
+    tokenizer: str  # the tokenizer's fingerprint
     splits: dict[str, PackedSplit]
     sources: list[PackedSource]
 

@@ -45,7 +45,7 @@ class SourcePrompts:
     def __init__(self, source: str, plan: WriterPlan, ctx: RunContext) -> None:
         self._plan, self._raw = plan, RawRows(ctx.input("raw", source))
         self._row_filter = RowFilter(f"sources.{source}", plan.filters, plan.formatting.ignore_columns)
-        self._convert = Converter(plan.formatting, open_answer=True)
+        self._convert = Converter(plan.formatting, answer_optional=True)
         generation = plan.generation
         self.sampling, self.writer = generation.for_count(generation.n), plan.model.writer_key(SAMPLE_VERSION)
         deciding: list[object] = [self.writer, sorted(generation.stop)]

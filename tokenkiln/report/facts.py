@@ -47,7 +47,7 @@ class SourceSummary:
 
     formatted: ExamplesManifest
     packed: PackedSource
-    share: float  # of the training tokens
+    share: float  # the source's share of the training tokens
     median: int  # like the next, in tokens of an example
     longest: int
 

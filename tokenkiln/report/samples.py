@@ -52,7 +52,7 @@ class ShownExample:
     loss: float | None
     tokens: list[ShownToken]
     skipped: int  # tokens before those shown
-    remaining: int  # and after them
+    remaining: int  # tokens left out after the ones shown
 
 
 class ExampleViewer:

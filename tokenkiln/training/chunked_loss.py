@@ -256,7 +256,7 @@ class BatchLoss(NamedTuple):
     """A batch's loss, and the sums from which means over many batches are made."""
 
     loss: Tensor
-    sums: Tensor  # of the objective, the cross-entropy, the KL, the targets, and the targets that a teacher covers
+    sums: Tensor  # five sums: objective, cross-entropy, KL, targets, and targets that a teacher covers
 
 
 class StudentPass:

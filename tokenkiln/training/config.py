@@ -1,4 +1,7 @@
-"""The `students` keys of params.yaml, their rules, and the plan for training one."""
+"""The `students` keys of params.yaml, their rules, and the plan for training one.
+
+docs/params.md explains each key.
+"""
 
 import json
 import subprocess
@@ -52,7 +55,7 @@ class TrainPlan:
     tokenizer: TokenizerPlan | None
     training: TrainingConfig
     template: TemplateConfig
-    base_name: str | None = None  # its repo or path as given, which a saved adapter names
+    base_name: str | None = None  # the base model's repo or path as given, which a saved adapter names
 
 
 def validate_student(key: str, student: StudentConfig, is_a_model: bool) -> None:

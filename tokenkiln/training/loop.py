@@ -143,7 +143,8 @@ def _write(plan: TrainPlan, ctx: RunContext, tokenizer: Tokenizer, trainer: Dist
         (draft.path / "metrics.json").write_bytes(to_json(metrics))
         for name, rows in tables.items():
             (draft.path / f"{name}.csv").write_bytes(to_csv(("step", name), rows))
-        for file in (draft.path / "model").glob("*.safetensors"):  # which only their owner could read
+        # Safetensors makes files that only their owner can read.
+        for file in (draft.path / "model").glob("*.safetensors"):
             shutil.copymode(draft.path / "metrics.json", file)
         draft.manifest = manifest
     said = "".join(f", {name} {value:.4g}" for name, value in metrics.items() if name != "steps")

@@ -7,7 +7,7 @@ from tokenkiln.chat.config import TemplateConfig
 from tokenkiln.chat.tokenizer_stage import require_workspace_vocabulary
 from tokenkiln.core.context import RunContext
 from tokenkiln.core.errors import choose
-from tokenkiln.core.settings import project
+from tokenkiln.core.settings import select_keys
 from tokenkiln.core.stage import PlanContext, Stage, for_each
 from tokenkiln.models.pinning import adapter_base, own_tokenizer, pin_model
 from tokenkiln.training.config import StudentConfig, TrainingConfig, TrainPlan
@@ -15,9 +15,10 @@ from tokenkiln.training.losses import LOSSES
 
 
 def _plan(name: str, student: StudentConfig, ctx: PlanContext) -> Iterator[TrainPlan]:
-    key, training = f"students.{name}", project(TrainingConfig, student)
+    key, training = f"students.{name}", select_keys(TrainingConfig, student)
     model, base_name = pin_model(key, student, ctx.pins), None
     if student.lora is not None:
+        # The new adapter's config must name the base model, even if the student starts from another adapter.
         base = adapter_base(key, student.path, ctx.pins) if model.base and student.path else student
         base_name = base.repo or base.path
     require_workspace_vocabulary(key, own_tokenizer(model), ctx)

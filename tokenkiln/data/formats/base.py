@@ -62,14 +62,14 @@ Sample = Chat | Document | Passage | DroppedRow
 class Fields:
     """A row, read by a format's own field names. A column that the format never asks for is reported as unread."""
 
-    __slots__ = ("_columns", "_row", "open_answer", "options", "taken", "unread")
+    __slots__ = ("_columns", "_row", "answer_optional", "options", "taken", "unread")
 
     def __init__(
-        self, row: Row, columns: Mapping[str, list[str]], options: FormattingConfig, open_answer: bool
+        self, row: Row, columns: Mapping[str, list[str]], options: FormattingConfig, answer_optional: bool
     ) -> None:
         """Wrap a row. `columns` maps each field to the row's columns that can stand for it, the preferred first."""
         self._row, self._columns, self.options = row, columns, options
-        self.open_answer = open_answer  # a model will write it, so the row needs none
+        self.answer_optional = answer_optional  # a model will write it, so the row needs none
         self.taken: set[str] = set()
         self.unread: set[str] = set()  # keys inside the columns that were taken
 
@@ -105,16 +105,17 @@ class RowFormat:
     required: tuple[tuple[str, ...], ...]  # a row must have every field of one of these
     convert: Callable[[Fields], Iterable[Sample]]
     makes_chats: bool = True  # then a row may have the fields in `CHAT_FIELDS` too
-    answer_fields: tuple[str, ...] | None = None  # that `generate` makes optional. None if it has no prompts for that
+    # The fields that a row may lack under `generate`. None if the format does not support `generate`.
+    answer_fields: tuple[str, ...] | None = None
 
     @property
     def all_fields(self) -> tuple[str, ...]:
         """Return the format's own fields and, if it makes chats, those that any chat may have."""
         return (*self.fields, *CHAT_FIELDS) if self.makes_chats else self.fields
 
-    def required_columns(self, renamed: Mapping[str, str], open_answer: bool = False) -> list[list[str]]:
+    def required_columns(self, renamed: Mapping[str, str], answer_optional: bool = False) -> list[list[str]]:
         """Return each set of columns that is enough for a row, the usual set first."""
-        optional = (self.answer_fields or ()) if open_answer else ()
+        optional = (self.answer_fields or ()) if answer_optional else ()
         required = [[name for name in fields if name not in optional] for fields in self.required]
         options = (product(*(column_names(name, renamed) for name in fields)) for fields in required)
         return [list(columns) for option in options for columns in option]

@@ -17,7 +17,10 @@ def _listed(value: object) -> list[object]:
 
 
 def _first_answer(answers: object, unread: set[str]) -> object:
-    """Return the first answer in {"text": [...]} as on the Hub, in [{"text": ...}] as in SQuAD, or in plain text."""
+    """Return the first answer in {"text": [...]} as on the Hub, in [{"text": ...}] as in SQuAD, or in plain text.
+
+    Adds the name of anything that it skips to `unread`, which the stage reports.
+    """
     if isinstance(answers, str) and answers.lstrip().startswith("{"):
         answers = unwrap_json(answers, "answers")
     texts = []
@@ -38,7 +41,7 @@ def _convert(row: Fields) -> Iterator[Sample]:
         prompts, responses = [row.get("question")], [_first_answer(row.get("answers"), row.unread)]
     else:
         prompts, responses = _listed(row.get("prompts")), _listed(row.get("responses"))
-    if row.open_answer and responses in ([None], [""], []):
+    if row.answer_optional and responses in ([None], [""], []):
         responses = [None] * len(prompts)
     if len(prompts) != len(responses):
         raise DroppedRow("unequal numbers of prompts and responses", f"{len(prompts)} and {len(responses)}")
@@ -47,14 +50,15 @@ def _convert(row: Fields) -> Iterator[Sample]:
     for prompt, response in zip(prompts, responses, strict=True):
         try:
             asked = f"{context}\n\n{text_of(prompt, 'prompt')}"
-            yield Chat(exchange(asked, "", text_of(response, "response", not row.open_answer)), group=context)
+            answer = text_of(response, "response", needed=not row.answer_optional)
+            yield Chat(exchange(asked, "", answer), group=context)  # a group stays in one split
         except DroppedRow as dropped:
             yield dropped
 
 
 FORMAT = RowFormat(
-    ("context", "prompts", "responses", "question", "answers"),
-    (("context", "prompts", "responses"), ("context", "question", "answers")),
-    _convert,
+    fields=("context", "prompts", "responses", "question", "answers"),
+    required=(("context", "prompts", "responses"), ("context", "question", "answers")),
+    convert=_convert,
     answer_fields=("responses", "answers"),
 )

@@ -39,7 +39,7 @@ def _as_messages(row: Fields, name: str, role: str) -> list[Message]:
     """Read a field that is a list of messages, or else the text of one message with this role."""
     value = row.get(name)
     if not _holds_messages(value, name):
-        return [{"role": role, "content": text_of(value, name, needed=role != "assistant" or not row.open_answer)}]
+        return [{"role": role, "content": text_of(value, name, needed=role != "assistant" or not row.answer_optional)}]
     entries = value if isinstance(value, list) else objects(value, name)
     if not any(isinstance(entry, dict) and not entry.keys().isdisjoint(spellings.ROLE) for entry in entries):
         raise DroppedRow(MALFORMED, f"{name} is a list or an object, but neither text nor messages")
@@ -71,7 +71,7 @@ def _history(row: Fields) -> list[Message]:
 
 def _alpaca(row: Fields) -> list[Chat]:
     given = row.text("input", needed=False)
-    instruction, answer = row.text("instruction", needed=not given.strip()), row.text("output", not row.open_answer)
+    instruction, answer = row.text("instruction", needed=not given.strip()), row.text("output", not row.answer_optional)
     return [Chat(_history(row) + exchange(instruction, given, answer))]
 
 
@@ -81,12 +81,18 @@ def _prompt_answer(row: Fields) -> list[Chat]:
 
 
 ALPACA = RowFormat(
-    ("instruction", "input", "output", "history"), (("instruction", "output"),), _alpaca, answer_fields=("output",)
+    fields=("instruction", "input", "output", "history"),
+    required=(("instruction", "output"),),
+    convert=_alpaca,
+    answer_fields=("output",),
 )
 
 
 PROMPT_ANSWER = RowFormat(
-    ("prompt", "answer", "history"), (("prompt", "answer"),), _prompt_answer, answer_fields=("answer",)
+    fields=("prompt", "answer", "history"),
+    required=(("prompt", "answer"),),
+    convert=_prompt_answer,
+    answer_fields=("answer",),
 )
 
 
@@ -115,7 +121,10 @@ def _with_chosen(row: Fields, messages: list[Message], chosen: list[Message]) ->
 
 def _conversation_format(name: str) -> RowFormat:
     return RowFormat(
-        (name, "chosen", "prompt"), ((name,), ("chosen",)), lambda row: _conversation(row, name), answer_fields=()
+        fields=(name, "chosen", "prompt"),
+        required=((name,), ("chosen",)),
+        convert=lambda row: _conversation(row, name),
+        answer_fields=(),
     )
 
 

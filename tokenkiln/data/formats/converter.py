@@ -35,17 +35,17 @@ class _Layout:
 
 
 class Converter:
-    """A function from rows to samples. With `open_answer`, a model will write the answers, so a row needs none."""
+    """A function from rows to samples. With `answer_optional`, a model will write the answers, so a row needs none."""
 
-    def __init__(self, options: FormattingConfig, open_answer: bool = False) -> None:
-        self._options, self._format, self._open_answer = options, FORMATS[options.format], open_answer
+    def __init__(self, options: FormattingConfig, answer_optional: bool = False) -> None:
+        self._options, self._format, self._answer_optional = options, FORMATS[options.format], answer_optional
         self._ignored = {normalize_name(name) for name in options.ignore_columns}
         self._layouts: dict[tuple[str, ...], _Layout] = {}
 
     def __call__(self, row: Row) -> tuple[list[Sample], set[str]]:
         """Return a row's samples, and the names of its columns and keys that no sample uses."""
         layout = self._layouts.get(tuple(row)) or self._lay_out(tuple(row))
-        fields, samples = Fields(row, layout.fields, self._options, self._open_answer), []
+        fields, samples = Fields(row, layout.fields, self._options, self._answer_optional), []
         try:
             is_simple = not (layout.media or layout.has_chat_fields)
             for sample in self._format.convert(fields) if is_simple else self._samples(row, fields, layout):

@@ -6,7 +6,9 @@ from tokenkiln.data.formats.base import Document, Fields, Passage, RowFormat, ex
 
 # Part of the recipe that `cut: words` reproduces byte for byte.
 _WORDS_INSTRUCTION = "Continue the following educational text factually and coherently."
-TEXT = RowFormat(("text",), (("text",),), lambda row: [Document(row.text("text"))], makes_chats=False)
+TEXT = RowFormat(
+    fields=("text",), required=(("text",),), convert=lambda row: [Document(row.text("text"))], makes_chats=False
+)
 
 
 def _continuation(row: Fields) -> list[Chat | Passage]:
@@ -22,4 +24,4 @@ def _continuation(row: Fields) -> list[Chat | Passage]:
     return [Chat(exchange(instruction, " ".join(words[:asked]), " ".join(words[asked:])))]
 
 
-CONTINUATION = RowFormat(("text",), (("text",),), _continuation)
+CONTINUATION = RowFormat(fields=("text",), required=(("text",),), convert=_continuation)

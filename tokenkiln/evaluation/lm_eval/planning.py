@@ -38,7 +38,7 @@ _LOADERS = ("json", "csv", "parquet", "arrow", "text", "pandas", "xml")  # what 
 
 class _Entry(msgspec.Struct):
     folder: str | None  # below lm-eval's own tasks/. None for a user's file, and for a tag
-    settings: str  # of a task or a group, as JSON
+    settings: str  # the task's or the group's settings, as JSON
     tagged: list[str]
 
 
@@ -100,8 +100,8 @@ class Catalogue:
         if folder:
             _refuse_broken_files(key, folder)
             self._users = _index(folder, is_own=False)
-        self.folders: set[str] = set()  # those of lm-eval's own that `leaves` has needed
-        self.tags: dict[str, list[str]] = {}  # and the tags, each with its tasks
+        self.folders: set[str] = set()  # the folders in the lm-eval package that `leaves` has read
+        self.tags: dict[str, list[str]] = {}  # the tags that `leaves` has met, each with its tasks
 
     @property
     def users_settings(self) -> str:

@@ -64,4 +64,4 @@ class Scorer:
     agree: Callable[[ScoredItem, ScoredItem, ScoringConfig], bool] = _same_answer  # whether two samples vote alike
     max_new_tokens: int = 32  # unless the task sets it
     metric: str = "accuracy"  # the name of the main one. Any other is the mean of the items' `value`
-    package: str | None = None  # that it needs, and the extra `tokenkiln[NAME]` installs
+    package: str | None = None  # a package that the scorer needs, which the extra `tokenkiln[NAME]` installs

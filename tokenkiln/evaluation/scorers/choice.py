@@ -19,4 +19,4 @@ def _summarize(scored: list[ScoredItem]) -> dict[str, float | None]:
     return {"accuracy_norm": fmean(bool(item.correct_norm) for item in scored)}
 
 
-SCORER = Scorer("choices", _score, _summarize)
+SCORER = Scorer(request="choices", score=_score, summarize=_summarize)

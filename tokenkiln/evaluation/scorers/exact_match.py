@@ -1,4 +1,4 @@
-"""The generated text, once extracted and normalised, equals one of the gold answers."""
+"""`score: exact_match`: the extracted answer equals a gold answer, as it is or once both are normalised."""
 
 import re
 import string
@@ -34,6 +34,7 @@ def _changes_a_number(text: str, settings: ScoringConfig) -> bool:
 
 
 def _agree(first: ScoredItem, second: ScoredItem, settings: ScoringConfig) -> bool:
+    """Return whether two samples count as the same answer in a majority vote."""
     return _matches(first.extracted or first.prediction, [second.extracted or second.prediction], settings)
 
 
@@ -43,10 +44,11 @@ def _score(item: TaskItem, prediction: Prediction, settings: ScoringConfig) -> S
     scored = ScoredItem.of(item, text, correct=found is not None and _matches(found, item.answers, settings))
     if settings.extract:
         scored.extracted = found
-    deciding = [*item.answers, found] if scored.correct and found else item.answers
-    if settings.ignore_punctuation and any(_changes_a_number(each, settings) for each in deciding):
+    # Lost punctuation can only turn a wrong output into a right one, so a wrong output needs no warning.
+    compared = [*item.answers, found] if scored.correct and found else item.answers
+    if settings.ignore_punctuation and any(_changes_a_number(each, settings) for each in compared):
         scored.warning = _CHANGED_NUMBER
     return scored
 
 
-SCORER = Scorer("generate", _score, agree=_agree)
+SCORER = Scorer(request="generate", score=_score, agree=_agree)

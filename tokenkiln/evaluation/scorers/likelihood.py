@@ -18,4 +18,4 @@ def _summarize(scored: list[ScoredItem]) -> dict[str, float | None]:
     return {"perplexity": perplexity(sum(logprobs), len(logprobs))} if logprobs else {}
 
 
-SCORER = Scorer("answers", _score, _summarize)
+SCORER = Scorer(request="answers", score=_score, summarize=_summarize)

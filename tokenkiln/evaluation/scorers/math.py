@@ -8,20 +8,21 @@ from typing import Any
 from tokenkiln.evaluation.records import Prediction, ScoredItem, TaskItem
 from tokenkiln.evaluation.scorers.base import Scorer, ScoringConfig, Unscorable, extracted
 
+# A text is a bare expression, such as 2\sqrt{3}, if it has no maths delimiters, and no words outside LaTeX commands.
 _MARKED_AS_MATH = re.compile(r"\\boxed|\\\(|\\\[|(?<!\\)\$.*\$", re.DOTALL)
 _COMMAND = re.compile(r"\\(?:text\w*|mbox|begin|end)\{[^{}]*\}|\\[a-zA-Z]+|sqrt|sin|cos|tan|log|exp")
-_WORD = re.compile(r"[^\W\d_]{4}|[^\W\d_]{2} ")
+_WORD = re.compile(r"[^\W\d_]{4}|[^\W\d_]{2} ")  # shorter runs of letters may be variables, as in 2xy
 
 
 @lru_cache(maxsize=4096)
 def _parsed(text: str) -> list[Any]:
-    """Return math-verify's reading of a text: an expression and its text, or less if it finds none."""
+    """Return math-verify's reading of a text: [expression, its text], or a shorter list if it finds none."""
     from math_verify import parse
 
     logging.getLogger("math_verify").setLevel(logging.CRITICAL)  # its warnings quote the text, which may be private
     if "####" in text and r"\boxed" not in text and len(last := text.rpartition("####")[2].strip().splitlines()) == 1:
-        text = last[0]  # GSM8K's mark
-    # Outside marks, math-verify takes only a number, and would read 2\sqrt{3} as 2.
+        text = last[0]  # GSM8K writes the final answer after ####
+    # Outside $...$ or \boxed, math-verify takes only a number, and would read 2\sqrt{3} as 2.
     is_bare = not (_MARKED_AS_MATH.search(text) or _WORD.search(_COMMAND.sub("", text)) or "\n" in text)
     return parse(f"${text.removesuffix('.')}$" if is_bare else text)
 
@@ -49,9 +50,10 @@ def _score(item: TaskItem, prediction: Prediction, settings: ScoringConfig) -> S
 
 
 def _agree(first: ScoredItem, second: ScoredItem, settings: ScoringConfig) -> bool:
+    """Return whether two samples count as the same answer in a majority vote."""
     if first.correct != second.correct:
         return False
     return first.extracted == second.extracted or _equal(f"${first.extracted}$", f"${second.extracted}$")
 
 
-SCORER = Scorer("generate", _score, agree=_agree, max_new_tokens=256, package="math_verify")
+SCORER = Scorer(request="generate", score=_score, agree=_agree, max_new_tokens=256, package="math_verify")

@@ -84,4 +84,4 @@ def _written(number: Fraction) -> str:
     return str(float(number) if is_a_short_decimal else number)
 
 
-SCORER = Scorer("generate", _score, max_new_tokens=256)
+SCORER = Scorer(request="generate", score=_score, max_new_tokens=256)

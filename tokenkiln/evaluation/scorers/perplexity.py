@@ -26,4 +26,4 @@ def _summarize(scored: list[ScoredItem]) -> dict[str, float | None]:
 
 
 # Bits for each byte is the main metric, since it means the same whatever the tokenizer.
-SCORER = Scorer("documents", _score, _summarize, metric="bits_per_byte")
+SCORER = Scorer(request="documents", score=_score, summarize=_summarize, metric="bits_per_byte")

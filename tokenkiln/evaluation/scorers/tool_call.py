@@ -50,4 +50,4 @@ def _summarize(scored: list[ScoredItem]) -> dict[str, float | None]:
     return {"name_accuracy": fmean(bool(item.correct_name) for item in scored)}
 
 
-SCORER = Scorer("generate", _score, _summarize, max_new_tokens=256)
+SCORER = Scorer(request="generate", score=_score, summarize=_summarize, max_new_tokens=256)

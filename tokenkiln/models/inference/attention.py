@@ -32,7 +32,7 @@ _LONG_TOKENS = 2048  # past this, a sequence on its own is quicker without masks
 class Call:
     """What one layer asks of attention, beside its queries, keys and values."""
 
-    number: int  # of the layer
+    number: int  # the layer's index
     layer: Layer
     scale: float
     sinks: Tensor | None = None  # [heads]
@@ -135,7 +135,7 @@ def attending(
 
 @dataclass
 class _Block:
-    queries: slice  # of the new nodes
+    queries: slice  # the block's range among the new nodes
     nodes: Tensor  # its keys: some ancestors of its first node, then its own nodes
     span: slice | None  # the same nodes if they lie side by side, which saves a copy
     ends: Tensor

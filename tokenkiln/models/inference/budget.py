@@ -16,7 +16,7 @@ _BATCH_TOKENS = {"cuda": 32768, "cpu": 2048}
 _HEAD_CELLS = {"cuda": 2**27, "cpu": 7 * 2**20}  # on a CPU, small enough for the allocator to reuse its memory
 _MOST_SEQUENCES = 256
 _CPU_CACHE_BYTES = 2**31
-_SHARE_OF_FREE_MEMORY = 0.75  # of a GPU's, for the cache. The rest is for the forward passes
+_SHARE_OF_FREE_MEMORY = 0.75  # the GPU memory for the cache. The rest is for the forward passes
 
 
 def _estimated_numbers_per_token(config: Any) -> int:
@@ -43,7 +43,7 @@ class Budget:
         kind = "cuda" if model.device.type == "cuda" else "cpu"
         self.tokens = tokens or _BATCH_TOKENS[kind]  # in one forward pass
         self.head_positions = max(1, _HEAD_CELLS[kind] // model.vocab_size)
-        self.sequences = _MOST_SEQUENCES  # that are generated side by side
+        self.sequences = _MOST_SEQUENCES  # how many sequences are generated side by side
         self._model, self._cache_tokens, self._warn = model, cache_tokens, warn
         self.sequences_in_use = 1  # generation keeps this current, so that `shrinking` knows what to halve
 

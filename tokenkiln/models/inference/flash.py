@@ -17,7 +17,7 @@ from tokenkiln.models.inference.devices import upload
 from tokenkiln.models.inference.forest import Forest
 from tokenkiln.models.inference.layers import Layer, Reach, Unsupported
 
-MOST_ERROR = 0.05  # of the kernel's output on random inputs, in half precision
+MOST_ERROR = 0.05  # the largest error allowed in the kernel's output on random inputs, in half precision
 _LARGEST_HEAD = 256
 _TAKES_ENABLE_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.13 demands it; 2.11 lacks it
 

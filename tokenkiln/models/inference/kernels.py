@@ -24,7 +24,7 @@ class Kernel(NamedTuple):
 
     name: str
     forward: Callable[[Tensor], Tensor]
-    width: int  # of its input
+    width: int  # the width of the input
 
 
 def cpu_has_units_for(dtype: torch.dtype) -> bool:

@@ -51,7 +51,7 @@ class KVCache(Attention):
     def __init__(self, layers: Sequence[Layer], prefix: KeysValues | None = None, use_flash: bool = False) -> None:
         self._layers, self._use_flash = layers, use_flash
         self._prefix_length = prefix[0][0].shape[1] if prefix else 0
-        self._positions = np.empty(0, np.int64)  # of each sequence's next token
+        self._positions = np.empty(0, np.int64)  # the position of each sequence's next token
         self._parts: dict[Reach, _Parts] = {}
         self._prefix_spans: dict[Reach, Span] = {}
         self._steps: dict[tuple[torch.device, Layer], _Step] = {}

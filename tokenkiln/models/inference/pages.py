@@ -31,7 +31,7 @@ from tokenkiln.models.inference.layers import Reach
 
 _MOST_UNUSED = 0.25  # the share of pages that may belong to finished sequences, since attention reads them too
 
-_NO_SCORE = -1e30  # of a sequence that sees nothing here. With -inf, its output would be NaN
+_NO_SCORE = -1e30  # the score for a sequence that attends to nothing here. With -inf, its output would be NaN
 
 
 @dataclass(eq=False)

@@ -22,7 +22,7 @@ class Scores:
 
     ids: np.ndarray  # [positions, k], most likely first. -1 fills a distribution that has fewer
     logprobs: np.ndarray  # [positions, k], at the temperature
-    logsumexp: np.ndarray | None  # of the logits over the temperature. A server does not give it
+    logsumexp: np.ndarray | None  # logsumexp(logits / temperature). None from a server
     actual: np.ndarray  # the log-probability of the token that is there, at temperature 1
 
 

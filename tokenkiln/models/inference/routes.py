@@ -109,7 +109,7 @@ class _Probe:
         self._model = model
         self._sequences = [a, np.concatenate([a[: length // 3], b[: length // 2]]), b[1:]]
         ends = np.cumsum([len(tokens) for tokens in self._sequences])
-        self._rows = np.split(np.arange(ends[-1]), ends[:-1])  # of each sequence's logits
+        self._rows = np.split(np.arange(ends[-1]), ends[:-1])  # the rows that hold each sequence's logits
         expected = self._plain_logits()
         self._finite = expected.isfinite()  # logits that are not are reported later, with the row that has them
         self._expected = expected.where(self._finite, 0)

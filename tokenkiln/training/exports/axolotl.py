@@ -32,16 +32,16 @@ datasets:
 def export(selection: Selection) -> Table:
     """Lay out a split with its teacher's distributions, renormalised over their entries, as axolotl reads them."""
     data = selection.dataset(selection.needed_teacher())
-    losses = {"axolotl has no tail bucket, so each row is renormalised over its entries."}
+    warnings = {"axolotl has no tail bucket, so each row is renormalised over its entries."}
 
     def rows() -> Iterator[TableRow]:
         for columns, ids, logprobs in by_position(data):
             stored = logprobs > -np.inf
             filled = stored.any(1)
             if not filled.any():
-                losses.add("examples that the teacher does not cover have no teacher distributions.")
+                warnings.add("examples that the teacher does not cover have no teacher distributions.")
             if not stored[filled].all():
-                losses.add("kd_normalize_topk counts the filler of short rows. For axolotl, store with min_prob: 0.")
+                warnings.add("kd_normalize_topk counts the filler of short rows. For axolotl, store with min_prob: 0.")
             logprobs[filled] -= np.logaddexp.reduce(logprobs[filled], axis=1, keepdims=True)
             values = {
                 "target_logprobs": np.maximum(logprobs, NO_PROBABILITY),
@@ -57,5 +57,5 @@ def export(selection: Selection) -> Table:
         ("target_mask", nested(pa.int8(), 2)),
     ]
     return Table(
-        pa.schema(columns), rows(), losses, _SETTINGS.format(temperature=data.temperature, longest=data.longest)
+        pa.schema(columns), rows(), warnings, _SETTINGS.format(temperature=data.temperature, longest=data.longest)
     )

@@ -52,7 +52,7 @@ class Table:
 
     schema: pa.Schema
     rows: Iterator[TableRow]
-    losses: set[str]  # sentences on what the layout cannot hold. Complete only once the rows have been read
+    warnings: set[str]  # sentences on what the layout cannot hold. Complete only once the rows have been read
     settings: str = ""  # YAML for the trainer, in which FOLDER stands for the export
 
 

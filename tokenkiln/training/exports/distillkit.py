@@ -41,7 +41,7 @@ training_args: {{remove_unused_columns: false}}"""
 def export(selection: Selection) -> Table:
     """Lay out a split with its teacher's distributions, padded to one length, as DistillKit reads them."""
     data = selection.dataset(selection.needed_teacher())
-    losses = {
+    warnings = {
         "DistillKit picks rows by unshifted labels. So an answer's first token is trained by cross-entropy alone, and "
         "its last by the KL alone: give both losses a weight."
     }
@@ -64,8 +64,10 @@ def export(selection: Selection) -> Table:
                 "top_values": np.pad(values, (padding, (0, 0)), constant_values=NO_PROBABILITY),
             }
         if left_out:
-            losses.add(f"{left_out:,} examples are left out: the teacher does not cover them, or they have one target.")
+            warnings.add(
+                f"{left_out:,} examples are left out: the teacher does not cover them, or they have one target."
+            )
 
     schema = pa.schema([*USUAL_COLUMNS, ("token_ids", nested(pa.int32(), 2)), ("top_values", nested(pa.float32(), 2))])
     missing = "symmetric_uniform" if data.temperature == 1 else "zero"  # the first is a tail bucket, like ours
-    return Table(schema, rows(), losses, _SETTINGS.format(data=data, missing=missing))
+    return Table(schema, rows(), warnings, _SETTINGS.format(data=data, missing=missing))

@@ -33,11 +33,11 @@ def export(selection: Selection) -> Table:
             f"this format holds raw logits, and the rows of {selection.teacher} come from a server, which gives no "
             "log-sum-exp to recover them with. Use another format, or a teacher with engine: transformers."
         )
-    losses = set()
+    warnings = set()
     if len(logits) < len(examples):
-        losses.add(f"only the {len(logits):,} examples that the teacher covers are written.")
+        warnings.add(f"only the {len(logits):,} examples that the teacher covers are written.")
     stored = "any position but the last" if logits.manifest.positions == "all" else "positions that predict a target"
-    losses.add(f"logits are stored for {stored}; other cells, and those below min_prob, hold {NO_PROBABILITY:g}.")
+    warnings.add(f"logits are stored for {stored}; other cells, and those below min_prob, hold {NO_PROBABILITY:g}.")
 
     def entry(index: int) -> dict[str, np.ndarray]:
         example, rows, width = examples[index], logits[index], logits.manifest.top_k
@@ -59,4 +59,4 @@ def export(selection: Selection) -> Table:
             entries = [entry(index) for index in questions]
             yield {name: [each[name] for each in entries] for name in _SCHEMA.names}
 
-    return Table(_SCHEMA, rows(), losses)
+    return Table(_SCHEMA, rows(), warnings)

@@ -22,6 +22,6 @@ def export(selection: Selection) -> Table:
                 row["seq_lengths"] = item["boundaries"].diff().numpy()
             yield row
 
-    losses = {"this format has no place for the teacher's distributions."} if selection.teacher else set()
+    warnings = {"this format has no place for the teacher's distributions."} if selection.teacher else set()
     settings = f"# for SFTConfig\npacking: false\npadding_free: {str(selection.packed).lower()}\nmax_length: null"
-    return Table(pa.schema([(name, nested(pa.int32(), 1)) for name in names]), rows(), losses, settings)
+    return Table(pa.schema([(name, nested(pa.int32(), 1)) for name in names]), rows(), warnings, settings)
