@@ -85,7 +85,7 @@ def test_rows_equal_the_local_ones(kiln, tiny, folder, serve, capsys, options):
     assert served.manifest.loss == pytest.approx(local.manifest.loss, abs=1e-4)
     assert (served.manifest.engine, served.manifest.route, served[0].logsumexp) == ("vllm", "server", None)
     assert not names & set(served.manifest.files)
-    assert "rows have no log-sum-exp" in capsys.readouterr().out
+    assert "distributions have no log-sum-exp" in capsys.readouterr().out
     assert verify_workspace(kiln.root, 3)
     assert len(kiln.ws.dataset("train", "t")[0]["teacher_ids"])
     assert "gives no log-sum-exp" in kiln.cli(
@@ -291,7 +291,7 @@ def test_a_server_that_is_not_running_is_called_that(kiln, folder, serve):
 def test_a_heads_padding_is_left_out_or_refused(kiln, tmp_path, serve):
     wide = build(vocab_size=128)
     folder, server = save_tiny(tmp_path / "wide", wide), serve(wide, max_logprobs=128)
-    with pytest.raises(KilnError, match=r"ids that the tokenizer does not have.*engine: transformers"):
+    with pytest.raises(KilnError, match=r"ids that the tokenizer lacks.*engine: transformers"):
         teach(kiln, folder, server)
     # As in a trained model, where padding ids have no probability to speak of but can outrank impossible tokens.
     lowered = torch.tensor([-40.0] * 3 + [0.0] * (VOCAB - 3) + [-25.0] * 29)
@@ -383,7 +383,7 @@ def test_a_row_is_ranked_whatever_order_the_server_sends(values, token, random):
     [
         ({"text": "a"}, "has no prompt_logprobs"),
         ({"prompt_logprobs": [None, {"1": {"logprob": -1}}, {"2": {"logprob": -1}}]}, "describes 3 tokens"),
-        ({"prompt_logprobs": [None, {"5": {"logprob": -1}}]}, "without the prompt's own token"),
+        ({"prompt_logprobs": [None, {"5": {"logprob": -1}}]}, "without the prompt's token"),
         ({"prompt_logprobs": [None, None]}, "cannot be read"),
     ],
 )

@@ -165,7 +165,7 @@ def test_teacher_rows_are_never_silently_ignored(kiln, tiny, tmp_path):
     data = ws.dataset("train", "t")
     with pytest.raises(KilnError, match=r"Use tokenkiln\.DistillationTrainer"):
         Trainer(build(), arguments(tmp_path), data.collate, data).train()
-    with pytest.raises(KilnError, match="need a teacher's rows"):
+    with pytest.raises(KilnError, match="need a teacher's distributions"):
         DistillationTrainer(build(), arguments(tmp_path), train_dataset=ws.dataset("train"), alpha=0.5).train()
 
 

@@ -41,9 +41,9 @@ def verify_logits(path: Path, ctx: RunContext) -> Iterator[str]:
         if tokenizer and shard.arrays["ids"].max() >= tokenizer.vocab_size:
             yield f"{entry.file} has an id outside the vocabulary"
         if not _holds_ranked_distributions(shard):
-            yield f"{entry.file} has a row that is not a ranked distribution"
+            yield f"{entry.file} has a distribution that is not ranked or not valid"
         if examples and counts.tolist() != [len(logits.row_positions(examples[i].mask)) for i in held]:
-            yield f"{entry.file} does not have one row for each target"
+            yield f"{entry.file} does not have one distribution for each target"
 
 
 def _lengths_agree(shard: Shard, counts: int) -> bool:

@@ -164,7 +164,7 @@ class VllmEngine(TokenEngine):
         except RefusedError as error:
             if error.status == 400 and "logprobs" in error.reason and (k := body.get("prompt_logprobs")):
                 raise KilnError(
-                    f"{self.key}: {server.url} does not give {k} entries a row ({error.reason}). "
+                    f"{self.key}: {server.url} does not give {k} entries a position ({error.reason}). "
                     f"Start vLLM with --max-logprobs {k} or more."
                 ) from None
             raise KilnError(f"{self.key}: {error}") from None

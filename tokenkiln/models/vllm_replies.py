@@ -83,7 +83,7 @@ def read_scores(content: bytes, requests: Sequence[Request], k: int, vocab_size:
     Each prompt must have been sent up to and including its last such position.
     """
     count = sum(len(request.at) for request in requests)
-    # A row has k entries, and one more if the real token is not among them.
+    # A position has k entries, and one more if the real token is not among them.
     ids, logprobs = np.full((count, k + 1), -1, np.int32), np.full((count, k + 1), -np.inf, np.float32)
     actual, row = np.empty(count, np.float32), 0
     for (tokens, at), choice in zip(requests, _choices(content, len(requests)), strict=True):
@@ -95,9 +95,9 @@ def read_scores(content: bytes, requests: Sequence[Request], k: int, vocab_size:
             try:
                 entries = _ROW.decode(choice.prompt_logprobs[position])
             except msgspec.DecodeError as error:
-                raise BadReply(f"has a row that cannot be read ({error})") from None
+                raise BadReply(f"has a position that cannot be read ({error})") from None
             if token not in entries or not k <= len(entries) <= k + 1:
-                raise BadReply(f"has a row without the prompt's own token, or with {len(entries)} entries for top {k}")
+                raise BadReply(f"has a position without the prompt's token, or with {len(entries)} entries for top {k}")
             ids[row, : len(entries)] = list(entries)
             logprobs[row, : len(entries)] = [entry.logprob for entry in entries.values()]
             actual[row] = entries[token].logprob
@@ -121,7 +121,7 @@ def _ranked(ids: np.ndarray, logprobs: np.ndarray, actual: np.ndarray, k: int, v
         share = np.where(spare, np.exp(logprobs), 0).sum(1).max()
         if share > _MOST_ON_SPARE_IDS:
             raise BadReply(
-                f"gives {share:.2%} of a row to ids that the tokenizer does not have, and vLLM cannot leave them out. "
+                f"gives {share:.2%} of the probability to ids that the tokenizer lacks, and vLLM cannot leave them out. "
                 "Use engine: transformers for this model"
             )
         ids[spare], logprobs[spare] = -1, -np.inf

@@ -148,7 +148,7 @@ def _write(plan: TrainPlan, ctx: RunContext, tokenizer: Tokenizer, trainer: Dist
             shutil.copymode(draft.path / "metrics.json", file)
         draft.manifest = manifest
     said = "".join(f", {name} {value:.4g}" for name, value in metrics.items() if name != "steps")
-    size = f"steps {manifest.steps:,}, rows a step {manifest.rows_per_step:,}"
+    size = f"steps {manifest.steps:,}, sequences a step {manifest.rows_per_step:,}"
     say(f"train {plan.student}: {size}{said} → {ctx.shown('students', plan.student)}")
 
 

@@ -32,7 +32,7 @@ datasets:
 def export(selection: Selection) -> Table:
     """Lay out a split with its teacher's distributions, renormalised over their entries, as axolotl reads them."""
     data = selection.dataset(selection.needed_teacher())
-    warnings = {"axolotl has no tail bucket, so each row is renormalised over its entries."}
+    warnings = {"axolotl has no tail bucket, so each distribution is renormalised over its entries."}
 
     def rows() -> Iterator[TableRow]:
         for columns, ids, logprobs in by_position(data):
@@ -41,7 +41,7 @@ def export(selection: Selection) -> Table:
             if not filled.any():
                 warnings.add("examples that the teacher does not cover have no teacher distributions.")
             if not stored[filled].all():
-                warnings.add("kd_normalize_topk counts the filler of short rows. For axolotl, store with min_prob: 0.")
+                warnings.add("kd_normalize_topk counts the filler of short distributions. Store with min_prob: 0.")
             logprobs[filled] -= np.logaddexp.reduce(logprobs[filled], axis=1, keepdims=True)
             values = {
                 "target_logprobs": np.maximum(logprobs, NO_PROBABILITY),

@@ -30,7 +30,7 @@ def export(selection: Selection) -> Table:
     logits = selection.workspace.teacher(selection.needed_teacher(), selection.source)
     if len(logits) and logits[0].logsumexp is None:
         raise KilnError(
-            f"this format holds raw logits, and the rows of {selection.teacher} come from a server, which gives no "
+            f"this format holds raw logits, and {selection.teacher} ran on a server, which gives no "
             "log-sum-exp to recover them with. Use another format, or a teacher with engine: transformers."
         )
     warnings = set()
