@@ -60,6 +60,7 @@ def test_the_second_releases_workspace_repeats_no_sample_and_no_teacher_pass(tmp
     if upgrade:
         assert "had your edits" not in old.cli("init", ".", "--upgrade")
     ran = old.repro()
+    assert ("Run `tokenkiln init . --upgrade`" in old.output) != upgrade
     assert {"generate@g", "format@g", "train@u", "score@m" if upgrade else "predict@m-k"} <= ran
     assert not [stage for stage in ran if stage.startswith("logits@")]
     assert stored(old) == before

@@ -8,13 +8,22 @@ UPGRADE_NEEDED = (
     "this workspace was made by an earlier tokenkiln. Run `tokenkiln init . --upgrade` in it, which keeps params.yaml "
     "and all results."
 )
+UPGRADE_ADVISED = (
+    "this workspace has an earlier tokenkiln's stages, which are slower. Run `tokenkiln init . --upgrade` in it, which "
+    "keeps params.yaml and all results."
+)
 _IN_EVERY_SUPPORTED_WORKSPACE = "stages/generate.py"
+
+
+def was_made_without(root: Path, script: str) -> bool:
+    """Say whether the release that wrote the workspace did not have this script yet."""
+    record = root / SHIPPED_FILES
+    return record.exists() and script not in record.read_text(encoding="utf-8")
 
 
 def is_outdated(root: Path) -> bool:
     """Say whether `tokenkiln init` wrote the workspace's scripts so long ago that they cannot run any more."""
-    record = root / SHIPPED_FILES
-    return record.exists() and _IN_EVERY_SUPPORTED_WORKSPACE not in record.read_text(encoding="utf-8")
+    return was_made_without(root, _IN_EVERY_SUPPORTED_WORKSPACE)
 
 
 def require_upgrade_if_outdated() -> None:

@@ -18,7 +18,7 @@ from tokenkiln.core.errors import KilnError, Mistakes
 from tokenkiln.core.files import HashCache, to_json
 from tokenkiln.core.pins import Pins
 from tokenkiln.core.result_cache import REUSED_FOLDERS
-from tokenkiln.core.scripts import UPGRADE_NEEDED, is_outdated
+from tokenkiln.core.scripts import UPGRADE_ADVISED, UPGRADE_NEEDED, is_outdated, was_made_without
 from tokenkiln.core.settings import GROUPS
 from tokenkiln.core.stage import PlanContext, plan_path
 from tokenkiln.core.terminal import say, warn
@@ -56,6 +56,8 @@ def plan_run(root: Path, overrides: Sequence[str] = ()) -> PlannedRun:
     """Check the settings and plan every stage, changing nothing that DVC or git tracks."""
     if is_outdated(root):
         raise KilnError(UPGRADE_NEEDED)
+    if was_made_without(root, "stages/score.py"):
+        warn(UPGRADE_ADVISED)
     mistakes = Mistakes()
     params = load_params(root, overrides, mistakes)
     validate_entries(params, mistakes)

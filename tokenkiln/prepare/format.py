@@ -93,7 +93,7 @@ def _remedies(plan: FormatPlan, reasons: list[str]) -> Iterator[str]:
     if TOO_LONG in reasons and plan.formatting.format == "text":
         yield "to keep long documents, in pieces, set format.overlong: split."
     if CUT_OFF in reasons:
-        yield f"raising sources.{plan.source}.generate.max_new_tokens writes only the cut-off samples again."
+        yield f"if you raise sources.{plan.source}.generate.max_new_tokens, only the cut-off samples are written again."
     if LOST_CALL in reasons:
         yield f"{plan.source} has tool calls that this template cannot write. To keep those rows, set template: chatml."
     if (LOST_REASONING in reasons or LOST_START in reasons) and not plan.formatting.split_turns:
