@@ -121,7 +121,7 @@ def _ranked(ids: np.ndarray, logprobs: np.ndarray, actual: np.ndarray, k: int, v
         share = np.where(spare, np.exp(logprobs), 0).sum(1).max()
         if share > _MOST_ON_SPARE_IDS:
             raise BadReply(
-                f"gives {share:.2%} of the probability to ids that the tokenizer lacks, and vLLM cannot leave them out. "
+                f"gives {share:.2%} probability to ids that the tokenizer lacks, and vLLM cannot leave them out. "
                 "Use engine: transformers for this model"
             )
         ids[spare], logprobs[spare] = -1, -np.inf
