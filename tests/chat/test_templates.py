@@ -267,6 +267,7 @@ PIECES = st.lists(st.sampled_from(AWKWARD), max_size=3).map("".join)
 
 @settings(max_examples=250)
 @given(data=st.data(), turns=st.lists(st.tuples(PIECES, PIECES, PIECES, PIECES), min_size=1, max_size=3))
+@pytest.mark.slow
 def test_awkward_conversations(pair, data, turns):
     name = data.draw(st.sampled_from(sorted(pair.facts)))
     messages = chat(*(text for a, b, c, d in turns for text in (f"{a}USER{b}", f"{c}ANSWER{d}")))

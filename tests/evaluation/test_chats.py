@@ -138,6 +138,7 @@ def test_calls_are_compared_as_values(text, gold, correct, named):
     assert (scored.correct, scored.correct_name) == (correct, named)
 
 
+@pytest.mark.slow
 def test_a_template_that_drops_the_tools_is_named_beside_the_comparison(kiln, capsys):
     models = {"base": speaker(kiln, "Who knows?"), "tuned": speaker(kiln, json.dumps(CALL), WITH_TOOLS)}
     models["bare"] = models["base"] | {"mode": "raw"}

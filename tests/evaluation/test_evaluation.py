@@ -362,6 +362,7 @@ PRESETS = {
 }
 
 
+@pytest.mark.slow
 def test_presets_read_the_published_files(kiln, shared):
     kiln.run(
         CHARS | {"tasks": {name: {"preset": name, "path": shared / "eval" / path} for name, path in PRESETS.items()}},

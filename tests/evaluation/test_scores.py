@@ -34,6 +34,7 @@ def judged(texts, answer, **settings):
 
 
 @pytest.mark.parametrize("window", [None, 7])
+@pytest.mark.slow
 def test_perplexity_is_lm_evals_rolling_one(kiln, tiny, window):
     texts = [row["text"].replace("<|endoftext|>", "").replace("Ö", "O") for row in ROWS[:6]] + [
         "x",

@@ -69,6 +69,7 @@ def test_axolotls_loss_is_least_for_the_teacher_itself(kiln, tiny, axolotl_loss)
         ("truthfulqa_mc1", "truthfulqa_mc1", "truthfulqa_mc_task.json"),
     ],
 )
+@pytest.mark.slow
 def test_presets_build_lm_evals_prompts(kiln, shared, preset, theirs, file):
     from benchmarks.evaluation import lm_eval_requests
 

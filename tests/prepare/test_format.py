@@ -248,6 +248,7 @@ def test_wide_ids_and_offsets_are_stored_exactly(tmp_path):
     assert np.fromfile(tmp_path / "offsets.bin", "<i8")[-1] == 2**32 + 3
 
 
+@pytest.mark.slow
 def test_a_large_vocabulary_reaches_the_pack_as_uint32(kiln, shared):
     folder, messages = shared / "tokenizers/qwen2", chat("你好", "世界")
     kiln.run(
@@ -264,6 +265,7 @@ def test_a_large_vocabulary_reaches_the_pack_as_uint32(kiln, shared):
     )
 
 
+@pytest.mark.slow
 def test_the_bytes_do_not_depend_on_workers_or_fastokens(kiln, monkeypatch):
     monkeypatch.setattr("tokenkiln.prepare.workers.CHUNK_BYTES", 2000)
     source, results = kiln.source([*pairs(300), {"prompt": "q", "answer": ""}, *pairs(50)]), []

@@ -64,6 +64,7 @@ def test_the_check_keeps_right_and_finished_samples(kiln, writer, keep):
     assert "0 with faults" in kiln.cli("verify")
 
 
+@pytest.mark.slow
 def test_the_users_function_and_the_report(kiln, writer, written):
     rows = [{"prompt": f"<b>{i}</b>?", "wanted": "2"} for i in range(9)]
     kiln.params(solved(kiln, writer, rows, check={"_target_": "rules.accept", "args": {"most": 2}}))

@@ -55,6 +55,7 @@ def any_reach(request):
     cache_tokens=st.integers(1, 150),
     batch_tokens=st.integers(1, 40),
 )
+@pytest.mark.slow
 def test_any_rows_in_any_cache_generate_what_each_would_alone(any_reach, prefix, prompts, cache_tokens, batch_tokens):
     model, reference = any_reach
     rows, expected = [], []
@@ -87,6 +88,7 @@ def test_a_high_limit_costs_nothing_until_it_is_used(steps):
     assert n_bytes < 1.1 * (sum(map(len, prompts)) + 64 * UNUSED_TOKENS) * 2 * numbers_per_token(model.layers)
 
 
+@pytest.mark.slow
 def test_rows_that_outgrow_the_cache_step_aside_and_keep_their_tokens(steps):
     model, prompts, checked = fastest(build()), random_prompts([5, 6, 7]), []
     results = dict(Generator(model, 400, checked.append, Budget(model, None, 1000))(prompts))

@@ -114,6 +114,7 @@ def llama():
 
 @settings(max_examples=40)
 @given(st.lists(st.lists(st.integers(2, 4), min_size=2, max_size=12), min_size=1, max_size=8), st.integers(1, 40))
+@pytest.mark.slow
 def test_any_forest_scores_each_sequence_as_if_alone(any_reach, lists, budget):
     model, reference = any_reach
     with pytest.MonkeyPatch.context() as patch:
