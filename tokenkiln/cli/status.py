@@ -24,7 +24,7 @@ from tokenkiln.core.dvc_store import read_stages
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.terminal import say
 from tokenkiln.pipeline.configure import plan_run
-from tokenkiln.pipeline.registry import STAGES, stage_of
+from tokenkiln.pipeline.registry import STAGES, is_built_in, stage_of
 
 _NEVER_RAN = "it has not run yet"
 
@@ -118,7 +118,7 @@ def _stale_stages(root: Path, plans: dict[str, bytes], graph: dict[str, list[str
         entry = defined.get(name, {})
         if name == "configure" or entry.get("do", entry).get("frozen", "").lower() == "true":
             continue  # the one always runs, and the other never
-        if address not in locked and name.removesuffix("_student") in STAGES:
+        if address not in locked and is_built_in(address):
             stale[address] = [_NEVER_RAN]
             continue
         inputs = {dep["path"]: dep.get("md5") for dep in locked.get(address, {}).get("deps", ())}

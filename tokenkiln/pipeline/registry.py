@@ -28,6 +28,11 @@ _LISTED = [import_module(f"tokenkiln.{module}").STAGE for module in _MODULES]
 STAGES: dict[str, Stage[Any]] = {stage.name: stage for listed in _LISTED for stage in (*listed.steps, listed)}
 
 
+def is_built_in(address: str) -> bool:
+    """Say whether a stage of DVC's, such as `score_student@tuned`, is tokenkiln's and not the user's own."""
+    return address.partition("@")[0].removesuffix("_student") in STAGES
+
+
 def stage_of(plan: object) -> Stage[Any]:
     """Return the stage that a plan is for."""
     return next(stage for stage in STAGES.values() if isinstance(plan, stage.plan_type))

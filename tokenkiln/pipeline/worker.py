@@ -23,7 +23,7 @@ from pathlib import Path
 from tokenkiln.core.dvc_run import STAGE_VARIABLE, DvcRun
 from tokenkiln.core.errors import reported
 from tokenkiln.models import resident
-from tokenkiln.pipeline.registry import STAGES
+from tokenkiln.pipeline.registry import STAGES, is_built_in
 from tokenkiln.pipeline.runner import run_plans, stored_plans
 from tokenkiln.pipeline.script import ACCEPTED, STREAMS
 
@@ -56,7 +56,7 @@ class StageWorker:
     def _next_connection(self) -> socket.socket | None:
         """Wait for the next stage. Return None when a stage of the user's own starts, since it may need the GPU."""
         while not select.select([self._listener], [], [], _POLL_S)[0]:
-            if resident.holds_model() and not all(map(_is_ours, self._run.running_stages())):
+            if resident.holds_model() and not all(map(is_built_in, self._run.running_stages())):
                 return None
         return self._listener.accept()[0]
 
@@ -111,10 +111,6 @@ class StageWorker:
         with suppress(OSError):
             self._path.unlink()
             self._path.parent.rmdir()
-
-
-def _is_ours(address: str) -> bool:
-    return address.partition("@")[0].removesuffix("_student") in STAGES
 
 
 def _use_streams(descriptors: list[int]) -> None:
