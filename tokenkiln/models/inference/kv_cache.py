@@ -36,7 +36,8 @@ class _Parts(NamedTuple):
 class _Step(NamedTuple):
     """What the layers of one kind need in one step."""
 
-    new_places: Tensor  # in the sequences' own pages
+    new_pages: Tensor  # where each new token goes among the sequences' own pages
+    new_offsets: Tensor
     readers: list[tuple[Pages, PageByPage | InOneCall]]
 
 
@@ -58,13 +59,13 @@ class KVCache(Attention):
         for reach in dict.fromkeys(layer.reach for layer in layers):
             numbers = [number for number, layer in enumerate(layers) if layer.reach == reach]
             span = Span(int(reach.first(np.array(self._prefix_length))), self._prefix_length)
-            shared = Pages(numbers, reach, page_size=span.end - span.start)
+            shared = Pages(numbers, reach, span.end - span.start, use_flash)
             if prefix and shared.page_size:
                 self._prefix_spans[reach], shared.span_of = span, [span]
                 shared.add({span: np.arange(span.end)}, prefix, np.array([span.end]))
                 shared.span_of = []
-            own = Pages(numbers, reach, _PAGE_SIZE, _SPARE)
-            self._parts[reach] = _Parts(shared, Pages(numbers, reach, _PAGE_SIZE), own)
+            own = Pages(numbers, reach, _PAGE_SIZE, use_flash, _SPARE)
+            self._parts[reach] = _Parts(shared, Pages(numbers, reach, _PAGE_SIZE, use_flash), own)
 
     def tokens(self) -> float:
         """Return how many tokens are held beside the prefix. One that only some layers hold counts as their share."""
@@ -126,7 +127,8 @@ class KVCache(Attention):
             else:
                 readers.append((pages, PageByPage(pages, visible, device)))
         new_places = [parts.own.origin(span) + span.end - 1 for span in parts.own.spans]
-        return _Step(upload(np.array(new_places), device), readers)
+        new_pages, new_offsets = upload(np.stack(np.divmod(new_places, parts.own.page_size)), device)
+        return _Step(new_pages, new_offsets, readers)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, call: Call) -> Tensor:
         """Store each sequence's new key and value, attend to each part of the cache, and join the results."""
@@ -134,7 +136,7 @@ class KVCache(Attention):
         if kind not in self._steps:
             self._steps[kind] = self._plan_step(call.layer, query.device)
         step = self._steps[kind]
-        self._parts[call.layer.reach].own.write(call.number, step.new_places, key, value)
+        self._parts[call.layer.reach].own.write(call.number, step.new_pages, step.new_offsets, key, value)
         grouped = query.transpose(0, 1).unflatten(1, (len(key), -1))
         results = []
         for pages, read in step.readers:

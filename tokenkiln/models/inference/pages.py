@@ -45,10 +45,14 @@ class Span:
 
 
 class Pages:
-    """The spans of all layers with one reach. `span_of` has each live sequence's span or None, and may repeat one."""
+    """The spans of all layers with one reach. `span_of` has each live sequence's span or None, and may repeat one.
 
-    def __init__(self, layers: Sequence[int], reach: Reach, page_size: int, spare: int = 0) -> None:
-        self.reach, self.page_size, self._spare = reach, page_size, spare
+    Unless the pages are for FlashAttention, each page of keys lies transposed in memory. Its shape is the same, and
+    a CPU multiplies by it up to three times as fast.
+    """
+
+    def __init__(self, layers: Sequence[int], reach: Reach, page_size: int, for_flash: bool, spare: int = 0) -> None:
+        self.reach, self.page_size, self._for_flash, self._spare = reach, page_size, for_flash, spare
         self.span_of: list[Span | None] = []
         self.n_pages = 0
         self._layers = layers
@@ -68,19 +72,21 @@ class Pages:
         self.rearrange(positions)
         kept = {span: nodes[len(nodes) - (span.end - span.start) :] for span, nodes in spans.items()}
         places = [np.arange(span.start, span.end) + self.origin(span) for span in kept]
-        where = np.stack([np.concatenate(places), np.concatenate(list(kept.values()))])
+        where = np.stack([*np.divmod(np.concatenate(places), self.page_size), np.concatenate(list(kept.values()))])
         for layer in self._layers:
             if layer not in self.tensors:
-                self.tensors[layer] = [
-                    new.new_zeros(len(new), self.n_pages, self.page_size, new.shape[2]) for new in recorded[layer]
-                ]
-            place, node = upload(where, recorded[layer][0].device)
-            self.write(layer, place, *(new.index_select(1, node) for new in recorded[layer]))
+                self.tensors[layer] = self._empty(*recorded[layer])
+            page, offset, node = upload(where, recorded[layer][0].device)
+            self.write(layer, page, offset, *(new.index_select(1, node) for new in recorded[layer]))
 
-    def write(self, layer: int, places: Tensor, keys: Tensor, values: Tensor) -> None:
-        """Store one layer's keys and values at these places, which count through all pages."""
+    def _empty(self, *like: Tensor) -> list[Tensor]:
+        keys, values = (new.new_zeros(len(new), self.n_pages, self.page_size, new.shape[2]) for new in like)
+        return [keys if self._for_flash else keys.mT.contiguous().mT, values]
+
+    def write(self, layer: int, pages: Tensor, offsets: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Store one layer's keys and values, each token in its page and at its offset there."""
         for stored, new in zip(self.tensors[layer], (keys, values), strict=True):
-            stored.flatten(1, 2).index_copy_(1, places, new)
+            stored[:, pages, offsets] = new
 
     def needs_rearranging(self) -> bool:
         """Say whether a span has outgrown its pages, or too many pages belong to finished sequences."""
@@ -112,6 +118,8 @@ class Pages:
 
 def _select(tensor: Tensor, pages: Tensor) -> Tensor:
     """Copy these pages. The memory is rounded up to one of a few sizes, so that the allocator can reuse it."""
+    if tensor.stride(3) != 1:  # transposed pages stay so
+        return _select(tensor.mT, pages).mT
     shape = (len(tensor), len(pages), *tensor.shape[2:])
     size = math.prod(shape)
     step = 2 ** max(0, size.bit_length() - 5)
