@@ -117,6 +117,8 @@ stages:
     cmd: python -m stages.logits ${item.teacher}-${item.source}
     deps:
       - data/plans/logits/${item.teacher}-${item.source}.json
+      - data/raw/${item.source}/manifest.json  # a teacher may be shown more of a row than the student
+      - data/generated/${item.source}/manifest.json
       - data/formatted/${item.source}/manifest.json
       - data/tokenizer/manifest.json
     params:

@@ -14,7 +14,7 @@ from tokenkiln.chat.template import ChatTemplate, RenderContext, compile_templat
 from tokenkiln.core import limits
 from tokenkiln.core.errors import DroppedRow
 from tokenkiln.data.filters import FilterConfig, RowFilter
-from tokenkiln.evaluation.items import RowTemplate
+from tokenkiln.data.row_template import RowTemplate
 
 ROW = {"prompt": "Say it", "tags": ["a", "b"], "meta": {"items": 3, "lang": "en"}, "nothing": None, "ok": True}
 LOOPS = "{% for a in range(9999) %}{% for b in range(9999) %}{% for c in range(9999) %}" + "{% endfor %}" * 3

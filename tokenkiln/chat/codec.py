@@ -61,6 +61,7 @@ _STYLES = (
 _NO_CONTEXT = RenderContext()
 
 PLAIN_SUFFIX = "\n\nAnswer:\n"
+LOST_TOOLS = "the template leaves out the tool definitions"
 
 
 @dataclass(slots=True)
@@ -235,7 +236,7 @@ class ChatCodec:
         finder = TurnFinder(messages, render, self.profile(bool(context.tools)), self._tokenizer.control_pattern, lead)
         spans = finder.spans()
         if context.tools and renders_the_same(self.template, messages, replace(context, tools=None), text):
-            finder.notes.add((None, "the template leaves out the tool definitions"))
+            finder.notes.add((None, LOST_TOOLS))
         return spans, finder.notes, render.literals
 
 

@@ -24,6 +24,14 @@ _PLAIN_ROLES = ("user", "assistant", "system")
 PARTLY_TRAINED = "only a part of a message is marked for training"
 
 
+@dataclass(frozen=True, slots=True)
+class TeacherOnly:
+    """The text of a conversation that its teachers and its writer get, and that a student never does."""
+
+    system: str = ""  # follows the conversation's own system prompt
+    context: str = ""  # stands before the first request
+
+
 @dataclass(slots=True)
 class Chat:
     """A conversation, with everything else that its template is given."""
@@ -34,6 +42,7 @@ class Chat:
     group: str | None = None  # examples with the same group stay in one split
     cut: bool = False  # the last answer is incomplete, so no terminator may follow it
     trained: Sequence[int] = ()  # the messages to train. A format leaves this to `choose_trained`
+    teacher_only: TeacherOnly = TeacherOnly()
 
 
 class SizedDrop(DroppedRow):
@@ -255,6 +264,39 @@ def as_question(chat: Chat, system: str | None) -> tuple[Chat, Message | None]:
     if gold and not (gold["content"].strip() or "tool_calls" in gold):
         gold = None
     return replace(chat, messages=messages), gold
+
+
+def as_teacher_sees(chat: Chat) -> Chat:
+    """Copy a conversation, with its `teacher_only` text written into its messages."""
+    messages, hidden = list(chat.messages), chat.teacher_only
+    if hidden.context:
+        messages = _before_first_request(messages, hidden.context)
+    if hidden.system and messages[0]["role"] == "system":
+        parts = [messages[0]["content"], hidden.system]
+        messages[0] = messages[0] | {"content": "\n\n".join(filter(str.strip, parts))}
+    elif hidden.system:
+        messages.insert(0, {"role": "system", "content": hidden.system})
+    return replace(_with_messages(chat, messages), teacher_only=TeacherOnly())
+
+
+def without_system_role(chat: Chat) -> Chat:
+    """Copy a conversation with its system prompt before its first request, for a template that has no such role."""
+    first, *rest = chat.messages
+    if first["role"] != "system" or not any(message["role"] == "user" for message in rest):
+        return chat
+    return _with_messages(chat, _before_first_request(rest, first["content"]))
+
+
+def _before_first_request(messages: list[Message], text: str) -> list[Message]:
+    at = next(i for i, message in enumerate(messages) if message["role"] == "user")
+    joined = {key: f"{text}\n\n{messages[at][key]}" for key in ("content", "instruction") if key in messages[at]}
+    return [*messages[:at], messages[at] | joined, *messages[at + 1 :]]
+
+
+def _with_messages(chat: Chat, messages: list[Message]) -> Chat:
+    """Give a conversation messages that have gained or lost a system prompt. The same turns stay trained."""
+    shift = len(messages) - len(chat.messages)
+    return replace(chat, messages=messages, trained=[i + shift for i in chat.trained])
 
 
 def with_call_ids(messages: list[Message]) -> list[Message]:

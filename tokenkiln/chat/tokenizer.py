@@ -24,6 +24,9 @@ from tokenkiln.core.ownership import is_placeholder
 
 _CROSS_CHECKED_CHARS = 1000  # characters compared in each of three texts of every batch
 
+BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
+PIECE_FILES = ("pieces.bin", "piece_offsets.bin")
+
 if TYPE_CHECKING:
     import tiktoken
     import tokenizers
@@ -210,8 +213,19 @@ class Tokenizer(Artifact[TokenizerManifest]):
     @cached_property
     def pieces(self) -> list[bytes]:
         """Return the bytes that each id stands for."""
-        blob = self.file("pieces.bin").read_bytes()
-        return [blob[start:end] for start, end in pairwise(self.array("piece_offsets.bin", "<i8").tolist())]
+        return read_pieces(self)
+
+    @property
+    def byte_tokens(self) -> list[int]:
+        """Return SentencePiece's ids for single bytes, such as <0x41>, which spell what no other piece does."""
+        if self.spec.tiktoken_pattern:
+            return []
+        model = json.loads(self.file("tokenizer.json").read_bytes())["model"]
+        if not model.get("byte_fallback"):
+            return []
+        vocab = model["vocab"]  # Unigram's is a list of pieces with their scores
+        listed = vocab.items() if isinstance(vocab, dict) else ((text, token) for token, (text, _) in enumerate(vocab))
+        return [token for text, token in listed if BYTE_PIECE.fullmatch(text)]
 
     @cached_property
     def markup(self) -> dict[int, str]:
@@ -246,9 +260,8 @@ class Tokenizer(Artifact[TokenizerManifest]):
         return b"".join(self.pieces[token] for token in ids).decode(errors="replace")
 
     def token_texts(self, ids: Iterable[int]) -> list[str]:
-        """Return each token's text. A character that spans several tokens goes with the last of them."""
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        return [decoder.decode(self.pieces[token]) for token in ids]
+        """Return each token's text."""
+        return token_texts(self.pieces, ids)
 
     def decode_flat(self, ids: np.ndarray) -> tuple[memoryview, np.ndarray]:
         """Decode an array of ids. Return the bytes, and the offset at which each id's bytes start."""
@@ -284,11 +297,28 @@ class Tokenizer(Artifact[TokenizerManifest]):
         if np.frombuffer(fast.encode_batch_flat(sample)[0], "<u4").tolist() != expected:
             raise FastTokenizerDiffers
 
-    def require_same_ids(self, other: "Tokenizer", key: str) -> None:
+    def has_same_ids(self, other: "Tokenizer") -> bool:
+        """Say whether every id that both tokenizers know has the same bytes in both."""
+        return all(ours == theirs for ours, theirs in zip(self.pieces, other.pieces, strict=False))
+
+    def require_same_ids(self, other: "Tokenizer", key: str, remedy: str = "") -> None:
         """Refuse a model whose tokenizer gives another meaning to any id that both know."""
         for token, (ours, theirs) in enumerate(zip(self.pieces, other.pieces, strict=False)):
             if ours != theirs:
                 raise KilnError(
                     f"{key}: its tokenizer is not the data's. Id {token} is {ours.decode(errors='replace')!r} in "
-                    f"the data and {theirs.decode(errors='replace')!r} to the model. Set tokenizer to the model's."
+                    f"the data and {theirs.decode(errors='replace')!r} to the model. Set tokenizer to the model's"
+                    f"{remedy}."
                 )
+
+
+def read_pieces(artifact: Artifact[Any]) -> list[bytes]:
+    """Return the bytes that each id stands for, from an artifact that has the `PIECE_FILES`."""
+    blob, offsets = artifact.file(PIECE_FILES[0]).read_bytes(), artifact.array(PIECE_FILES[1], "<i8")
+    return [blob[start:end] for start, end in pairwise(offsets.tolist())]
+
+
+def token_texts(pieces: Sequence[bytes], ids: Iterable[int]) -> list[str]:
+    """Return each token's text. A character that spans several tokens goes with the last of them."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    return [decoder.decode(pieces[token]) for token in ids]

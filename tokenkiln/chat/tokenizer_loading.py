@@ -9,7 +9,6 @@ import base64
 import dataclasses
 import importlib.util
 import json
-import re
 import string
 from importlib.metadata import version
 from pathlib import Path
@@ -21,7 +20,7 @@ import tokenizers
 from filelock import FileLock
 
 from tokenkiln.chat.config import TokenizerPlan
-from tokenkiln.chat.tokenizer import SpecialToken, Tokenizer, TokenizerManifest, TokenizerTraits
+from tokenkiln.chat.tokenizer import BYTE_PIECE, SpecialToken, Tokenizer, TokenizerManifest, TokenizerTraits
 from tokenkiln.core import hub
 from tokenkiln.core.artifact import Draft, draft_artifact
 from tokenkiln.core.context import RunContext
@@ -41,7 +40,7 @@ _PADDING_STEP, _MOST_PADDING_IDS, _MOST_PADDING_SHARE = 8, 128, 0.02
 
 
 def require_same_tokenizer(
-    data: Tokenizer, own: TokenizerPlan | None, model_size: int, ctx: RunContext, key: str
+    data: Tokenizer, own: TokenizerPlan | None, model_size: int, ctx: RunContext, key: str, remedy: str = ""
 ) -> Tokenizer | None:
     """Raise an error if a model of `model_size` ids reads the data's ids differently. Return its tokenizer, or None."""
     if not own:
@@ -49,7 +48,7 @@ def require_same_tokenizer(
         warn(f"{key}: it has no tokenizer files, so only its vocabulary's size shows that it reads the data's ids.")
         return None
     tokenizer = resolve_tokenizer(own, ctx)
-    data.require_same_ids(tokenizer, key)
+    data.require_same_ids(tokenizer, key, remedy)
     return tokenizer
 
 
@@ -239,14 +238,15 @@ def _pieces(graph: dict[str, Any], vocabulary: dict[str, int]) -> tuple[list[byt
     # A byte-level vocabulary spells a visible byte as itself, and the others as characters from U+0100 on.
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
     hidden = {256 + i: byte for i, byte in enumerate(sorted(set(range(256)) - set(visible)))}
-    added = {token["content"] for token in graph["added_tokens"]}
+    # Gemma's runs of spaces are added tokens, but are spelt as its other pieces are.
+    added = {token["content"] for token in graph["added_tokens"] if not spaces or token["content"].strip("\u2581")}
     pieces = [b""] * (max(vocabulary.values()) + 1)
     for text, token in vocabulary.items():
         if text in added:
             pieces[token] = text.encode()
         elif byte_level:
             pieces[token] = text.translate(hidden).encode("latin-1", errors="replace")
-        elif graph["model"].get("byte_fallback") and re.fullmatch(r"<0x[0-9A-F]{2}>", text):
+        elif graph["model"].get("byte_fallback") and BYTE_PIECE.fullmatch(text):
             pieces[token] = bytes.fromhex(text[3:5])
         else:
             pieces[token] = (text.replace("\u2581", " ") if spaces else text).encode()

@@ -93,29 +93,30 @@ def save_tokenizer(plan: TokenizerPlan, ctx: RunContext) -> None:
     )
 
 
-def require_workspace_vocabulary(key: str, own: TokenizerPlan | None, ctx: PlanContext) -> None:
+def require_workspace_vocabulary(key: str, own: TokenizerPlan | None, ctx: PlanContext, remedy: str = "") -> None:
     """Refuse a teacher or a student whose token ids differ from the data's, before any data is prepared.
 
     `own` is the model's tokenizer. This check only saves time: each pair is tried once in a workspace, and is let
     through if its files cannot be fetched. The `logits` and `train` stages always compare the two.
+    `remedy` is added to the error's advice.
     """
     data = workspace_tokenizer(ctx)
     if not own or "tokenizer" in ctx.mistakes.entries or (own.origin.repo and own.origin.commit == data.origin.commit):
         return
     compared = ctx.run_context.work / "tokenizers" / digest([dataclasses.asdict(data), dataclasses.asdict(own)])
     if not compared.exists():
-        _compare(key, data, own, ctx.run_context)
+        _compare(key, data, own, ctx.run_context, remedy)
         write_atomic(compared, b"")
 
 
-def _compare(key: str, data: TokenizerPlan, own: TokenizerPlan, ctx: RunContext) -> None:
+def _compare(key: str, data: TokenizerPlan, own: TokenizerPlan, ctx: RunContext, remedy: str) -> None:
     try:
         if (vocabulary := _vocabulary(data, ctx)) and vocabulary == _vocabulary(own, ctx):
             return
         ours, theirs = resolve_tokenizer(data, ctx), resolve_tokenizer(own, ctx)
     except KilnError:  # a teammate who only pulls results may not have the model, or access to it
         return
-    ours.require_same_ids(theirs, key)
+    ours.require_same_ids(theirs, key, remedy)
 
 
 def _vocabulary(plan: TokenizerPlan, ctx: RunContext) -> object:

@@ -1,6 +1,7 @@
-"""`tokenkiln show`: examples as they lie on disk."""
+"""`tokenkiln show`: examples as they lie on disk, and what their teachers read in their place."""
 
 import sys
+from collections.abc import Callable
 from itertools import groupby
 from pathlib import Path
 
@@ -9,10 +10,12 @@ from rich.console import Console
 from rich.text import Text
 
 from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.core.artifact import open_if_present
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.ownership import MANIFEST
 from tokenkiln.core.terminal import counted, printable, say
-from tokenkiln.prepare.records import Drop, Example, Examples, Packed, Removal
+from tokenkiln.distill.shards import TeacherLogits
+from tokenkiln.prepare.records import Drop, Examples, Packed, Removal
 from tokenkiln.training.workspace import Workspace
 
 
@@ -27,6 +30,14 @@ def show_sources(
     workspace, tokenizer = Workspace(root, verify=False), Tokenizer(root / "data/tokenizer")
     console = Console(soft_wrap=True, highlight=False)
     coloured = sys.stdout.isatty() and not console.no_color
+
+    def show(texts: list[str], mask: np.ndarray) -> None:
+        text = _marked(texts, mask, tokens, coloured)
+        if coloured:
+            console.print(text, end="\n\n")
+        else:
+            print(text.plain, end="\n\n")
+
     if not (coloured or dropped):
         say("Targets are between ⟦ and ⟧.\n")
     for name in names:
@@ -34,16 +45,15 @@ def show_sources(
         if source and row and row > examples.manifest.rows:
             raise KilnError(f"{name} has only {counted(examples.manifest.rows, 'row')}.")
         if not dropped:
+            teachers = _teachers_of(root, examples)
             chosen = np.flatnonzero(examples.rows == row)[:limit] if row else range(min(limit or 2, len(examples)))
             for index in chosen:
                 example = examples[index]
                 targets = counted(example.mask.sum(), "target")
                 say(f"── {name}, row {example.row}: {len(example.tokens):,} tokens, {targets}")
-                text = _marked(example, tokenizer, tokens, coloured)
-                if coloured:
-                    console.print(text, end="\n\n")
-                else:
-                    print(text.plain, end="\n\n")
+                show(tokenizer.token_texts(example.tokens), example.mask)
+                for teacher, logits in teachers.items():
+                    _show_view(teacher, logits, examples, index, show)
         if dropped or row:
             drops = [drop for drop in _drops(root, examples) if row in (None, drop.row)]
             for drop in drops[:limit]:
@@ -51,6 +61,28 @@ def show_sources(
                 say(f"{name}, row {drop.row}: dropped: {drop.reason}{detail}")
             if dropped and not drops:
                 say(f"{name}: nothing was dropped")
+
+
+def _teachers_of(root: Path, examples: Examples) -> dict[str, TeacherLogits]:
+    """Return the teachers whose distributions for these very examples are on this machine."""
+    folders = sorted(root.glob(f"data/logits/*/{examples.path.name}"))
+    found = {folder.parent.name: open_if_present(TeacherLogits, folder) for folder in folders}
+    return {name: each for name, each in found.items() if each and each.manifest.tokens_hash == examples.tokens_hash}
+
+
+def _show_view(
+    teacher: str, logits: TeacherLogits, examples: Examples, index: int, show: Callable[[list[str], np.ndarray], None]
+) -> None:
+    """Print what a teacher read for one example, if that was anything else."""
+    if index >= len(logits) or not (view := logits.view):
+        return
+    counts, sequences = logits.counts(index), [view[number] for number in view.sequences_for(examples, index)]
+    taught = f"{np.count_nonzero(counts):,} of {counted(len(counts), 'target')} with a row"
+    if not sequences:
+        say(f"── teacher {teacher} reads nothing of it: {taught}\n")
+    for sequence in sequences:
+        say(f"── as teacher {teacher} reads it: {len(sequence.tokens):,} tokens, {taught}")
+        show(view.token_texts(sequence.tokens), sequence.mask)
 
 
 def _drops(root: Path, examples: Examples) -> list[Drop | Removal]:
@@ -62,9 +94,9 @@ def _drops(root: Path, examples: Examples) -> list[Drop | Removal]:
     return sorted(drops, key=lambda drop: drop.row)
 
 
-def _marked(example: Example, tokenizer: Tokenizer, boundaries: bool, coloured: bool) -> Text:
+def _marked(texts: list[str], mask: np.ndarray, boundaries: bool, coloured: bool) -> Text:
     text, separator = Text(), "│" if boundaries else ""
-    pieces = zip(tokenizer.token_texts(example.tokens), example.mask, strict=True)
+    pieces = zip(texts, mask, strict=True)
     for target, run in groupby(pieces, key=lambda pair: pair[1]):
         words = printable(separator.join(piece for piece, _ in run))
         if not coloured:

@@ -67,7 +67,7 @@ def _recompute(root: Path, logits: TeacherLogits, count: int) -> Iterator[str]:
     plan = planned.plans.get(("logits", f"{logits.path.parent.name}-{logits.path.name}"))
     if plan and plan.scoring:
         ctx = dataclasses.replace(planned.ctx, runtime=with_environment(planned.ctx.runtime))
-        yield from recompute_sample(logits, plan.scoring, count, ctx)
+        yield from recompute_sample(logits, plan, count, ctx)
     else:
         yield "params.yaml no longer asks for it, so it cannot be recomputed"
 

@@ -45,6 +45,15 @@ class CachedResult(Generic[SomeManifest]):
         expected = self.manifest.files.get(name)
         return expected is not None and self._copy(name, target) and FileSum.of(target) == expected
 
+    def inner(self, folder: str, scratch: Path) -> "CachedResult[SomeManifest] | None":
+        """Return an artifact of the same kind that lies in one of this one's folders, or None if there is none."""
+        with tempfile.TemporaryDirectory(dir=scratch) as temporary:
+            if not self.fetch(f"{folder}/{MANIFEST}", file := Path(temporary) / MANIFEST):
+                return None
+            content = file.read_bytes()
+        manifest = msgspec.convert(json.loads(content), type(self.manifest))
+        return CachedResult(manifest, content, lambda name, target: self._copy(f"{folder}/{name}", target))
+
     def restore(self, ctx: RunContext, parts: tuple[str, ...]) -> bool:
         """Put the whole artifact in place as data/PARTS. Return False if any file is missing or damaged."""
         with tempfile.TemporaryDirectory(dir=ctx.work) as scratch:

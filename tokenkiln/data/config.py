@@ -62,6 +62,7 @@ class RowsPlan:
     renamed: dict[str, str] = field(default_factory=dict)  # a field → its column, which some row must have
     in_where: list[str] = field(default_factory=list)  # the columns that the `where` filter reads
     keys_in_where: list[str] = field(default_factory=list)  # the nested keys that it reads in them
+    in_teacher_only: list[str] = field(default_factory=list)  # the columns that `teacher_only.system` reads
 
 
 def validate_rows(key: str, rows: RowsConfig) -> None:

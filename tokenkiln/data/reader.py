@@ -62,7 +62,8 @@ def read_rows(plan: RowsPlan, ctx: RunContext, for_training: bool) -> Iterator[R
     """Yield the plan's rows in order. `for_training` chooses between the two disjoint sets of synthetic puzzles."""
     origin, count = plan.origin, 0
     # Columns that no row has had so far, each with the setting that names it.
-    unseen = dict.fromkeys(plan.in_where, "where") | {name: f"fields.{key}" for key, name in plan.renamed.items()}
+    unseen = dict.fromkeys(plan.in_where, "where") | dict.fromkeys(plan.in_teacher_only, "teacher_only.system")
+    unseen |= {name: f"fields.{key}" for key, name in plan.renamed.items()}
     columns: dict[str, None] = {}
     unseen_keys = set(plan.keys_in_where)
     with hub_errors(origin.key, origin.repo) if origin.repo else nullcontext():

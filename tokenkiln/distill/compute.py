@@ -30,7 +30,8 @@ class DenseDistributions:
     logprobs: np.ndarray
     logsumexp: np.ndarray | None
     actual: np.ndarray | None
-    losses: np.ndarray  # each example's mean over its targets
+    losses: np.ndarray  # each example's mean over its targets that have a distribution, or NaN if none has
+    without_row: dict[str, int] | None = None
 
 
 def _distribution_layout(shard_input: ShardInput, positions: str) -> tuple[np.ndarray, np.ndarray]:
@@ -59,18 +60,19 @@ def encode_shard(
     row_offsets, is_target = _distribution_layout(shard_input, storing.positions)
     probs = np.exp(dense.logprobs)
     kept = (probs >= storing.min_prob) & (dense.ids >= 0)
-    kept[:, 0] = True
+    kept[:, 0] = dense.ids[:, 0] >= 0
     counts = kept.sum(1)
-    targets = np.add.reduceat(is_target.astype(np.int64), row_offsets[:-1])
+    targets = np.add.reduceat((is_target & kept[:, 0]).astype(np.int64), row_offsets[:-1])
     mass = np.cumsum(np.where(kept, probs, 0)[is_target].sum(0, dtype=np.float64))
     ranks = [*(rank for rank in COVERAGE_AT if rank < len(mass)), len(mass)]
     facts = ShardFacts(
         dtype=dtype,
         route=route,
         targets=int(targets.sum()),
-        loss=min(float((dense.losses * targets).sum()), 1e30),  # JSON has no infinity
+        loss=min(float((dense.losses * targets).sum(where=targets > 0)), 1e30),  # JSON has no infinity
         mass={str(k): round(float(mass[k - 1]), 3) for k in ranks},
         probe=probe,
+        without_row=dense.without_row,
     )
     arrays = {
         "ids": dense.ids[kept].astype(np.min_scalar_type(vocab_size - 1)),

@@ -3,14 +3,15 @@
 docs/params.md explains each key.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from tokenkiln.chat.config import TokenizerPlan
 from tokenkiln.core.errors import KilnError
-from tokenkiln.core.settings import Choice, Count, Many, Range, Settings, require_one_origin
+from tokenkiln.core.settings import Choice, Count, Many, Options, Range, Settings, require_one_origin
 from tokenkiln.models.config import WeightsConfig, validate_serving
 from tokenkiln.models.ref import ModelRef
+from tokenkiln.prepare.config import FormatPlan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,8 @@ class TeacherConfig(WeightsConfig, TopKConfig):
     sources: Many[str] | None = None
     limit: Count | None = None
     shard_rows: Annotated[int, Range(2)] = 100
+    mode: Choice[Literal["auto", "train"]] = "auto"
+    template_args: Options = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,19 @@ class TeacherPlan:
     storing: TopKConfig
     limit: int | None
     shard_rows: int
+    mode: str = "auto"
+    template_args: Options = field(default_factory=dict)
+
+    @property
+    def has_own_view(self) -> bool:
+        """Say whether the teacher reads a source with its own tokenizer and template, and not the student's."""
+        return self.mode == "auto" and self.storing.positions == "targets" and self.tokenizer is not None
+
+    @property
+    def way_to_own_view(self) -> str:
+        """Return the end of a sentence that tells how to let the teacher use its own tokenizer."""
+        keys = [*["mode: train"] * (self.mode == "train"), *["positions: all"] * (self.storing.positions == "all")]
+        return f", or remove {' and '.join(keys)}" if keys else ""
 
 
 @dataclass(frozen=True)
@@ -51,6 +67,9 @@ class LogitsPlan:
     teacher: str
     source: str
     scoring: TeacherPlan | None  # None: this teacher leaves this source out
+    formatting: FormatPlan | None = (
+        None  # how the source's rows give its chats. None: it reads the examples as they are
+    )
 
 
 def validate_teacher(key: str, teacher: TeacherConfig) -> None:
@@ -62,6 +81,9 @@ def validate_teacher(key: str, teacher: TeacherConfig) -> None:
             f"{key}.engine: such a server gives no log-probabilities for given text. Use vllm or transformers, or let "
             "it write answers with a source's generate."
         )
+    if teacher.template_args and (teacher.mode == "train" or teacher.positions == "all"):
+        cause = "mode: train" if teacher.mode == "train" else "positions: all"
+        raise KilnError(f"{key}.template_args: with {cause}, the teacher reads the student's template. Remove one.")
     if teacher.extra_body:
         raise KilnError(f"{key}.extra_body: applies only to generating, and a teacher only scores. Remove it.")
     if teacher.engine == "vllm" and teacher.temperature != 1:

@@ -1,13 +1,14 @@
 """The `logits` stage: store a teacher's top-k distributions for one source.
 
-Shards that exist anywhere already are reused, and only the others are computed. The stage also records its speed on
-this machine, from which `tokenkiln status` estimates the next pass.
+The teacher scores its view of the source (`viewing.py`). Shards that exist anywhere already are reused (`reuse.py`),
+and only the others are computed. If the view is not the student's examples, or end tokens are to be merged, those
+shards are kept in own/ and projected onto the student's targets (`projecting.py`).
 """
 
 import dataclasses
-import platform
 import shutil
 import time
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -18,33 +19,29 @@ import numpy as np
 from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.chat.tokenizer_loading import require_same_tokenizer
 from tokenkiln.chat.tokenizer_stage import require_workspace_vocabulary
-from tokenkiln.core.artifact import FileSum, write_artifact
-from tokenkiln.core.context import RunContext, RuntimeConfig
+from tokenkiln.core.artifact import Draft, FileSum, draft_artifact, write_artifact
+from tokenkiln.core.context import RunContext
 from tokenkiln.core.errors import KilnError
-from tokenkiln.core.files import digest, link_or_copy, read_cached_json, to_json, user_cache, write_atomic
+from tokenkiln.core.files import link_or_copy
 from tokenkiln.core.settings import select_keys
 from tokenkiln.core.stage import PlanContext, Stage, for_each
-from tokenkiln.core.terminal import counted, duration, progress, say, size
+from tokenkiln.core.terminal import counted, progress, say, size, tally
 from tokenkiln.distill.config import LogitsPlan, TeacherConfig, TeacherPlan, TopKConfig
+from tokenkiln.distill.estimate import estimate_pass, save_rate
+from tokenkiln.distill.projecting import ShardProjection
 from tokenkiln.distill.reuse import PartialShards, ShardReuse
 from tokenkiln.distill.shard_parts import ShardInput
 from tokenkiln.distill.sharding import EXAMPLE_KEYS, salt_of
-from tokenkiln.distill.shards import LeftOutManifest, Shard, ShardEntry, TeacherManifest
+from tokenkiln.distill.shards import OWN, VIEW, LeftOutManifest, Shard, ShardEntry, TeacherLogits, TeacherManifest
 from tokenkiln.distill.verify import verify_logits
-from tokenkiln.models.engine import Probe
+from tokenkiln.distill.view import TeacherView
+from tokenkiln.distill.viewing import Viewing, teachers_view
+from tokenkiln.models.engine import Engine, Probe
 from tokenkiln.models.open import open_engine
 from tokenkiln.models.pinning import as_first_pinned, own_tokenizer, pin_model
-from tokenkiln.models.ref import ModelRef
 from tokenkiln.models.versions import installed_versions
-from tokenkiln.prepare.config import MixConfig
-from tokenkiln.prepare.records import Examples, token_dtype
-
-_ENOUGH_S = 60  # a shorter pass says less than a longer one before it
-
-_DISTRIBUTION_BYTES = (
-    10  # beside a distribution's entries: its count, its log-sum-exp and its real token's log-probability
-)
-_HEADER_BYTES = 1000
+from tokenkiln.prepare.config import CheckConfig, FormatPlan, MixConfig
+from tokenkiln.prepare.records import Examples
 
 
 def _plan(name: str, teacher: TeacherConfig, ctx: PlanContext) -> Iterator[LogitsPlan]:
@@ -52,15 +49,35 @@ def _plan(name: str, teacher: TeacherConfig, ctx: PlanContext) -> Iterator[Logit
     tokenizer = own_tokenizer(model)
     if teacher.path:
         model = as_first_pinned(teacher.path, model, ctx.pins)
-    scoring = TeacherPlan(model, tokenizer, select_keys(TopKConfig, teacher), teacher.limit, teacher.shard_rows)
+    storing = select_keys(TopKConfig, teacher)
+    scoring = TeacherPlan(
+        model, tokenizer, storing, teacher.limit, teacher.shard_rows, teacher.mode, teacher.template_args
+    )
     sources = ctx.entries("sources", MixConfig)
     covered = (
         [source for source in sources if sources[source].weight != 0] if teacher.sources is None else teacher.sources
     )
-    if covered:
-        require_workspace_vocabulary(f"teachers.{name}", tokenizer, ctx)
+    if covered and not scoring.has_own_view:
+        require_workspace_vocabulary(f"teachers.{name}", tokenizer, ctx, scoring.way_to_own_view)
+    formats = {plan.source: plan for plan in ctx.plans_of(FormatPlan)}
     for source in sources:
-        yield LogitsPlan(name, source, scoring if source in covered else None)
+        if source in covered and source in formats:  # a source with a mistake has no plan
+            yield LogitsPlan(name, source, scoring, _formatting_for(scoring, formats[source]))
+        else:
+            yield LogitsPlan(name, source, None)
+
+
+def _formatting_for(scoring: TeacherPlan, plan: FormatPlan) -> FormatPlan | None:
+    """Return the settings that give a source's chats again, or None if the teacher has no use for its chats."""
+    if plan.formatting.has_teacher_only and scoring.storing.positions == "all":
+        raise KilnError(
+            f"{scoring.model.origin.key}.positions: all describes the student's very tokens, but "
+            f"sources.{plan.source}.teacher_only gives the teacher others. Remove one, or name the teacher's sources."
+        )
+    if not (scoring.has_own_view or plan.formatting.has_teacher_only):
+        return None
+    # Every sample that could have been kept is formatted, so that no user's function is called.
+    return dataclasses.replace(plan, check=plan.check and CheckConfig(), check_code=None)
 
 
 def store_logits(plan: LogitsPlan, ctx: RunContext) -> None:
@@ -71,31 +88,68 @@ def store_logits(plan: LogitsPlan, ctx: RunContext) -> None:
             draft.manifest = LeftOutManifest()
         say(f"{label}: this teacher leaves the source out → {ctx.shown(*parts)}")
         return
-    examples, tokenizer = Examples(ctx.input("formatted", plan.source)), Tokenizer(ctx.input("tokenizer"))
-    vocab_size = tokenizer.vocab_size_for(examples.tokens)
-    reuse = ShardReuse(plan, ctx, examples, vocab_size)
-    inputs, partial_shards = reuse.inputs, reuse.partial_shards
-    partial_shards.begin(plan.scoring.storing)
-    reuse.gather(label)
-    if computed := reuse.missing():
-        probes = _stored_probes(reuse) if plan.scoring.model.serving else []
-        scoring = dataclasses.replace(plan.scoring, model=plan.scoring.model.deciding())
-        _compute(label, computed, scoring, ctx, tokenizer, vocab_size, partial_shards, probes)
-
-    with write_artifact(ctx, *parts) as draft:
-        for name in {shard_input.file for shard_input in inputs}:
-            link_or_copy(partial_shards.shards[name], draft.path / name)  # a kill before the manifest loses none
-            draft.checksums[name] = FileSum(partial_shards.shards[name].stat().st_size, partial_shards.checksum(name))
-        (draft.path / EXAMPLE_KEYS).write_bytes(reuse.example_keys.tobytes())
-        draft.manifest = made = _summarise(draft.path, inputs, plan.scoring, examples, vocab_size)
-        made.libraries = partial_shards.libraries
-    shutil.rmtree(partial_shards.path)
-    n_bytes = sum(path.stat().st_size for path in ctx.output(*parts).iterdir())
+    examples = Examples(ctx.input("formatted", plan.source))
+    with teachers_view(plan, ctx, examples) as viewing:
+        reuse = ShardReuse(plan, ctx, viewing)
+        reuse.partial_shards.begin(viewing.plan.storing)
+        reuse.gather(label)
+        if computed := reuse.missing():
+            probes = _stored_probes(reuse) if plan.scoring.model.serving else []
+            _compute(label, computed, viewing, ctx, reuse.partial_shards, probes)
+        with write_artifact(ctx, *parts) as draft:
+            if viewing.pair:
+                made = _write_projected(draft, plan, ctx, viewing, reuse, examples)
+            else:
+                made = _write_own(draft, viewing, reuse)
+    shutil.rmtree(reuse.partial_shards.path)
+    n_bytes = sum(file.bytes for file in made.files.values())
     say(
-        f"{label}: {counted(made.targets, 'target')} in {counted(len(inputs), 'shard')} ({len(computed)} computed), "
-        f"mass covered {made.mass:.2%}, teacher's loss {made.loss:.3f}, "
+        f"{label}: {counted(made.targets, 'target')} in {counted(len(reuse.inputs), 'shard')} ({len(computed)} "
+        f"computed), mass covered {made.mass:.2%}, teacher's loss {made.loss:.3f}, "
         f"{n_bytes / max(made.targets, 1):.1f} bytes a target, {size(n_bytes)} → {ctx.shown(*parts)}"
     )
+    if made.without_row:
+        share = 1 - made.taught_targets / made.targets
+        say(f"{label}: {share:.1%} of the targets have no row, and take cross-entropy ({tally(made.without_row)})")
+
+
+def _write_own(draft: Draft, viewing: Viewing, reuse: ShardReuse) -> TeacherManifest:
+    """Fill a draft with the shards that the teacher has computed."""
+    made = _write_shards(draft, reuse.inputs, reuse.partial_shards, viewing.plan, viewing.sequences, viewing.vocab_size)
+    (draft.path / EXAMPLE_KEYS).write_bytes(reuse.example_keys.tobytes())
+    made.salt = salt_of(viewing.plan, viewing.vocab_size).decode()
+    return made
+
+
+def _write_projected(
+    draft: Draft, plan: LogitsPlan, ctx: RunContext, viewing: Viewing, reuse: ShardReuse, examples: Examples
+) -> TeacherManifest:
+    """Fill a draft with the teacher's own shards and its view, and with the student's shards that are made of those."""
+    assert plan.scoring
+    with draft_artifact(draft.path / OWN, draft.path / f"{OWN}.draft", "logits") as own_draft:
+        own = _write_own(own_draft, viewing, reuse)
+    draft.checksums |= {f"{OWN}/{name}": checksum for name, checksum in own.files.items()}
+    vocab_size = Tokenizer(ctx.input("tokenizer")).vocab_size_for(examples.tokens)
+    projection = ShardProjection(
+        TeacherLogits(draft.path / OWN, verify=False), viewing, examples, plan.scoring, vocab_size
+    )
+    inputs = projection.store(reuse.partial_shards, ctx, plan)
+    if viewing.sequences is not examples:
+        shutil.copytree(viewing.sequences.path, draft.path / VIEW)
+    made = _write_shards(draft, inputs, reuse.partial_shards, plan.scoring, examples, vocab_size)
+    made.without_row = made.without_row or {}
+    return made
+
+
+def _write_shards(
+    draft: Draft, inputs: list[ShardInput], stored: PartialShards, plan: TeacherPlan, examples: Examples, vocab: int
+) -> TeacherManifest:
+    for name in {shard_input.file for shard_input in inputs}:
+        link_or_copy(stored.shards[name], draft.path / name)  # a kill before the manifest loses none
+        draft.checksums[name] = FileSum(stored.shards[name].stat().st_size, stored.checksum(name))
+    draft.manifest = made = _summarise(draft.path, inputs, plan, examples, vocab)
+    made.libraries = stored.libraries
+    return made
 
 
 def _stored_probes(reuse: ShardReuse) -> list[Probe]:
@@ -111,18 +165,17 @@ def _stored_probes(reuse: ShardReuse) -> list[Probe]:
 def _compute(
     label: str,
     inputs: list[ShardInput],
-    plan: TeacherPlan,
+    viewing: Viewing,
     ctx: RunContext,
-    tokenizer: Tokenizer,
-    vocab_size: int,
     partial_shards: PartialShards,
     probes: list[Probe],
 ) -> None:
     from tokenkiln.distill.compute import ShardMaker, shard_job
-    from tokenkiln.models.loading import load_config, pick_device
+    from tokenkiln.models.loading import pick_device
     from tokenkiln.models.ray import run_on_ray
 
-    key, runtime = plan.model.origin.key, ctx.runtime
+    plan = dataclasses.replace(viewing.plan, model=viewing.plan.model.deciding())
+    runtime, vocab_size = ctx.runtime, viewing.vocab_size
     if not (runtime.uses_ray or plan.model.serving):
         pick_device(runtime.device)
 
@@ -130,19 +183,11 @@ def _compute(
         partial_shards.add(shard_input.file, content)
         advance(len(shard_input.tokens))
 
-    with open_engine(plan.model, ctx, tokenizer) as engine:
-        config = load_config(plan.model, ctx.locate_model(plan.model.base or plan.model.origin, weights=False))
-        model_size = config.get_text_config().vocab_size
-        own = require_same_tokenizer(tokenizer, plan.tokenizer, model_size, ctx, key)
+    with open_engine(plan.model, ctx, viewing.tokenizer) as engine:
         largest = max(int(shard_input.tokens.max()) for shard_input in inputs)
-        _require_known_tokens(key, tokenizer, own, model_size, largest)
-        for shard_input in inputs:
-            if (lengths := np.diff(shard_input.offsets)).max() > engine.context:
-                row = shard_input.rows[lengths.argmax()]
-                raise KilnError(
-                    f"{key}: row {row} has {lengths.max():,} tokens, and the teacher's context "
-                    f"is {engine.context:,}. Set format.max_tokens to {engine.context} or less{engine.longer_context}."
-                )
+        if viewing.in_students_ids:
+            _require_known_tokens(plan, viewing.tokenizer, largest, ctx)
+        _require_room(engine, inputs, viewing)
         on_ray = runtime.uses_ray and not plan.model.serving
         if not on_ray:
             engine.start(min(plan.storing.top_k, vocab_size), probes).report(label)
@@ -156,16 +201,33 @@ def _compute(
                     sink(shard_input, content)
             else:
                 ShardMaker(engine, plan.storing, vocab_size).run(inputs, sink)
-        _save_rate(
-            plan.model, runtime, sum(len(shard_input.tokens) for shard_input in inputs), time.monotonic() - start
+        save_rate(plan.model, runtime, sum(len(shard_input.tokens) for shard_input in inputs), time.monotonic() - start)
+
+
+def _require_room(engine: Engine, inputs: list[ShardInput], viewing: Viewing) -> None:
+    """Refuse a sequence that is longer than the teacher's context."""
+    for shard_input in inputs:
+        if (lengths := np.diff(shard_input.offsets)).max() <= engine.context:
+            continue
+        whose, remedy = "", f"Set format.max_tokens to {engine.context} or less"
+        if isinstance(viewing.sequences, TeacherView):
+            whose, remedy = " as the teacher reads it", "Lower format.max_tokens, or shorten any teacher_only text"
+        raise KilnError(
+            f"{engine.key}: row {shard_input.rows[lengths.argmax()]} has {lengths.max():,} tokens{whose}, and the "
+            f"teacher's context is {engine.context:,}. {remedy}{engine.longer_context}."
         )
 
 
-def _require_known_tokens(key: str, tokenizer: Tokenizer, own: Tokenizer | None, size: int, largest: int) -> None:
+def _require_known_tokens(plan: TeacherPlan, tokenizer: Tokenizer, largest: int, ctx: RunContext) -> None:
     """Refuse data with an id that the teacher was never trained on. A padded embedding would take it, and give noise.
 
-    `own` is the teacher's tokenizer, `size` its embedding's, and `largest` the data's largest id.
+    `largest` is the data's largest id.
     """
+    from tokenkiln.models.loading import load_config
+
+    key, folder = plan.model.origin.key, ctx.locate_model(plan.model.base or plan.model.origin, weights=False)
+    size = load_config(plan.model, folder).get_text_config().vocab_size
+    own = require_same_tokenizer(tokenizer, plan.tokenizer, size, ctx, key, plan.way_to_own_view)
     gained = tokenizer.manifest.turn_tokens or []
     # Without a tokenizer, nothing tells a padded embedding's last rows from trained ones.
     known = own.vocab_size if own else min(size, tokenizer.vocab_size - len(gained))
@@ -186,12 +248,14 @@ def _summarise(
     folder: Path, inputs: list[ShardInput], plan: TeacherPlan, examples: Examples, vocab: int
 ) -> TeacherManifest:
     facts = [Shard(folder / shard_input.file).facts for shard_input in inputs]
-    targets = sum(fact.targets for fact in facts)
+    taught, without_row = sum(fact.targets for fact in facts), Counter[str]()
     mass: dict[str, float] = {}
     for fact in facts:
+        without_row.update(fact.without_row)
         for k, covered in fact.mass.items():
             mass[k] = mass.get(k, 0) + covered
-    coverage = {k: round(total / targets, 6) for k, total in mass.items()}
+    coverage = {k: round(total / max(taught, 1), 6) for k, total in mass.items()}
+    targets = taught + without_row.total()
     n_bytes = sum((folder / shard_input.file).stat().st_size for shard_input in inputs)
     return TeacherManifest(
         tokens_hash=examples.tokens_hash,
@@ -206,7 +270,8 @@ def _summarise(
         probe=next((fact.probe for fact in facts if fact.probe), msgspec.UNSET),
         examples=sum(len(shard_input.rows) for shard_input in inputs),
         targets=targets,
-        loss=round(sum(fact.loss for fact in facts) / max(targets, 1), 6),
+        without_row=dict(without_row.most_common()) or msgspec.UNSET,
+        loss=round(sum(fact.loss for fact in facts) / max(taught, 1), 6),
         mass=max(coverage.values(), default=0.0),
         mass_by_k=coverage,
         shard_bytes_per_target=round(n_bytes / max(targets, 1), 2),
@@ -214,60 +279,12 @@ def _summarise(
             ShardEntry(shard_input.file, len(shard_input.rows), fact.dtype)
             for shard_input, fact in zip(inputs, facts, strict=True)
         ],
-        salt=salt_of(plan, vocab).decode(),
     )
-
-
-def _rate_file(model: ModelRef, runtime: RuntimeConfig) -> Path:
-    where = [platform.node(), runtime.device, runtime.device_map, runtime.threads, runtime.engine, runtime.ray_address]
-    return user_cache("rates") / digest(
-        [model.deciding().key_parts, (model.serving.url or runtime.servers) if model.serving else where]
-    )
-
-
-def _save_rate(model: ModelRef, runtime: RuntimeConfig, tokens: int, seconds: float) -> None:
-    earlier = read_cached_json(_rate_file(model, runtime), tuple[int, float])
-    if not earlier or seconds >= min(earlier[1], _ENOUGH_S):
-        write_atomic(_rate_file(model, runtime), to_json([tokens, seconds]))
-
-
-def _saved_rate(model: ModelRef, runtime: RuntimeConfig) -> float | None:
-    earlier = read_cached_json(_rate_file(model, runtime), tuple[int, float])
-    return earlier[0] / earlier[1] if earlier and earlier[1] > 0 else None
-
-
-def _estimate(plan: LogitsPlan, ctx: RunContext) -> str:
-    assert plan.scoring
-    examples, storing = Examples(ctx.input("formatted", plan.source)), plan.scoring.storing
-    vocab_size = Tokenizer(ctx.input("tokenizer")).vocab_size_for(examples.tokens)
-    reuse = ShardReuse(plan, ctx, examples, vocab_size)
-    reuse.look()
-    inputs, needed = reuse.inputs, reuse.missing()
-    tokens = sum(len(shard_input.tokens) for shard_input in needed)
-    n_bytes = sum(_shard_bytes(shard_input, storing, vocab_size) for shard_input in needed)
-    rows = len({row for shard_input in needed for row in shard_input.rows.tolist()})
-    rate, takes = _saved_rate(plan.scoring.model, ctx.runtime), ""
-    if rate and tokens:
-        takes = f". That takes about {duration(tokens / rate)}, at an earlier pass's {rate:,.0f} tokens a second"
-    return (
-        f"teacher pass: {len(needed):,} of {counted(len(inputs), 'shard')}, {counted(rows, 'row')}, {tokens:,} tokens, "
-        f"{'at most' if storing.min_prob else 'about'} {size(n_bytes)} on disk, and as much again in DVC's cache{takes}"
-    )
-
-
-def _shard_bytes(shard_input: ShardInput, storing: TopKConfig, vocab_size: int) -> int:
-    rows = (
-        len(shard_input.tokens) - len(shard_input.rows)
-        if storing.positions == "all"
-        else int(np.count_nonzero(shard_input.mask))
-    )
-    entry_bytes = token_dtype(vocab_size).itemsize + (4 if storing.store_dtype == "float32" else 2)
-    return rows * (min(storing.top_k, vocab_size) * entry_bytes + _DISTRIBUTION_BYTES) + _HEADER_BYTES
 
 
 STAGE = Stage(
     name="logits",
-    version=2,
+    version=3,
     folder="logits",
     per=("teacher", "source"),
     plan_type=LogitsPlan,
@@ -276,5 +293,5 @@ STAGE = Stage(
     model_work=("*",),
     verify=verify_logits,
     is_costly=lambda plan: bool(plan.scoring),
-    estimate=_estimate,
+    estimate=estimate_pass,
 )

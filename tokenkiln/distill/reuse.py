@@ -27,11 +27,11 @@ from tokenkiln.core.terminal import progress, warn
 from tokenkiln.distill.config import LogitsPlan, TopKConfig
 from tokenkiln.distill.shard_parts import ShardInput
 from tokenkiln.distill.sharding import EXAMPLE_KEY, EXAMPLE_KEYS, Sharder, Span, covered, example_keys, salt_of, spans
-from tokenkiln.distill.shards import Shard, TeacherManifest
+from tokenkiln.distill.shards import OWN, Shard, TeacherManifest
+from tokenkiln.distill.viewing import Viewing
 from tokenkiln.models.config import Dtype
 from tokenkiln.models.engine import Probe
 from tokenkiln.models.versions import Versions, combine_versions
-from tokenkiln.prepare.records import Examples
 
 _PRECISIONS = ("bfloat16", "float16", "float32")  # types that a log-probability is stored in, the coarsest first
 
@@ -138,13 +138,12 @@ def _holds_enough(stored: TopKConfig, wanted: TopKConfig, vocab_size: int) -> bo
 class ShardReuse:
     """The shards that one run of `logits` needs, and a search for them among stored results."""
 
-    def __init__(self, plan: LogitsPlan, ctx: RunContext, examples: Examples, vocab_size: int) -> None:
-        assert plan.scoring
-        self._parts, self._plan = ("logits", plan.teacher, plan.source), plan.scoring
-        self._ctx, self._examples, self._vocab_size = ctx, examples, vocab_size
-        self._sharder, self.partial_shards = Sharder(examples), PartialShards.of(ctx, plan)
-        self._salt = salt_of(plan.scoring, vocab_size)
-        self._spans = list(spans(examples, plan.scoring, vocab_size))
+    def __init__(self, plan: LogitsPlan, ctx: RunContext, viewing: Viewing) -> None:
+        self._parts, self._plan = ("logits", plan.teacher, plan.source), viewing.plan
+        self._ctx, self._examples, self._vocab_size = ctx, viewing.sequences, viewing.vocab_size
+        self._sharder, self.partial_shards = Sharder(self._examples), PartialShards.of(ctx, plan)
+        self._salt = salt_of(self._plan, self._vocab_size)
+        self._spans = list(spans(self._examples, self._plan, self._vocab_size))
         self.inputs = [self._sharder.input_for(span, self._salt) for span in self._spans]
         self.probes: list[Probe] = []  # the probes of the stored results seen so far
         self._found: set[str] = set()
@@ -217,7 +216,8 @@ class ShardReuse:
         ]
 
     def _finished(self, remote: bool) -> Iterator[_ShardSource]:
-        for earlier in cached_results(self._ctx, self._parts, TeacherManifest, remote):
+        for whole in cached_results(self._ctx, self._parts, TeacherManifest, remote):
+            earlier = whole.inner(OWN, self._ctx.work) or whole
             if isinstance(earlier.manifest.probe, Probe):
                 self.probes.append(earlier.manifest.probe)
             if earlier.manifest.salt == self._salt.decode():

@@ -29,10 +29,11 @@ class ShardFacts:
 
     dtype: str  # the type that the teacher computed in
     route: str | None = None  # older shards have none
-    targets: int
+    targets: int  # those that have a distribution
     loss: float  # the sum over its examples' targets
     mass: dict[str, float]  # k → the probability in the first k entries, summed over its targets
     probe: Probe | None = None
+    without_row: dict[str, int] | None = None  # a reason → the targets that have no distribution for it
 
     def to_json(self) -> str:
         """Serialise the header, without the fields that are None."""

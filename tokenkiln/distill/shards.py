@@ -5,7 +5,7 @@ import uuid
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,12 @@ from safetensors import SafetensorError, safe_open
 
 from tokenkiln.core.artifact import Artifact, Manifest, mapped
 from tokenkiln.core.errors import KilnError
+from tokenkiln.core.ownership import MANIFEST
 from tokenkiln.distill.shard_parts import ShardFacts
+from tokenkiln.distill.view import TeacherView
 from tokenkiln.models.engine import Probe
+
+OWN, VIEW = "own", "view"  # the folders beside shards that were projected
 
 _DTYPES = {"U8": "u1", "U16": "<u2", "U32": "<u4", "I64": "<i8", "F16": "<f2", "BF16": "<u2", "F32": "<f4"}
 _OPEN_SHARDS = 4096  # in the whole process, which Linux allows 65,530 memory maps
@@ -47,12 +51,19 @@ class TeacherManifest(Manifest, kw_only=True):
     libraries: dict[str, str] = {}
     examples: int
     targets: int = 0
-    loss: float = 0.0  # like the next three, the mean over targets
+    # Only if the shards were made from the teacher's own, in own/: a reason → the targets that have no distribution.
+    without_row: dict[str, int] | msgspec.UnsetType = msgspec.UNSET
+    loss: float = 0.0  # like the next two, the mean over the targets that have a distribution
     mass: float = 0.0
     mass_by_k: dict[str, float] = {}
     shard_bytes_per_target: float = 0.0
     shards: list[ShardEntry]
     salt: str = ""  # a hash of the teacher and its settings, which every shard's name is made with
+
+    @property
+    def taught_targets(self) -> int:
+        """Return the number of targets that have a distribution."""
+        return self.targets - sum((self.without_row or {}).values())
 
 
 class LeftOutManifest(Manifest, kw_only=True):
@@ -84,7 +95,10 @@ class Shard:
 
 @dataclass(frozen=True)
 class TeacherDistributions:
-    """One example's top-k distributions. Number j is over its j-th target, given the tokens before that."""
+    """One example's top-k distributions. Number j is over its j-th target, given the text before that.
+
+    A target that the teacher has nothing sound to say about has a count of 0, and NaN as `actual`.
+    """
 
     flat_ids: np.ndarray
     flat_logprobs: np.ndarray
@@ -98,7 +112,7 @@ class TeacherDistributions:
 
     @property
     def ids(self) -> np.ndarray | list[np.ndarray]:
-        """Return each distribution's ids, most likely first: a matrix, or a list if `min_prob` cut some short."""
+        """Return each distribution's ids, most likely first: a matrix, or a list if some are shorter than others."""
         return self._split(self.flat_ids)
 
     @property
@@ -109,12 +123,12 @@ class TeacherDistributions:
     @property
     def tail(self) -> np.ndarray:
         """Return the probability that each distribution leaves out."""
-        starts = np.cumsum(self.counts) - self.counts
-        return np.maximum(0, 1 - np.add.reduceat(np.exp(self.flat_logprobs), starts))
+        numbers = np.repeat(np.arange(len(self)), self.counts)
+        return np.maximum(0, 1 - np.bincount(numbers, np.exp(self.flat_logprobs), len(self))).astype(np.float32)
 
     def _split(self, flat: np.ndarray) -> np.ndarray | list[np.ndarray]:
         if (self.counts == self.counts[0]).all():
-            return flat.reshape(len(self), -1)
+            return flat.reshape(len(self), self.counts[0])
         return np.split(flat, np.cumsum(self.counts[:-1]))
 
     def dense(self, width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -152,9 +166,8 @@ class TeacherLogits(Artifact[TeacherManifest]):
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> TeacherDistributions:
-        index = range(len(self))[index]
-        number = bisect_right(self._firsts, index) - 1
-        shard, local = self.shard(number), index - self._firsts[number]
+        number, local = self.place_of(index)
+        shard = self.shard(number)
         own = slice(*shard.arrays["row_offsets"][local : local + 2])
         start, end = shard.arrays["entry_offsets"][local : local + 2]
         return TeacherDistributions(
@@ -165,6 +178,28 @@ class TeacherLogits(Artifact[TeacherManifest]):
             float(shard.arrays["losses"][local]),
             shard.arrays["actual"][own] if "actual" in shard.arrays else None,
         )
+
+    def place_of(self, index: int) -> tuple[int, int]:
+        """Return the number of the shard that has an example, and the example's index in that shard."""
+        index = range(len(self))[index]
+        number = bisect_right(self._firsts, index) - 1
+        return number, index - self._firsts[number]
+
+    def counts(self, index: int) -> np.ndarray:
+        """Return the number of entries in each of an example's distributions, without reading those."""
+        number, local = self.place_of(index)
+        arrays = self.shard(number).arrays
+        return arrays["counts"][slice(*arrays["row_offsets"][local : local + 2])]
+
+    @property
+    def own(self) -> "TeacherLogits":
+        """Return the distributions as the teacher gave them, which are these unless they were projected."""
+        return TeacherLogits(self.path / OWN, self._verify) if f"{OWN}/{MANIFEST}" in self.manifest.files else self
+
+    @cached_property
+    def view(self) -> TeacherView | None:
+        """Return what the teacher read, or None if that was the student's examples."""
+        return TeacherView(self.path / VIEW, self._verify) if f"{VIEW}/{MANIFEST}" in self.manifest.files else None
 
     def shard(self, number: int) -> Shard:
         """Check and open one shard, by its place in the manifest."""

@@ -8,8 +8,11 @@ import numpy as np
 from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.core.artifact import open_if_present
 from tokenkiln.core.context import RunContext
-from tokenkiln.distill.config import TeacherPlan
-from tokenkiln.distill.shards import Shard, TeacherDistributions, TeacherLogits
+from tokenkiln.distill.config import LogitsPlan
+from tokenkiln.distill.projection import Projector
+from tokenkiln.distill.shards import OWN, Shard, TeacherDistributions, TeacherLogits
+from tokenkiln.distill.view import has_row, links_of
+from tokenkiln.distill.viewing import Viewing, teachers_view
 from tokenkiln.models.engine import Probe
 from tokenkiln.models.inference.requests import Request, Scores
 from tokenkiln.models.open import open_engine
@@ -30,6 +33,12 @@ def verify_logits(path: Path, ctx: RunContext) -> Iterator[str]:
         for source in packed.manifest.sources:
             if source.name == path.name:
                 logits.require_tokens(source.tokens_hash)
+    yield from _check_shards(logits, examples, tokenizer.vocab_size if tokenizer else None)
+    if (own := logits.own) is not logits:
+        yield from (f"{OWN}/: {fault}" for fault in _check_shards(own, logits.view or examples, None))
+
+
+def _check_shards(logits: TeacherLogits, examples: Examples | None, vocab_size: int | None) -> Iterator[str]:
     first = 0
     for number, entry in enumerate(logits.manifest.shards):
         shard, held = logits.shard(number), range(first, first + entry.examples)
@@ -38,11 +47,15 @@ def verify_logits(path: Path, ctx: RunContext) -> Iterator[str]:
         if len(counts) != entry.examples or not _lengths_agree(shard, int(counts.sum())):
             yield f"the arrays of {entry.file} disagree in length"
             continue
-        if tokenizer and shard.arrays["ids"].max() >= tokenizer.vocab_size:
+        if vocab_size and shard.arrays["ids"].max(initial=0) >= vocab_size:
             yield f"{entry.file} has an id outside the vocabulary"
         if not _holds_ranked_distributions(shard):
             yield f"{entry.file} has a distribution that is not ranked or not valid"
-        if examples and counts.tolist() != [len(logits.row_positions(examples[i].mask)) for i in held]:
+        is_empty = shard.arrays["counts"] == 0
+        accounted = sum((shard.facts.without_row or {}).values()) == is_empty.sum()
+        if not accounted or (
+            examples and counts.tolist() != [len(logits.row_positions(examples[i].mask)) for i in held]
+        ):
             yield f"{entry.file} does not have one distribution for each target"
 
 
@@ -55,7 +68,7 @@ def _lengths_agree(shard: Shard, counts: int) -> bool:
 
 
 def _holds_ranked_distributions(shard: Shard) -> bool:
-    logprobs, counts = shard.logprobs(), shard.arrays["counts"]
+    logprobs, counts = shard.logprobs(), shard.arrays["counts"][shard.arrays["counts"] > 0]
     ends = np.cumsum(counts, dtype=np.int64)
     rises = logprobs[1:] > logprobs[:-1]
     rises[ends[:-1] - 1] = False  # from the end of one distribution to the start of the next
@@ -63,36 +76,67 @@ def _holds_ranked_distributions(shard: Shard) -> bool:
     return not rises.any() and bool((totals <= 1.02).all())  # rounding for storage can leave a sum above 1
 
 
-def recompute_sample(logits: TeacherLogits, plan: TeacherPlan, count: int, ctx: RunContext) -> Iterator[str]:
-    """Compute `count` examples again, by a plain forward pass or on the server, and yield each one that differs."""
-    examples, tokenizer = Examples(ctx.data / "formatted" / logits.path.name), Tokenizer(ctx.data / "tokenizer")
-    manifest, against = logits.manifest, "the server's" if plan.model.serving else "a plain forward pass"
+def recompute_sample(logits: TeacherLogits, plan: LogitsPlan, count: int, ctx: RunContext) -> Iterator[str]:
+    """Compute `count` examples again, by a plain forward pass or on the server, and yield each one that differs.
 
-    with open_engine(plan.model.deciding(), ctx, tokenizer, reference=True) as engine:
+    Where the distributions were projected, the teacher's view is written again, its own distributions are compared with
+    the forward pass, and the student's with a new projection of those.
+    """
+    examples, own = Examples(ctx.data / "formatted" / plan.source), logits.own
+    chosen = np.unique(np.linspace(0, len(logits) - 1, min(count, len(logits))).astype(int)).tolist()
+    with teachers_view(plan, ctx, examples) as viewing:
+        if own is logits:  # also those of a release in which a teacher had no view of its own
+            viewing = Viewing(examples, Tokenizer(ctx.data / "tokenizer"), viewing.plan)
+        elif not viewing.pair or own.manifest.tokens_hash != viewing.sequences.tokens_hash:
+            yield "the teacher would now read other tokens than it did. Run `dvc repro`"
+            return
+        links = {index: links_of(viewing.sequences, examples, range(index, index + 1)) for index in chosen}
+        needed = {int(number) for each in links.values() for number in each["sequence"][has_row(each)]}
+        yield from _compare_with_teacher(own, viewing, sorted(needed), ctx) if needed else ()
+        if viewing.pair:
+            vocab_size = viewing.pair.student.tokenizer.vocab_size_for(examples.tokens)
+            projector = Projector(viewing.pair, vocab_size, logits.manifest.top_k, logits.manifest.temperature)
+            for index, own_links in links.items():
+                example = examples[index]
+                fresh, _ = projector.project_links(own, viewing.sequences, own_links, example.tokens[example.mask == 1])
+                error = _largest_difference(logits[index], Scores(fresh.ids, fresh.logprobs, None, fresh.actual))
+                if not error <= _TOLERANCE["float32"] + _ROUNDING[logits.manifest.store_dtype]:
+                    yield f"row {example.row} differs from the teacher's own values by {error:.3g} in probability"
+
+
+def _compare_with_teacher(own: TeacherLogits, viewing: Viewing, chosen: list[int], ctx: RunContext) -> Iterator[str]:
+    manifest, model, vocab_size = own.manifest, viewing.plan.model, viewing.vocab_size
+    against = "the server's" if model.serving else "a plain forward pass"
+    with open_engine(model.deciding(), ctx, viewing.tokenizer, reference=True) as engine:
         setup = engine.start(manifest.top_k, [manifest.probe] if isinstance(manifest.probe, Probe) else [])
         # A server does not tell its dtype. It is taken to be the entry's, or else the coarsest.
-        unknown = _TOLERANCE.get(plan.model.loading.dtype, _TOLERANCE["bfloat16"])
+        unknown = _TOLERANCE.get(model.loading.dtype, _TOLERANCE["bfloat16"])
         used = {setup.dtype, *(shard.dtype for shard in manifest.shards)}
         tolerance = max(_TOLERANCE.get(dtype, unknown) for dtype in used) + _ROUNDING[manifest.store_dtype]
-        vocab_size = tokenizer.vocab_size_for(examples.tokens)
-        for index in np.unique(np.linspace(0, len(logits) - 1, min(count, len(logits))).astype(int)).tolist():
-            example = examples[index]
-            request = Request(example.tokens, logits.row_positions(example.mask))
+        for index in chosen:
+            sequence = viewing.sequences[index]
+            request = Request(sequence.tokens, own.row_positions(sequence.mask))
             fresh = engine.score([request], manifest.top_k, manifest.temperature, vocab_size)()
-            error = _largest_difference(logits[index], fresh)
-            if np.isnan(error) or error > tolerance:
-                yield f"row {example.row} differs from {against} by {error:.3g} in probability"
+            if not (error := _largest_difference(own[index], fresh)) <= tolerance:
+                yield f"row {sequence.row} differs from {against} by {error:.3g} in probability"
 
 
 def _largest_difference(stored: TeacherDistributions, fresh: Scores) -> float:
-    errors = []
+    """Return the largest difference of two probabilities. It is 1 if only one side has a distribution for a target."""
+    has_entries = stored.counts > 0
+    if not np.array_equal(has_entries, fresh.ids[:, 0] >= 0):
+        return 1.0
+    errors = [0.0]
     for ids, logprobs, fresh_ids, fresh_probs in zip(
         stored.ids, stored.logprobs, fresh.ids, np.exp(fresh.logprobs), strict=True
     ):
+        if not len(ids):
+            continue
         probs, known = np.exp(logprobs), dict(zip(fresh_ids.tolist(), fresh_probs.tolist(), strict=True))
         # An id that has left the top k has at most the last entry's probability.
         again = [known.get(token, min(prob, fresh_probs[-1])) for token, prob in zip(ids.tolist(), probs, strict=True)]
         errors += [np.abs(probs - again).max(), np.abs(probs - fresh_probs[: len(probs)]).max()]
     if stored.actual is not None:
-        errors.append(np.abs(np.exp(stored.actual) - np.exp(fresh.actual)).max())
+        is_known = has_entries & ~(np.isnan(stored.actual) & np.isnan(fresh.actual))
+        errors.append(np.abs(np.exp(stored.actual) - np.exp(fresh.actual))[is_known].max(initial=0))
     return float(np.max(errors))

@@ -1,86 +1,35 @@
 """Turn a task's rows into items, each with an id, a prompt, gold answers, choices and groups.
 
 An item's texts come from the task's Jinja templates over its row, or from a conversation in the row, which is read as a
-source's is, or from a row of BFCL's. The row's values are data, and are never rendered as templates themselves.
+source's is, or from a row of BFCL's.
 """
 
 import re
-from collections.abc import Callable, ItemsView, KeysView, ValuesView
 from dataclasses import replace
 from pathlib import PurePosixPath
-
-from jinja2 import StrictUndefined, TemplateError, meta
 
 from tokenkiln.chat.messages import Chat, Message, as_question
 from tokenkiln.chat.reasoning import split_inline_thought
 from tokenkiln.chat.tools import read_call, split_calls
 from tokenkiln.core.errors import DroppedRow, KilnError
 from tokenkiln.core.json_values import EXACT_DECODER, Row, as_text, cell, find_column, is_empty, objects, to_json_text
-from tokenkiln.core.limits import within_limits
-from tokenkiln.core.sandbox import RENDER_ERRORS, size_of_data
 from tokenkiln.core.terminal import quoted
 from tokenkiln.data.formats.base import FormattingConfig
 from tokenkiln.data.formats.converter import Converter
 from tokenkiln.data.reader import ReadRow
-from tokenkiln.data.row_sandbox import RowSandbox
+from tokenkiln.data.row_template import RowTemplate
 from tokenkiln.evaluation import bfcl
 from tokenkiln.evaluation.config import ItemsConfig, TaskPlan
 from tokenkiln.evaluation.records import RequestKind, TaskItem
 
 # The fields that make a task's row a conversation.
 CHAT_FIELDS = ("messages", "system", "tools", "chat_template_kwargs", "documents")
-_EXPRESSION = re.compile(r"\{\{((?:(?!\{\{|\}\}).)*)\}\}", re.DOTALL)
 
 _USUAL_GROUPS = ("template", "depth")
 _LIST_OF_TEXTS = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*""", re.DOTALL)
 _LIST_OF_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"\s*:.*"(role|content|value)"\s*:.*\]\s*', re.DOTALL)
 _OBJECTS_IN_TEXT = re.compile(r'[\s\["]*\{')
 _PLAIN_COLUMN = re.compile(r"\{\{\s*(\w+)\s*\}\}")
-
-
-def _from_json(value: object) -> object:
-    return EXACT_DECODER.decode(value) if isinstance(value, str) else value
-
-
-_JINJA = RowSandbox({"from_json": _from_json}, undefined=StrictUndefined, keep_trailing_newline=True)
-
-
-def _compile(source: str) -> tuple[Callable[[Row], object], set[str]]:
-    """Return a function from the template's variables to its value, and the names of those variables."""
-    names = meta.find_undeclared_variables(_JINJA.parse(source))
-    if not (sole := _EXPRESSION.fullmatch(source)):
-        return _JINJA.from_string(source).render, names
-    expression = _JINJA.compile_expression(sole[1], undefined_to_none=False)
-    return lambda variables: _as_data(expression(variables)), names
-
-
-def _as_data(value: object) -> object:
-    """Return an expression's value with any sequence as a list. Raise an error if it is undefined, or no data."""
-    if isinstance(value, StrictUndefined):
-        return str(value)
-    value = list(value) if isinstance(value, tuple | range | KeysView | ValuesView | ItemsView) else value
-    size_of_data(value)
-    return value
-
-
-class RowTemplate:
-    """One of a task's templates. A lone {{ expression }} gives its value as it is, so that a list stays a list."""
-
-    def __init__(self, key: str, source: str, renamed: dict[str, str]) -> None:
-        try:
-            self._run, names = within_limits(key, _compile, source)
-        except (TemplateError, RecursionError) as error:
-            raise KilnError(f"{key}: not a valid Jinja template: {error}") from None
-        self._key = key
-        self.columns = {name: renamed.get(name, name) for name in sorted(names - {"subtask"})}
-
-    def __call__(self, row: Row, subtask: str) -> object:
-        """Fill the template from a row. `subtask` is the name of the row's file or Hub subset."""
-        values = {name: cell(row, column) for name, column in self.columns.items()}
-        try:
-            return within_limits(self._key, self._run, {"subtask": subtask, **values})
-        except RENDER_ERRORS as error:
-            raise KilnError(f"cannot fill {self._key}: {quoted(error, type(error).__name__)}") from None
 
 
 def row_templates(key: str, items: ItemsConfig, request: RequestKind) -> dict[str, RowTemplate]:

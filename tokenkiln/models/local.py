@@ -20,6 +20,7 @@ from tokenkiln.models.inference.model import LanguageModel, context_length
 from tokenkiln.models.inference.requests import Request, SamplingParams, Scores
 from tokenkiln.models.inference.routes import fastest
 from tokenkiln.models.inference.scoring import ScoringPass
+from tokenkiln.models.inference.trunk import LastTrunk
 from tokenkiln.models.loading import (
     UNPACKED,
     dtype_name,
@@ -69,6 +70,7 @@ class LocalEngine(TokenEngine):
         was_loaded = resident.is_loaded(self._identity)
         loading = resident.loaded(self._identity, lambda: nullcontext(self._load()))
         self.model, self.budget = self._closing.enter_context(loading)
+        self._trunk = LastTrunk()
         self._closing.callback(self._let_go)
         self.vocab_size = self.model.vocab_size
         self.setup = self._describe(was_loaded)
@@ -80,7 +82,7 @@ class LocalEngine(TokenEngine):
 
     def _let_go(self) -> None:
         """Drop this engine's references to the weights, so that they can be freed."""
-        del self.model, self.budget
+        del self.model, self.budget, self._trunk
 
     def _load(self) -> tuple[LanguageModel, Budget]:
         """Load the model. Its budget is kept with it, since the budget remembers how much fits in memory."""
@@ -134,7 +136,7 @@ class LocalEngine(TokenEngine):
 
         Ids from `vocab_size` on are left out. `temperature` applies to the top k, and not to the real token's score.
         """
-        return ScoringPass(self.model, self.budget, vocab_size).submit(requests, k, temperature)
+        return ScoringPass(self.model, self.budget, vocab_size, self._trunk).submit(requests, k, temperature)
 
     def generate(
         self,

@@ -144,6 +144,11 @@ class FormatPlan:
     seq_len: int | None = None  # set only where it makes a document's pieces shorter than `format.max_tokens` does
 
     @property
+    def makes_chats(self) -> bool:
+        """Say whether the source's examples are conversations, and not plain documents."""
+        return FORMATS[self.formatting.format].makes_chats
+
+    @property
     def piece_tokens(self) -> int | None:
         """Return the most tokens in a piece of a document, or None if the source's rows are not split."""
         is_split = self.format.overlong == "split" and self.formatting.reads_documents
@@ -162,6 +167,13 @@ def validate_source(key: str, source: SourceConfig) -> None:
         raise KilnError(f"{key}: set weight or tokens, not both.")
     if source.use == "val" and (source.weight is not None or source.tokens is not None):
         raise KilnError(f"{key}.use: a validation set is used once as it is, so it takes no weight or tokens.")
+    if source.teacher_only.context and name != "context_qa":
+        raise KilnError(
+            f"{key}.teacher_only.context: applies only to format context_qa. To give teachers another column, write "
+            'teacher_only: {system: "{{ COLUMN }}"}.'
+        )
+    if source.teacher_only.system and not FORMATS[name].makes_chats:
+        raise KilnError(f"{key}.teacher_only.system: format {name} makes no chats, so it has no system prompt.")
     _validate_generate(key, source, name)
     defaults = dataclasses.asdict(ContinuationConfig())
     given = dataclasses.asdict(select_keys(ContinuationConfig, source))

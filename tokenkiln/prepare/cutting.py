@@ -106,7 +106,9 @@ class PassageCutter:
 
     def _chat(self, passage: Passage, head: str, rest: str) -> Continuation:
         messages = [*map(dict, passage.chat.messages), *exchange(self._instruction, head, rest)]
-        return Continuation(messages, passage.chat.tools, passage.chat.variables)
+        return Continuation(
+            messages, passage.chat.tools, passage.chat.variables, teacher_only=passage.chat.teacher_only
+        )
 
     def _spans(self, passage: Passage, ids: np.ndarray) -> list[tuple[int, int]]:
         """Return the range of tokens in each chat of a passage."""

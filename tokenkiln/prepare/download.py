@@ -13,6 +13,7 @@ from tokenkiln.data.config import RowsPlan
 from tokenkiln.data.files import plan_rows
 from tokenkiln.data.filters import RowFilter
 from tokenkiln.data.formats import FORMATS
+from tokenkiln.data.formats.converter import teachers_system_prompt
 from tokenkiln.data.reader import read_rows
 from tokenkiln.prepare.config import SourceConfig
 from tokenkiln.prepare.records import RawManifest
@@ -30,7 +31,10 @@ def _plan(name: str, source: SourceConfig, ctx: PlanContext) -> Iterator[Downloa
     key, needs_no_answer = f"sources.{name}", bool(source.generate) and not (source.check and source.check.score)
     columns = FORMATS[source.formatting.format].required_columns(source.fields, answer_optional=needs_no_answer)
     rows, row_filter = plan_rows(key, source, columns, source.fields, ctx), RowFilter(key, source)
-    yield DownloadPlan(name, dataclasses.replace(rows, in_where=row_filter.columns, keys_in_where=row_filter.keys))
+    rows = dataclasses.replace(rows, in_where=row_filter.columns, keys_in_where=row_filter.keys)
+    if template := teachers_system_prompt(f"{key}.teacher_only.system", source):
+        rows = dataclasses.replace(rows, in_teacher_only=list(template.columns.values()))
+    yield DownloadPlan(name, rows)
 
 
 def download(plan: DownloadPlan, ctx: RunContext) -> None:

@@ -87,6 +87,7 @@ class Candidate:
     marked: MarkedText
     claim: MaskClaim | None  # None if all of its tokens are trained
     tokens_left_out: int = 0  # by truncating
+    sample: Sample | None = None  # what it was made from
 
 
 @dataclass
@@ -185,6 +186,16 @@ class Formatter:
         """Return the rows' unaudited examples."""
         findings = _Findings(DropList(self._tokenizer))
         return self._candidates(self._samples(lines, first_row, findings), findings)
+
+    def examples_of(self, samples: Sequence[Chat | Document]) -> list[list[Candidate]]:
+        """Return the unaudited examples of each sample. A chat must have its `trained` turns, or else gives none."""
+        made: list[list[Candidate]] = [[] for _ in samples]
+        usable: list[Numbered] = [
+            (i, each) for i, each in enumerate(samples) if isinstance(each, Document) or each.trained
+        ]
+        for candidate in self._candidates(usable, _Findings(DropList(self._tokenizer))):
+            made[candidate.row].append(candidate)
+        return made
 
     def _candidates(self, numbered: list[Numbered], findings: _Findings) -> list[Candidate]:
         rendered = [each for row, sample in numbered for each in self._render(row, sample)]
@@ -355,7 +366,7 @@ class Formatter:
             claim = MaskClaim(
                 marked.messages, marked.context, marked.trained, cut, self._splits_turns, marked.has_added_thought
             )
-        return Candidate(row, ids, mask, chat.group if chat else None, marked, claim, left_out)
+        return Candidate(row, ids, mask, chat.group if chat else None, marked, claim, left_out, sample)
 
 
 def _group_hash(group: str | int) -> int:

@@ -70,7 +70,11 @@ def _plan(name: str, source: SourceConfig, ctx: PlanContext) -> Iterator[Generat
     model, own = pin_model(f"sources.{name}.generate", entry, ctx.pins), source.formatting
     tokenizer = None if entry.engine == "openai" else own_tokenizer(model) or workspace_tokenizer(ctx)
     prompting = FormattingConfig(
-        format=own.format, fields=own.fields, ignore_columns=own.ignore_columns, system=own.system
+        format=own.format,
+        fields=own.fields,
+        ignore_columns=own.ignore_columns,
+        system=own.system,
+        teacher_only=own.teacher_only,
     )
     settings, filters = select_keys(GenerateConfig, entry), select_keys(FilterConfig, source)
     yield GeneratePlan(name, WriterPlan(model, tokenizer, settings, prompting, filters))

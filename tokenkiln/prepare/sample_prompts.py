@@ -9,7 +9,7 @@ import numpy as np
 from tokenkiln.chat.codec import PLAIN_SUFFIX, ChatCodec, pick_mode
 from tokenkiln.chat.config import TemplateConfig
 from tokenkiln.chat.masking import MarkedText, encode_all, plain_text
-from tokenkiln.chat.messages import Chat, as_question
+from tokenkiln.chat.messages import Chat, as_question, as_teacher_sees
 from tokenkiln.chat.notation import Notation
 from tokenkiln.chat.reading import ANY_MODEL, Reader
 from tokenkiln.chat.tokenizer import Tokenizer
@@ -95,7 +95,7 @@ class SourcePrompts:
         assert isinstance(sample, Chat)
         ids, generation = None, self._plan.generation
         try:
-            chat, _ = as_question(sample, self._plan.formatting.system)
+            chat = as_teacher_sees(as_question(sample, self._plan.formatting.system)[0])
             if self.tokenizer:
                 marked = self._render(chat, self.tokenizer)
                 if marked.notes:  # its answer would be trained after a prompt that its writer never saw

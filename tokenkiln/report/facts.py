@@ -49,9 +49,10 @@ class SourceSummary:
 
 @dataclass(frozen=True)
 class TeacherSummary:
-    """Means over the targets of all of a teacher's sources."""
+    """Means over all of a teacher's sources, and over the targets that have a distribution."""
 
     targets: int
+    taught_targets: int
     loss: float
     mass: float
     shard_bytes_per_target: float
@@ -60,17 +61,30 @@ class TeacherSummary:
     @classmethod
     def of(cls, parts: Sequence[TeacherManifest]) -> "TeacherSummary":
         """Average one teacher's manifests, weighted by their numbers of targets."""
+        weights = [part.taught_targets for part in parts]
 
         def mean(values: list[float]) -> float:
-            return float(np.average(values, weights=[part.targets for part in parts]))
+            return float(np.average(values, weights=weights)) if any(weights) else 0.0
 
         return cls(
             targets=sum(part.targets for part in parts),
+            taught_targets=sum(weights),
             loss=mean([part.loss for part in parts]),
             mass=mean([part.mass for part in parts]),
             shard_bytes_per_target=mean([part.shard_bytes_per_target for part in parts]),
-            mass_by_k={int(k): mean([part.mass_by_k[k] for part in parts]) for k in parts[0].mass_by_k},
+            mass_by_k={int(k): mean([part.mass_by_k.get(k, part.mass) for part in parts]) for k in parts[0].mass_by_k},
         )
+
+
+@dataclass(frozen=True)
+class WithoutRow:
+    """The targets of one source for which a teacher has no distribution, for one reason."""
+
+    teacher: str
+    source: str
+    reason: str
+    count: int
+    share: float
 
 
 @dataclass(frozen=True)
@@ -131,6 +145,15 @@ class Facts:
             if parts := [logits.manifest for logits in covered.values() if len(logits)]:
                 summaries[name] = TeacherSummary.of(parts)
         return summaries
+
+    def targets_without_row(self) -> list[WithoutRow]:
+        """List why some targets have no distribution, for each teacher and source."""
+        return [
+            WithoutRow(teacher, source, reason, count, count / logits.manifest.targets)
+            for teacher, covered in self.logits.items()
+            for source, logits in covered.items()
+            for reason, count in (logits.manifest.without_row or {}).items()
+        ]
 
     def comparable_kls(self) -> list[dict[str, StudentManifest]]:
         """Group the students that have a `val_kl` by the teacher distributions that it was measured against."""

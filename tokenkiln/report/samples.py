@@ -14,12 +14,12 @@ from tokenkiln.core.json_values import to_json_text
 from tokenkiln.core.terminal import printable
 from tokenkiln.evaluation.decontamination import QuoteFinder
 from tokenkiln.evaluation.records import Results, ScoredItem, TaskItem, TaskItems
-from tokenkiln.prepare.records import NOT_KEPT, REJECTED_BY_CHECK, Drop, Examples
+from tokenkiln.prepare.records import NOT_KEPT, REJECTED_BY_CHECK, Drop, Example, Examples
 from tokenkiln.prepare.samples import Answer, Generated, GeneratedManifest, read_answered
 from tokenkiln.report.facts import Facts
 
 _EACH_SOURCE, _LEAST_LIKELY, _ALTERNATIVES = 2, 5, 5
-_TOKENS_SHOWN, _PROMPT_SHOWN = 400, 150
+_PROMPT_SHOWN, _ANSWER_SHOWN, _VIEWS_SHOWN = 150, 250, 3
 
 _SAMPLES_SHOWN, _CHARS_SHOWN, _ROWS_SEARCHED = 3, 1200, 5000
 
@@ -36,16 +36,24 @@ class ShownToken:
 
 
 @dataclass(frozen=True)
+class Excerpt:
+    """The part of a sequence around its first target, token by token."""
+
+    tokens: list[ShownToken]
+    skipped: int  # tokens before those shown
+    remaining: int  # tokens left out after the ones shown
+
+
+@dataclass(frozen=True)
 class ShownExample:
-    """An example on the page, token by token."""
+    """An example on the page, and what each teacher with a view of its own reads in its place."""
 
     source: str
     row: int
     teacher: str | None
     loss: float | None
-    tokens: list[ShownToken]
-    skipped: int  # tokens before those shown
-    remaining: int  # tokens left out after the ones shown
+    text: Excerpt
+    views: dict[str, list[Excerpt]]
 
 
 class ExampleViewer:
@@ -59,7 +67,7 @@ class ExampleViewer:
         shown = []
         for index in islice(self._public(source, range(len(self._facts.sources[source]))), _EACH_SOURCE):
             teacher = next((name for name, covered in self._facts.logits.items() if index < len(covered[source])), None)
-            shown.append(self._sample(source, index, teacher))
+            shown.append(self._sample(source, index, teacher, list(self._facts.logits)))
         return shown
 
     def least_likely(self, teacher: str) -> list[ShownExample]:
@@ -69,8 +77,8 @@ class ExampleViewer:
             if len(logits):
                 losses = logits.losses()
                 ranked = islice(self._public(source, np.argsort(-losses, kind="stable")), _LEAST_LIKELY)
-                worst += [(-losses[index], source, index) for index in ranked]
-        return [self._sample(source, index, teacher) for _, source, index in sorted(worst)[:_LEAST_LIKELY]]
+                worst += [(-losses[index], source, index) for index in ranked if not np.isnan(losses[index])]
+        return [self._sample(source, index, teacher, [teacher]) for _, source, index in sorted(worst)[:_LEAST_LIKELY]]
 
     def _public(self, source: str, indices: Iterable[int]) -> Iterator[int]:
         """Yield the indices of those examples that quote no private task."""
@@ -85,28 +93,48 @@ class ExampleViewer:
         data = text.encode(errors="replace")
         return bool(self._private.find(data, np.array([0, len(data)])))
 
-    def _sample(self, source: str, index: int, teacher: str | None) -> ShownExample:
-        example = self._facts.sources[source][index]
-        start = max(0, int(example.mask.argmax()) - _PROMPT_SHOWN)
-        end, tips, loss = min(len(example.tokens), start + _TOKENS_SHOWN), {}, None
+    def _sample(self, source: str, index: int, teacher: str | None, readers: list[str]) -> ShownExample:
+        example, tips, loss = self._facts.sources[source][index], {}, None
         if teacher:
             logits = self._facts.logits[teacher][source]
-            rows = logits[index]
+            rows, shown = logits[index], _shown_range(example, _PROMPT_SHOWN)
             described = zip(logits.row_positions(example.mask).tolist(), rows.ids, rows.logprobs, strict=True)
             for at, ids, logprobs in described:
-                if start <= at < end:
+                if at in shown:
                     real = self._tokenizer.decode([example.tokens[at]])
-                    tips[at] = f"{teacher}, in place of {real!r}:\n{self._tip(ids, logprobs)}"
-            loss = rows.loss
-        tokens = [
-            ShownToken(printable(text), bool(example.mask[at]), tips.get(at))
-            for at, text in enumerate(self._tokenizer.token_texts(example.tokens[start:end]), start)
-        ]
-        return ShownExample(source, example.row, teacher, loss, tokens, start, len(example.tokens) - end)
+                    tips[at] = f"{teacher}, in place of {real!r}:\n{self._tip(ids, logprobs) or 'no row'}"
+            loss = None if np.isnan(rows.loss) else rows.loss
+        text = _excerpt(example, self._tokenizer.token_texts, _PROMPT_SHOWN, tips)
+        views = {name: excerpts for name in readers if (excerpts := self._view(name, source, index))}
+        return ShownExample(source, example.row, teacher, loss, text, views)
+
+    def _view(self, teacher: str, source: str, index: int) -> list[Excerpt]:
+        """Return what a teacher read for an example, if it has a view of its own and that quotes no private task."""
+        logits = self._facts.logits[teacher][source]
+        if index >= len(logits) or not (view := logits.view):
+            return []
+        sequences = [view[number] for number in view.sequences_for(self._facts.sources[source], index)[:_VIEWS_SHOWN]]
+        public = [each for each in sequences if not self.is_private("".join(view.token_texts(each.tokens)))]
+        return [_excerpt(sequence, view.token_texts, 2 * _PROMPT_SHOWN, {}) for sequence in public]
 
     def _tip(self, ids: np.ndarray, logprobs: np.ndarray) -> str:
         pairs = zip(ids[:_ALTERNATIVES], np.exp(logprobs), strict=False)
         return "\n".join(f"{probability:6.1%}  {self._tokenizer.decode([token])!r}" for token, probability in pairs)
+
+
+def _shown_range(example: Example, before: int) -> range:
+    """Return the positions to show, of which up to `before` lie before the first target."""
+    start = max(0, int(example.mask.argmax()) - before)
+    return range(start, min(len(example.tokens), start + before + _ANSWER_SHOWN))
+
+
+def _excerpt(
+    example: Example, texts_of: Callable[[np.ndarray], list[str]], before: int, tips: dict[int, str]
+) -> Excerpt:
+    shown = _shown_range(example, before)
+    texts = zip(shown, texts_of(example.tokens[shown.start : shown.stop]), strict=True)
+    tokens = [ShownToken(printable(text), bool(example.mask[at]), tips.get(at)) for at, text in texts]
+    return Excerpt(tokens, shown.start, len(example.tokens) - shown.stop)
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,7 @@ def report(plan: ReportPlan, ctx: RunContext) -> None:
             for name, generated in facts.generated.items()
         },
         teachers=teachers,
+        without_row=facts.targets_without_row(),
         least_likely={name: samples.least_likely(name) for name in teachers},
         charts=_charts(facts, teachers, shares),
     )
@@ -161,7 +162,7 @@ def _score_lines(scores: list[ScoreSummary], comparisons: list[Comparison]) -> l
 
 STAGE = Stage(
     name="report",
-    version=3,
+    version=4,
     folder="report",
     plan_type=ReportPlan,
     plans=_plans,

@@ -127,10 +127,11 @@ class PackedDataset(torch.utils.data.Dataset):
         for (source, example, first, _), (left, right) in zip(entries.tolist(), pairwise(boundaries), strict=True):
             teacher = self.teachers[source]
             if example < len(teacher):
-                taught[left:right] = targets[left:right]
+                stored, places = teacher[example], np.flatnonzero(targets[left:right]) + left
                 described = teacher.row_positions(self._data.mask(self._split)[first : start + right])
-                rows = described.searchsorted(np.flatnonzero(targets[left:right]) + start + left - first)
-                stored = teacher[example]
+                rows = described.searchsorted(places + start - first)
+                taught[places] = stored.counts[rows] > 0
+                rows = rows[taught[places]]
                 all_ids, all_logprobs = stored.dense(self.top_k)
                 chosen = slice(None) if len(rows) == len(all_ids) else rows
                 ids.append(all_ids[chosen])

@@ -21,7 +21,8 @@ def taught_share(data: Packed, teachers: Sequence[TeacherLogits], split: str = "
     """Return the share of a split's targets that have a teacher distribution. `teachers` has one for each source."""
     index, mask = data.index(split), data.mask(split)
     is_covered = index["example"] < np.array([len(teacher) for teacher in teachers])[index["source"]]
-    if is_covered.all() or not is_covered.any():
+    has_gaps = np.array([bool(teacher.manifest.without_row) for teacher in teachers])[index["source"]] & is_covered
+    if (is_covered.all() and not has_gaps.any()) or not is_covered.any():
         return float(is_covered.any())
     taught = total = 0
     for first in range(0, len(index), _ENTRIES_AT_ONCE):
@@ -29,6 +30,8 @@ def taught_share(data: Packed, teachers: Sequence[TeacherLogits], split: str = "
         starts, end = index["start"][part], index["start"][part][-1] + index["length"][part][-1]
         targets = np.add.reduceat(mask[starts[0] : end], starts - starts[0], dtype=np.int64)
         taught, total = taught + int(targets[is_covered[part]].sum()), total + int(targets.sum())
+        for (source, example, _, _), count in zip(index[part][has_gaps[part]], targets[has_gaps[part]], strict=True):
+            taught -= int((teachers[source].counts(example)[:count] == 0).sum())  # it may have been truncated
     return taught / max(total, 1)
 
 
@@ -42,10 +45,10 @@ def unexpected_tokens(data: Packed, teachers: Sequence[TeacherLogits], markup: C
     controls, labels, probs = set(markup), [], []
     for source, teacher in enumerate(teachers):
         ends = []
-        for own_labels, own_probs in _sample(data, source, teacher):
+        for own_labels, own_probs, last in _sample(data, source, teacher):
             labels.append(own_labels)
             probs.append(own_probs)
-            ends.append(int(own_labels[-1]))
+            ends.append(last)
         controls |= {token for token in set(ends) if ends.count(token) >= _LEAST_SHARE_OF_ENDS * len(ends)}
     if not labels:
         return {}
@@ -58,8 +61,8 @@ def unexpected_tokens(data: Packed, teachers: Sequence[TeacherLogits], markup: C
     return {token: token in seen for token in sorted(controls - expected)}
 
 
-def _sample(data: Packed, source: int, teacher: TeacherLogits) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield the targets of a source's first examples, and the probability that the teacher gives to each."""
+def _sample(data: Packed, source: int, teacher: TeacherLogits) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
+    """Yield the taught targets of a source's first examples, their probabilities, and each example's last target."""
     covered = []
     for split in SPLITS:
         index = data.index(split)
@@ -70,10 +73,11 @@ def _sample(data: Packed, source: int, teacher: TeacherLogits) -> Iterator[tuple
         mask, stored = data.mask(split)[start : start + length], teacher[example]
         places = np.flatnonzero(mask)
         labels, rows = data.tokens(split)[start + places], teacher.row_positions(mask).searchsorted(places)
-        if stored.actual is not None:
+        labels, rows = labels[stored.counts[rows] > 0], rows[stored.counts[rows] > 0]
+        if stored.actual is not None and not np.isnan(stored.actual[rows]).any():
             probs = np.exp(stored.actual[rows])
         else:
             ids, logprobs = stored.dense(teacher.manifest.top_k)
             probs = (np.exp(logprobs[rows]) * (ids[rows] == labels[:, None])).sum(1)
         if len(labels):
-            yield labels, probs
+            yield labels, probs, int(data.tokens(split)[start + places[-1]])

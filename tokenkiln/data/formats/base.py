@@ -27,6 +27,14 @@ class ContinuationConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TeacherOnlyConfig(Settings):
+    """A source's `teacher_only`: what its teachers and its writer are told, and a student is not."""
+
+    system: str | None = None
+    context: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class FormattingConfig(ContinuationConfig):
     """A source's keys that say how its rows become examples."""
 
@@ -39,6 +47,12 @@ class FormattingConfig(ContinuationConfig):
     special_tokens: Choice[Literal["text", "parse"]] = "text"
     reasoning_as: str | None = None
     template_args: Options = field(default_factory=dict)
+    teacher_only: TeacherOnlyConfig = TeacherOnlyConfig()
+
+    @property
+    def has_teacher_only(self) -> bool:
+        """Say whether teachers get any text that a student does not."""
+        return bool(self.teacher_only.system or self.teacher_only.context)
 
     @property
     def cuts_passages(self) -> bool:

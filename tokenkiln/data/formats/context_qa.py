@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from tokenkiln.chat.messages import Chat
+from tokenkiln.chat.messages import Chat, TeacherOnly
 from tokenkiln.core.errors import DroppedRow
 from tokenkiln.core.json_values import text_of, unwrap_json
 from tokenkiln.data.formats.base import Fields, RowFormat, Sample, exchange
@@ -49,9 +49,13 @@ def _convert(row: Fields) -> Iterator[Sample]:
         raise DroppedRow("empty prompt")
     for prompt, response in zip(prompts, responses, strict=True):
         try:
-            asked = f"{context}\n\n{text_of(prompt, 'prompt')}"
+            question = text_of(prompt, "prompt")
             answer = text_of(response, "response", needed=not row.answer_optional)
-            yield Chat(exchange(asked, "", answer), group=context)  # a group stays in one split
+            # A group stays in one split. A student that is to learn a passage may be tested on any of its questions.
+            if row.options.teacher_only.context:
+                yield Chat(exchange(question, "", answer), group=question, teacher_only=TeacherOnly(context=context))
+            else:
+                yield Chat(exchange(f"{context}\n\n{question}", "", answer), group=context)
         except DroppedRow as dropped:
             yield dropped
 

@@ -1,7 +1,7 @@
 """Turn a source's rows into samples with its format, and find the columns and keys that nothing reads."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenkiln.chat import spellings
 from tokenkiln.chat.messages import NOT_TEXT, Chat, read_parts
@@ -10,15 +10,18 @@ from tokenkiln.core.errors import DroppedRow, KilnError
 from tokenkiln.core.json_values import (
     MALFORMED,
     Row,
+    as_text,
     find_column,
     is_empty,
     normalize_name,
     text_of,
+    to_json_text,
     unwrap_json,
 )
 from tokenkiln.data.formats import FORMATS
 from tokenkiln.data.formats.base import CHAT_FIELDS, Fields, FormattingConfig, Passage, Sample, column_names
 from tokenkiln.data.formats.labels import REJECTED, answers_as_rejected, drop_if_labelled_bad
+from tokenkiln.data.row_template import RowTemplate
 
 _MOST_LAYOUTS = 1000
 
@@ -28,7 +31,7 @@ class _Layout:
     """What each column of a row is for. Most files have one set of columns, so this is worked out once."""
 
     fields: dict[str, list[str]]
-    reported: list[str]  # all but those in `ignore_columns`
+    reported: list[str]  # all but those in `ignore_columns`, and those that teachers are told
     media: list[str]
     has_chat_fields: bool
     prompt_parts: list[str]  # columns that no field takes, though by their names they belong to the prompt
@@ -42,6 +45,7 @@ class Converter:
         self._options, self._format, self._answer_optional = options, FORMATS[options.format], answer_optional
         self._ignored = {normalize_name(name) for name in options.ignore_columns}
         self._layouts: dict[tuple[str, ...], _Layout] = {}
+        self._for_teachers = teachers_system_prompt("teacher_only.system", options)
 
     def __call__(self, row: Row) -> tuple[list[Sample], set[str]]:
         """Return a row's samples, and the names of its columns and keys that no sample uses."""
@@ -53,6 +57,8 @@ class Converter:
                 samples.append(sample)
         except DroppedRow as dropped:
             samples.append(dropped)
+        if self._for_teachers:
+            _add_for_teachers(self._for_teachers(row), samples)
         for column in layout.reported:
             if column not in fields.taken and not is_empty(row[column]):
                 fields.unread.add(column)
@@ -84,6 +90,9 @@ class Converter:
             found = [find_column(among, spelling) for spelling in column_names(name, renamed)]
             fields[name] = [column for column in found if column is not None]
             free = [column for column in free if column not in fields[name]]
+        if self._for_teachers:
+            told = {find_column(columns, name) for name in self._for_teachers.columns.values()}
+            free, reported = ([column for column in each if column not in told] for each in (free, reported))
         media = [column for column in free if normalize_name(column) in spellings.MEDIA and self._format.makes_chats]
         has_one_prompt = self._options.format in ("alpaca", "prompt_answer")
         parts = [column for column in free if normalize_name(column) in spellings.PART_OF_PROMPT and has_one_prompt]
@@ -106,6 +115,20 @@ class Converter:
                 _add_tools(fields, chat)
                 _add_variables(fields, chat)
             yield sample
+
+
+def teachers_system_prompt(key: str, options: FormattingConfig) -> RowTemplate | None:
+    """Compile a source's `teacher_only.system`, if it has one. `key` names it in errors."""
+    source = options.teacher_only.system
+    return RowTemplate(key, source, options.fields) if source else None
+
+
+def _add_for_teachers(value: object, samples: list[Sample]) -> None:
+    system = to_json_text(value) if (text := as_text(value)) is None else text
+    for sample in samples if system.strip() else ():
+        if isinstance(sample, Chat | Passage):
+            chat = sample if isinstance(sample, Chat) else sample.chat
+            chat.teacher_only = replace(chat.teacher_only, system=system)
 
 
 def _require_in_prompt(column: str, value: object, samples: list[Sample]) -> None:

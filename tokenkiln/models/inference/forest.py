@@ -35,16 +35,19 @@ def lexical_order(sequences: Sequence[np.ndarray]) -> list[int]:
     return sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes())
 
 
-def batches(sequences: Sequence[np.ndarray], order: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """Cut `order` into batches of at most `budget` distinct tokens. A longer sequence gets a batch of its own."""
+def batches(sequences: Sequence[np.ndarray], order: Sequence[int], budget: int, past: int = 0) -> Iterator[list[int]]:
+    """Cut `order` into batches of at most `budget` distinct tokens. A longer sequence gets a batch of its own.
+
+    The first `past` tokens of each sequence are computed already.
+    """
     batch: list[int] = []
     distinct = total = 0
     for i in order:
         length = len(sequences[i])
-        new = length - (shared_length(sequences[batch[-1]], sequences[i]) if batch else 0)
+        new = length - (shared_length(sequences[batch[-1]], sequences[i]) if batch else past)
         if batch and (distinct + new > budget or total + length > budget * _PATH_TOKENS_PER_BUDGET):
             yield batch
-            batch, distinct, total, new = [], 0, 0, length
+            batch, distinct, total, new = [], 0, 0, length - past
         batch.append(i)
         distinct, total = distinct + new, total + length
     if batch:

@@ -12,6 +12,7 @@ from tokenkiln.models.inference.forest import Forest, batches, lexical_order
 from tokenkiln.models.inference.model import LanguageModel
 from tokenkiln.models.inference.requests import Request, Scores
 from tokenkiln.models.inference.sampler import top_k
+from tokenkiln.models.inference.trunk import LastTrunk, with_trunks
 
 _MOST_PADDED = 1.1  # tokens computed in a padded batch, for each real one
 
@@ -19,9 +20,16 @@ _MOST_PADDED = 1.1  # tokens computed in a padded batch, for each real one
 class ScoringPass:
     """A scorer of requests on one model, which batches them within its budget."""
 
-    def __init__(self, model: LanguageModel, budget: Budget | None = None, vocab_size: int | None = None) -> None:
+    def __init__(
+        self,
+        model: LanguageModel,
+        budget: Budget | None = None,
+        vocab_size: int | None = None,
+        trunk: LastTrunk | None = None,
+    ) -> None:
         """Set up scoring. Ids from `vocab_size` on are the head's padding, and get no probability."""
         self.model, self.budget, self._vocab_size = model, budget or Budget(model), vocab_size
+        self._trunk = trunk or LastTrunk()
 
     def submit(self, requests: Sequence[Request], k: int, temperature: float = 1.0) -> Callable[[], Scores]:
         """Queue the work, and return a function that waits for its results. Meanwhile the GPU can take more."""
@@ -74,11 +82,16 @@ class ScoringPass:
 
         for past_switch in (False, True):
             group = [i for i in order if (len(inputs[i]) > switch) == past_switch]
-            for batch in batches(inputs, [i for i in group if len(inputs[i]) <= limit], self.budget.tokens):
-                forest = Forest.grow([inputs[i] for i in batch])
-                hidden = model.hidden(forest.tokens, forest.positions, model.attention(forest))
-                nodes = np.concatenate([path[requests[i].at - 1] for i, path in zip(batch, forest.paths, strict=True)])
-                yield rows(batch), hidden[upload(nodes, hidden.device)]
+            in_forest = [i for i in group if len(inputs[i]) <= limit]
+            # Past the switch, a prefix has other keys than it has alone.
+            unneeded = [0 if past_switch else int(request.at[0]) - 1 for request in requests]
+            for length, family in with_trunks(inputs, in_forest, unneeded, self.budget.tokens):
+                past = self._trunk.past_for(model, inputs[family[0]][:length]) if length else None
+                for batch in batches(inputs, family, self.budget.tokens, length):
+                    forest = Forest.grow([inputs[i][length:] for i in batch], length)
+                    hidden = model.hidden(forest.tokens, forest.positions, model.attention(forest, past))
+                    nodes = [path[requests[i].at - 1] - length for i, path in zip(batch, forest.paths, strict=True)]
+                    yield rows(batch), hidden[upload(np.concatenate(nodes), hidden.device)]
 
             for batch in self._padded_batches(inputs, [i for i in group if len(inputs[i]) > limit]):
                 hidden = model.hidden_padded([inputs[i] for i in batch])

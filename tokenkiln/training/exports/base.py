@@ -11,6 +11,7 @@ import pyarrow as pa
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.files import new_folder
 from tokenkiln.training.dataset import PackedDataset
+from tokenkiln.training.loss import IGNORED
 from tokenkiln.training.workspace import Workspace
 
 NO_PROBABILITY = -1e4  # finite, since these tools multiply it by its own exponential
@@ -74,7 +75,7 @@ def by_position(data: PackedDataset) -> Iterator[tuple[dict[str, np.ndarray], np
         ids, logprobs = np.zeros(shape, np.int32), np.full(shape, -np.inf, np.float32)
         ids[rows], logprobs[rows] = item["teacher_ids"].numpy(), item["teacher_logprobs"].numpy()
         if taught.any():  # some trainers learn a token only from a distribution, so an untaught one is certain there
-            untaught = np.flatnonzero(np.isin(labels, list(data.untaught)))
+            untaught = np.flatnonzero((labels != IGNORED) & ~taught)
             ids[untaught - 1, 0], logprobs[untaught - 1, 0] = labels[untaught], 0
         yield {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "labels": labels}, ids, logprobs
 

@@ -37,7 +37,9 @@ def export(selection: Selection) -> Table:
     if len(logits) < len(examples):
         warnings.add(f"only the {len(logits):,} examples that the teacher covers are written.")
     stored = "any position but the last" if logits.manifest.positions == "all" else "positions that predict a target"
-    warnings.add(f"logits are stored for {stored}; other cells, and those below min_prob, hold {NO_PROBABILITY:g}.")
+    warnings.add(
+        f"logits are stored for {stored}; all other cells, such as those below min_prob, hold {NO_PROBABILITY:g}."
+    )
 
     def entry(index: int) -> dict[str, np.ndarray]:
         example, rows, width = examples[index], logits[index], logits.manifest.top_k
