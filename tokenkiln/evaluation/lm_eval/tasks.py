@@ -24,7 +24,7 @@ from tokenkiln.core.terminal import one_line
 from tokenkiln.evaluation.config import LmEvalPlan
 from tokenkiln.evaluation.lm_eval.planning import own_tasks, runs_code
 from tokenkiln.evaluation.lm_eval.requests import generation_job
-from tokenkiln.evaluation.lm_eval.templates import limit_filters, own_templates
+from tokenkiln.evaluation.lm_eval.templates import limit_patterns, own_templates
 from tokenkiln.evaluation.records import (
     Job,
     LmEvalRequest,
@@ -117,7 +117,7 @@ def _load(plan: LmEvalPlan, folders: list[Path], loaded: LoadedTasks) -> None:
         task.set_config(key="num_fewshot", value=(own or 0) if plan.fewshot is None or own == 0 else plan.fewshot)
         task.set_fewshot_seed(seed=plan.seed)
         if plan.own_folder:
-            limit_filters(plan.key, task)
+            limit_patterns(plan.key, task)
     if plan.subset:
         documents = [(name, i) for name, task in loaded.tasks.items() for i in range(len(task.eval_docs))]
         loaded.subset = {name: [] for name in loaded.tasks}

@@ -1,6 +1,7 @@
-"""Run the templates and filters in a user's own lm-eval task files under the limits for a user's expressions."""
+"""Run the templates and patterns in a user's own lm-eval task files under the limits for a user's expressions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,15 +31,29 @@ def own_templates(key: str, theirs: Environment) -> Callable[[str], SimpleNamesp
     return compile_template
 
 
-def limit_filters(key: str, task: Any) -> None:
-    """Limit the time of a task's filters, unless one is a Python function, which may be slow on purpose."""
-    steps = [step for each in task.get_config("filter_list") or () for step in each["filter"]]
-    if not steps or any(step["function"] == "custom" or not isinstance(step["function"], str) for step in steps):
-        return
-    apply_filters = task.apply_filters
+def limit_patterns(key: str, task: Any) -> None:
+    """Limit the time of a task's filters and `regexes_to_ignore`. A Python function may be slow on purpose."""
+    where = f"{key}.lm_eval_path: a task's"
+    for listed, ensemble in zip(task.get_config("filter_list") or (), getattr(task, "_filters", ()), strict=False):
+        for number, step in enumerate(listed["filter"]):
+            if isinstance(step["function"], str) and step["function"] != "custom":
+                ensemble.filters[number] = partial(_LimitedFilter, f"{where} filter_list", ensemble.filters[number])
+    for listed in task.get_config("metric_list") or ():
+        name = listed["metric"]
+        if isinstance(name, str) and listed.get("regexes_to_ignore") and (metric := task._metric_fn_list.get(name)):
+            task._metric_fn_list[name] = partial(_limited_metric, f"{where} regexes_to_ignore", metric)
 
-    def limited() -> Any:
-        more = len(steps) * sum(seconds_to_search(str(request.resps)) for request in task.instances)
-        return within_limits(f"{key}.lm_eval_path: a task's filter_list", apply_filters, more_seconds=more)
 
-    task.apply_filters = limited
+class _LimitedFilter:
+    def __init__(self, key: str, make_filter: Callable[[], Any]) -> None:
+        self._key, self._make_filter = key, make_filter
+
+    def apply(self, responses: Iterable[object], documents: list[object]) -> list[object]:
+        given = list(responses)  # a filter may be lazy, and each must compute inside its own limit
+        more = sum(seconds_to_search(str(each)) for each in given)
+        return within_limits(self._key, lambda: list(self._make_filter().apply(given, documents)), more_seconds=more)
+
+
+def _limited_metric(key: str, metric: Callable[..., object], *arguments: object, **options: Any) -> object:
+    more = len(options.get("regexes_to_ignore", ())) * seconds_to_search(str(options))
+    return within_limits(key, partial(metric, *arguments, **options), more_seconds=more)
