@@ -6,6 +6,7 @@ that holds keys, which differ between people and must not be hashed into a share
 """
 
 import os
+import posixpath
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,13 +24,15 @@ from tokenkiln.core.user_code import module_files
 
 Reads = dict[str, str]  # a path from the workspace's folder → the hash of its content, or "" if it does not exist
 
-_READING_EVENTS = ("open", "os.listdir", "os.scandir", "sqlite3.connect")
+_LISTING_EVENTS = ("os.listdir", "os.scandir")
+_READING_EVENTS = ("open", "sqlite3.connect", *_LISTING_EVENTS)
 _WRITING_EVENTS = ("os.rename", "os.mkdir")
 _WRITING_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _KEY_FILES = (".env", ".env.*", "*.env", ".netrc", "*.pem", "*.key", "*api[_-]key*", "credentials*", "secrets*")
 # These change with every run, or belong to a tool.
 _NEVER_INPUTS = ("dvc.lock", "pins.json", "data/.work", "data/plans", ".git", ".dvc", "tokenkiln")
 _UNLISTED = ("__pycache__", *_NEVER_INPUTS)  # in the hash of a folder that the code has listed
+_EMPTY_FOLDER = digest([])
 
 _watching: list["ReadWatcher"] = []
 
@@ -52,7 +55,7 @@ def as_they_are(ctx: RunContext, reads: Reads, hashes: HashCache | None = None) 
 def require_reads(ctx: RunContext, key: str) -> None:
     """Raise an error if the code would run without a file that it read for a teammate, which its plan names."""
     for name, sha256 in Pins(ctx.root).reads.get(key, {}).items():
-        if sha256 and not (ctx.root / name).exists():
+        if sha256 not in ("", _EMPTY_FOLDER) and not (ctx.root / name).exists():  # git keeps no empty folder
             raise KilnError(
                 f"{key}: its code reads {name}, which is pinned but is not on this machine. Put it there or, if it is "
                 "gone for good, remove its line from pins.json."
@@ -77,6 +80,9 @@ class ReadWatcher:
         self._read: Reads = {}
         self._left_out = set(module_files(ctx.root, settings))  # these are in the code's own hash
         self._writable: set[str] = set()  # opened for reading and writing, so only a change shows which is meant
+        self._made: set[str] = set()  # folders that the code has made, or would have if they were missing
+        self._listed: set[str] = set()
+        self._filled: set[str] = set()  # folders that it has put a file or a folder into
         for text in _texts(settings):  # compiled libraries open files unseen, but an argument often names them
             if os.path.isfile(self._root / text):
                 self._note(self._root / text)
@@ -89,7 +95,8 @@ class ReadWatcher:
             for name in self._writable & self._read.keys()
             if _hash(self._root / name, self._hashes) != self._read[name]
         )
-        return {name: sha256 for name, sha256 in sorted(self._read.items()) if name not in self._left_out}
+        left_out = self._left_out | (self._made - (self._listed - self._filled))
+        return {name: sha256 for name, sha256 in sorted(self._read.items()) if name not in left_out}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -114,22 +121,43 @@ class ReadWatcher:
 
     def heard(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Take one of Python's audit events."""
-        if event in _WRITING_EVENTS:
-            self._note(arguments[1 if event == "os.rename" else 0], is_written=True)
-            return
-        flags = {"open": arguments[-1], "sqlite3.connect": os.O_RDWR}.get(event, os.O_RDONLY)
-        self._note(arguments[0] or ".", is_written=bool(flags & _WRITING_FLAGS), is_writable=bool(flags & os.O_RDWR))
+        if event == "os.rename":
+            self._note(arguments[1], is_written=True)
+        elif event == "os.mkdir":
+            self._note_made(arguments[0])
+        else:
+            flags = {"open": arguments[-1], "sqlite3.connect": os.O_RDWR}.get(event, os.O_RDONLY)
+            given = arguments[0] or "."
+            self._note(given, is_written=bool(flags & _WRITING_FLAGS), is_writable=bool(flags & os.O_RDWR))
+            if event in _LISTING_EVENTS and (name := self._name(given)):
+                self._listed.add(name)
 
-    def _note(self, given: object, is_written: bool = False, is_writable: bool = False) -> None:
+    def _note_made(self, folder: object) -> None:
+        """Note a folder that the code makes. It is an input only if the code lists it and puts nothing into it."""
+        if name := self._name(folder, is_written=True):
+            self._made.add(name)
+            if self._read.get(name) == "":  # it was looked for first
+                self._read[name] = _EMPTY_FOLDER
+            self._filled.add(posixpath.dirname(name))
+
+    def _name(self, given: object, is_written: bool = False) -> str | None:
+        """Return a path from the workspace's folder, or None if it is no file of the workspace."""
         if not isinstance(given, str | bytes | os.PathLike):  # a file descriptor
-            return
+            return None
         path = Path(os.path.abspath(os.fsdecode(given)))
         if path.parent.name == "__pycache__" and not is_written:
             with suppress(ValueError):
                 path = Path(source_from_cache(path))
         if not path.is_relative_to(self._root) or (self._root != Path(sys.prefix) and path.is_relative_to(sys.prefix)):
+            return None
+        return path.relative_to(self._root).as_posix()
+
+    def _note(self, given: object, is_written: bool = False, is_writable: bool = False) -> None:
+        if not (name := self._name(given, is_written)):
             return
-        name = path.relative_to(self._root).as_posix()
+        path = self._root / name
+        if is_written:
+            self._filled.add(posixpath.dirname(name))
         if is_writable:
             self._writable.add(name)
         is_a_tools = any(f"{name}/".startswith(f"{other}/") for other in _NEVER_INPUTS)
@@ -156,7 +184,7 @@ def _install_hook() -> None:
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if not _watching or event not in (*_READING_EVENTS, *_WRITING_EVENTS):
             return
-        is_listing = event in ("os.listdir", "os.scandir")
+        is_listing = event in _LISTING_EVENTS
         if is_listing and sys._getframe(1).f_globals.get("__name__", "").startswith(("importlib", "_frozen_importlib")):
             return  # a search for modules
         for watcher in _watching:
