@@ -195,6 +195,30 @@ def _member(rank: int, work: Callable[[torch.device], None], count: int, kind: s
     torch.distributed.destroy_process_group()
 
 
+@contextmanager
+def own_turn(rank: int, count: int) -> Iterator[None]:
+    """Run the block in one process at a time, and in the first process last."""
+
+    def wait(turns: int) -> None:
+        for _ in range(turns):
+            torch.distributed.all_reduce(torch.zeros(1))  # by gloo, which waits longer than NCCL
+
+    wait(count - 1 - rank)
+    yield
+    wait(rank + 1)
+
+
+def keep_first_copy(trainer: Any) -> None:
+    """Free the weights of all processes but the first, from which FSDP is then to take each one's share.
+
+    Every process has loaded real weights, since the probes run on them and must agree. Buffers stay as they are.
+    """
+    trainer.accelerator.state.fsdp_plugin.cpu_ram_efficient_loading = True
+    if trainer.args.process_index:
+        for weight in trainer.model.parameters():
+            weight.data = weight.new_zeros(()).expand_as(weight)
+
+
 def _is_of_use(args: TrainingArguments, state: TrainerState) -> bool:
     """Say whether to save a checkpoint at this step. The last step's is of use only as a candidate for the best."""
     return state.global_step < state.max_steps or args.load_best_model_at_end

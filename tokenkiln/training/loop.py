@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -34,14 +34,16 @@ from tokenkiln.training.dataset import PackedDataset
 from tokenkiln.training.launch import (
     Checkpoints,
     count_processes,
+    keep_first_copy,
     kept_logs,
     last_checkpoint,
+    own_turn,
     require_loggers,
     run_together,
     show_steps,
     training_arguments,
 )
-from tokenkiln.training.memory import estimate, memory_advice, require_room
+from tokenkiln.training.memory import estimate, loads_in_turn, memory_advice, require_room
 from tokenkiln.training.records import StudentManifest, Teaching, Validation
 from tokenkiln.training.student import Student, checked_config, load_student
 from tokenkiln.training.teaching import taught_share
@@ -59,19 +61,27 @@ def train(plan: TrainPlan, ctx: RunContext, made_from: str) -> None:
     device = pick_device(ctx.runtime.device)
     processes = 1 if plan.training.is_baseline else count_processes(plan, ctx.runtime, device)
     row_tokens = min(packed.manifest.seq_len, packed.manifest.splits["train"].tokens)
-    require_room(plan, ctx, estimate(plan, checked_config(plan, ctx, packed), device, row_tokens), device, processes)
+    needs = estimate(plan, checked_config(plan, ctx, packed), device, row_tokens)
+    in_turn = loads_in_turn(plan, needs, processes)
+    require_room(plan, ctx, needs, device, processes, in_turn)
     key = digest([made_from, processes])
     resume_folder = ctx.work / "resume" / f"train-{plan.student}-{key[:16]}"
     ctx.locate_model(plan.model.base or plan.model.origin)  # downloads it once, and not in each process
     resident.unload()  # a teacher that an earlier stage left loaded would hold the GPU
     with kept_logs(plan, ctx):
-        work = partial(_train_on, plan, ctx, made_from, resume_folder, processes)
+        work = partial(_train_on, plan, ctx, made_from, resume_folder, processes, in_turn)
         run_together(f"train {plan.student}", work, processes, device)
     shutil.rmtree(resume_folder, ignore_errors=True)
 
 
 def _train_on(
-    plan: TrainPlan, ctx: RunContext, made_from: str, resume_folder: Path, processes: int, device: torch.device
+    plan: TrainPlan,
+    ctx: RunContext,
+    made_from: str,
+    resume_folder: Path,
+    processes: int,
+    in_turn: bool,
+    device: torch.device,
 ) -> None:
     tokenizer, packed, training = Tokenizer(ctx.input("tokenizer")), Packed(ctx.input("packed")), plan.training
     logits = ctx.input("logits", training.teacher) if training.teacher else None
@@ -92,19 +102,22 @@ def _train_on(
         say(f"train {plan.student}: resuming from {checkpoint.name}")
     set_seed(arguments.seed)  # an adapter's first values are random
     with _explained(plan):
-        student = load_student(plan, ctx, tokenizer, packed, arguments.device, is_sharded=bool(arguments.fsdp))
-        student.rehearse_saving()
-        if student.towers and is_first:
-            say(f"train {plan.student}: no text reaches {', '.join(student.towers)}, so that is frozen")
-        trainer = DistillationTrainer(
-            model=student.model,
-            args=arguments,
-            train_dataset=data,
-            eval_dataset=held_out if len(held_out) else None,
-            callbacks=[Checkpoints()],
-            alpha=training.alpha if logits else 0,
-            divergence=training.divergence,
-        )
+        with own_turn(arguments.process_index, processes) if in_turn else nullcontext():
+            student = load_student(plan, ctx, tokenizer, packed, arguments.device, is_sharded=bool(arguments.fsdp))
+            student.rehearse_saving()
+            if student.towers and is_first:
+                say(f"train {plan.student}: no text reaches {', '.join(student.towers)}, so that is frozen")
+            trainer = DistillationTrainer(
+                model=student.model,
+                args=arguments,
+                train_dataset=data,
+                eval_dataset=held_out if len(held_out) else None,
+                callbacks=[Checkpoints()],
+                alpha=training.alpha if logits else 0,
+                divergence=training.divergence,
+            )
+            if in_turn:
+                keep_first_copy(trainer)
         if is_watched():
             show_steps(trainer, f"train {plan.student}")
         if not training.is_baseline:

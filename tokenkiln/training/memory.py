@@ -81,7 +81,22 @@ def host_memory() -> int:
     return min(limits) + psutil.swap_memory().total
 
 
-def require_room(plan: TrainPlan, ctx: RunContext, needs: Needs, device: torch.device, processes: int) -> None:
+def loads_in_turn(plan: TrainPlan, needs: Needs, processes: int) -> bool:
+    """Say whether FSDP's processes load the model one at a time, which is slower and holds one copy in main memory.
+
+    A LoRA student's do not: accelerate would tie its embeddings again, over peft's wrappers.
+    """
+    training, settings = plan.training, plan.training.args.get("fsdp_config") or {}
+    if processes == 1 or not training.args.get("fsdp") or training.lora is not None or not isinstance(settings, dict):
+        return False
+    given = {name.removeprefix("fsdp_"): str(value).lower() for name, value in settings.items()}
+    is_tight = processes * needs.weights > host_memory() / 2
+    return given.get("version", "2") == "2" and given.get("cpu_ram_efficient_loading", str(is_tight).lower()) == "true"
+
+
+def require_room(
+    plan: TrainPlan, ctx: RunContext, needs: Needs, device: torch.device, processes: int, in_turn: bool = False
+) -> None:
     """Raise an error if the GPUs, the main memory or the disk cannot hold what training needs."""
     key, training = f"students.{plan.student}", plan.training
     is_sharded = processes > 1 and bool(training.args.get("fsdp"))
@@ -96,10 +111,11 @@ def require_room(plan: TrainPlan, ctx: RunContext, needs: Needs, device: torch.d
                 f"{key}: training needs at least {size(each)} of memory on each GPU, and one has {size(card)}. "
                 f"{_parts(needs)} {memory_advice(plan)}"
             )
-    if is_sharded:  # each process reads all weights before they are sharded
-        on_host = max(on_host, processes * needs.weights if training.lora is None else 0)
+    if is_sharded and training.lora is None:  # a process reads all weights before they are sharded
+        on_host = max(on_host, (1 if in_turn else processes) * needs.weights)
     if on_host > (host := host_memory()):
-        fewer = " Each process holds the whole model, so lower runtime.train_processes." if processes > 1 else ""
+        has_copies = processes > 1 and not in_turn
+        fewer = " Each process holds the whole model, so lower runtime.train_processes." if has_copies else ""
         raise KilnError(
             f"{key}: training needs at least {size(on_host)} of main memory, and this machine has {size(host)}. "
             f"{_parts(needs)}{fewer} {memory_advice(plan)}"
