@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from tokenkiln.core.dvc_files import read_stages
+from tokenkiln.core.dvc_store import open_store
 from tokenkiln.core.errors import KilnError
 from tokenkiln.pipeline.registry import STAGES
 
@@ -50,6 +51,14 @@ def upstream_stages(root: Path) -> dict[str, list[str]]:
 def plan_md5(content: bytes) -> str:
     """Return the hash that dvc.lock has for a plan's file with this content."""
     return hashlib.md5(content, usedforsecurity=False).hexdigest()
+
+
+def locked_plan(root: Path, path: str, md5: str) -> bytes | None:
+    """Return the plan that a stage last ran on, from its file or from DVC's cache, or None if neither has it."""
+    if (root / path).exists() and plan_md5(content := (root / path).read_bytes()) == md5:
+        return content
+    store = open_store(root)
+    return store.read(md5, remote=False) if store else None
 
 
 def with_defaults(path: str, content: bytes) -> dict[str, object]:

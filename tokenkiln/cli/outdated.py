@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tokenkiln.cli.changes import ask_dvc, plan_differences, plan_md5, upstream_stages, with_defaults
+from tokenkiln.cli.changes import ask_dvc, locked_plan, plan_differences, plan_md5, upstream_stages, with_defaults
 from tokenkiln.core.artifact import open_if_present
 from tokenkiln.core.dvc_files import locked_outputs, read_stages
-from tokenkiln.core.dvc_store import file_md5, open_store
+from tokenkiln.core.dvc_store import file_md5
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.ownership import MANIFEST
 from tokenkiln.core.stage import plan_path
@@ -104,11 +104,7 @@ def _plan_changes(root: Path, path: str, locked_md5: str, now: bytes) -> Iterato
     """Say how a plan differs from the one that its stage last ran on, apart from the stage's version."""
     if plan_md5(now) == locked_md5:
         return
-    before = (root / path).read_bytes() if (root / path).exists() else None
-    if before is None or plan_md5(before) != locked_md5:
-        store = open_store(root)
-        before = store.read(locked_md5, remote=False) if store else None
-    if before is None:
+    if (before := locked_plan(root, path, locked_md5)) is None:
         yield "its settings or input files changed"
         return
     old, new = (with_defaults(path, content) for content in (before, now))

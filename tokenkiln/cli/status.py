@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tokenkiln.cli.changes import ask_dvc, plan_differences, plan_md5, upstream_stages, with_defaults
+from tokenkiln.cli.changes import ask_dvc, locked_plan, plan_differences, plan_md5, upstream_stages, with_defaults
 from tokenkiln.core.context import RunContext, with_environment
 from tokenkiln.core.dvc_files import read_stages
 from tokenkiln.core.errors import KilnError
@@ -147,7 +147,7 @@ def _plan_changes(root: Path, inputs: dict[str, str], plans: dict[str, bytes]) -
     for name, locked in inputs.items():
         if name not in plans or plan_md5(plans[name]) == locked:
             continue
-        if (root / name).exists() and plan_md5(old := (root / name).read_bytes()) == locked:
+        if old := locked_plan(root, name, locked):
             differences = dict.fromkeys(
                 plan_differences("", with_defaults(name, old), with_defaults(name, plans[name]))
             )
