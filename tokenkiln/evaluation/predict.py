@@ -42,7 +42,7 @@ from tokenkiln.models.generation import model_end_ids, own_end_ids
 from tokenkiln.models.journal import Journal
 from tokenkiln.models.ledger import Ledger
 from tokenkiln.models.open import open_engine
-from tokenkiln.models.usage import describe_left_out, describe_usage
+from tokenkiln.models.usage import add_usage, describe_left_out, describe_usage
 from tokenkiln.models.versions import installed_versions
 
 
@@ -280,7 +280,10 @@ def predict(plan: PredictPlan, ctx: RunContext) -> None:
     if cut := sum(prediction.truncated for prediction in predictions):
         manifest.warnings.append(f"{cut:,} of {len(wanted):,} prompts lost their start to fit the context")
         warn(f"{label}: {manifest.warnings[-1]}.")
-    predicting.add_usage(manifest, predictions)
+    manifest.tokens = sum(prediction.written_tokens for prediction in predictions)
+    add_usage(manifest, predictions)
+    if manifest.left_out:
+        manifest.warnings.append(describe_left_out(manifest.left_out))
     if setup := journal.setup or next(iter(finder.earlier), None):
         manifest.engine, manifest.route, manifest.probe = setup.engine, setup.route, setup.probe
     with write_artifact(ctx, "predictions", plan.model, plan.task, private=plan.private) as draft:

@@ -11,7 +11,7 @@ import numpy as np
 from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.files import digest
-from tokenkiln.evaluation.records import Job, Prediction, PredictionsManifest, Prompt
+from tokenkiln.evaluation.records import Job, Prediction, Prompt
 from tokenkiln.models.completions import Completion, GenerationPrompt
 from tokenkiln.models.config import TokenLimit
 from tokenkiln.models.endings import Endings
@@ -20,7 +20,6 @@ from tokenkiln.models.generation import complete_all
 from tokenkiln.models.inference.forest import lexical_order
 from tokenkiln.models.inference.requests import NOT_FINITE, Request
 from tokenkiln.models.ledger import Ledger
-from tokenkiln.models.usage import describe_left_out
 
 Numbered = Iterator[tuple[int, Prediction]]  # each with its prompt's index, in any order
 _ITEMS_AT_ONCE = 256  # the most that a killed run loses
@@ -88,17 +87,6 @@ def as_prediction(completion: Completion) -> Prediction:
         error=completion.error,
         left_out=completion.left_out,
     )
-
-
-def add_usage(manifest: PredictionsManifest, predictions: Sequence[Prediction]) -> None:
-    """Record what the predictions cost, and what their server refused."""
-    manifest.prompt_tokens = sum(each.prompt_tokens for each in predictions)
-    manifest.tokens = sum(each.written_tokens for each in predictions)
-    manifest.extra_tokens = sum(each.extra_tokens for each in predictions)
-    manifest.causes = dict(sorted(Counter(each.cause for each in predictions if each.cause).items()))
-    manifest.left_out = sorted({name for each in predictions for name in each.left_out})
-    if manifest.left_out:
-        manifest.warnings.append(describe_left_out(manifest.left_out))
 
 
 def likelihoods(engine: Engine, prompts: Sequence[Prompt], tokenizer: Tokenizer) -> Numbered:

@@ -1,6 +1,7 @@
-"""Word what a model's answers cost and what its server refused, alike for samples, predictions and `status`."""
+"""Count and word what a model's answers cost and what its server refused, alike for samples and predictions."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from tokenkiln.core.terminal import counted
@@ -12,6 +13,26 @@ class HasUsage(Protocol):
     prompt_tokens: int
     tokens: int
     extra_tokens: int
+    causes: dict[str, int]
+    left_out: list[str]
+
+
+class _Result(Protocol):
+    prompt_tokens: int
+    extra_tokens: int
+    cause: str
+    left_out: tuple[str, ...]
+
+
+def add_usage(manifest: HasUsage, results: Iterable[_Result]) -> None:
+    """Record what samples or predictions cost beside their own tokens, and what their server refused."""
+    causes, left_out = Counter[str](), set[str]()
+    for result in results:
+        manifest.prompt_tokens += result.prompt_tokens
+        manifest.extra_tokens += result.extra_tokens
+        causes.update([result.cause] if result.cause else [])
+        left_out.update(result.left_out)
+    manifest.causes, manifest.left_out = dict(sorted(causes.items())), sorted(left_out)
 
 
 def describe_usage(made: HasUsage) -> str:

@@ -38,7 +38,7 @@ from tokenkiln.models.journal import Journal, read_journal
 from tokenkiln.models.ledger import Ledger
 from tokenkiln.models.open import open_engine
 from tokenkiln.models.pinning import own_tokenizer, pin_model
-from tokenkiln.models.usage import describe_left_out, describe_usage
+from tokenkiln.models.usage import add_usage, describe_left_out, describe_usage
 from tokenkiln.models.versions import Versions
 from tokenkiln.prepare.config import GenerateConfig, SourceConfig, WriterPlan
 from tokenkiln.prepare.old_samples import read_again
@@ -52,7 +52,7 @@ from tokenkiln.prepare.samples import (
     read_answered,
     writing_pieces,
 )
-from tokenkiln.prepare.spending import add_usage, prompt_tokens_for, spent_on
+from tokenkiln.prepare.spending import prompt_tokens_for, spent_on
 
 
 @dataclass(frozen=True)
@@ -139,16 +139,16 @@ class _Sampler:
         ctx = self._ctx
         return open_engine(self._plan.model.deciding(), ctx, self.prompts.tokenizer, on_ray=ctx.runtime.uses_ray)
 
-    def _ledger(self) -> Ledger:
+    def _ledger(self, journal: Journal[Answer]) -> Ledger:
         budget = self._plan.generation.max_total_tokens
-        spent = spent_on(self._keys, self._journal_path) if budget else 0
+        spent = spent_on(self._keys, journal, self.finder.failed) if budget else 0
         return Ledger(self._plan.model.origin.key, len(self._keys), budget, spent)
 
     def write(self, keys: set[str], journal: Journal[Answer]) -> None:
         if not keys:
             return
         probes = [*journal.probes, *(each.probe for each in self.finder.earlier if each.probe)]
-        generation, ledger = self._plan.generation, self._ledger()
+        generation, ledger = self._plan.generation, self._ledger(journal)
         ledger.require_budget()
         settings = GenerationSettings(
             self.prompts.sampling, self.limit, generation.stop, self.prompts.endings, self.own_keys, ledger
@@ -162,6 +162,7 @@ class _Sampler:
             )
             for key, completion in completions:
                 answer = _answer(key, completion)
+                answer.extra_tokens += self.finder.failed[key]
                 if answer.ended == "context" and engine.max_length:
                     answer.max_length = engine.max_length
                 journal.add(answer, None if answer.ended == "too_long" else engine.setup)
@@ -195,7 +196,7 @@ class _Sampler:
 
     def write_with_more_room(self, cut_off: list[str], journal: Journal[Answer]) -> None:
         """Write again the samples that a server's context cut off, if the server has more room now."""
-        if self._ledger().is_used_up:
+        if self._ledger(journal).is_used_up:
             return
         try:
             with self._open_engine() as engine:
@@ -331,6 +332,8 @@ class SampleFinder:
         self.earlier: list[GeneratedManifest] = []  # the stored results that the same model wrote
         self.libraries: Versions = {}  # those that wrote the sample which was found last
         self.read: set[str] = set()  # the checksums of their files that have been searched
+        # What each wanted sample's failed requests have cost. A later attempt's cost includes the earlier ones'.
+        self.failed = Counter[str]()
 
     def answers(self, wanted: set[str], limit: TokenLimit, remote: bool) -> Iterator[Answer]:
         """Yield the stored samples with `wanted` keys, and remove each key that is found from that set."""
@@ -339,6 +342,8 @@ class SampleFinder:
             if answer.key in wanted and is_usable(answer, limit):
                 wanted.remove(answer.key)
                 yield answer
+            elif answer.key in wanted and answer.ended in NEVER_ANSWERED:
+                self.failed[answer.key] = max(self.failed[answer.key], answer.cost)
 
     def _all(self, remote: bool) -> Iterator[Answer]:
         for journal in unfinished_work(self._ctx, "generate-*.jsonl"):
@@ -367,6 +372,7 @@ def _estimate(plan: GeneratePlan, ctx: RunContext) -> str:
     missing = sampler.all_keys()
     total = len(missing)
     spent = sum(answer.cost for answer in sampler.finder.answers(missing, sampler.limit, remote=False))
+    spent += sum(sampler.finder.failed[key] for key in missing)
     new, limit = len(missing), sampler.limit
     estimate = f"generation: {new:,} of {counted(total, 'sample')}, at most {new * limit.plain:,} tokens"
     if new and limit.with_reasoning > limit.plain:
