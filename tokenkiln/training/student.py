@@ -108,6 +108,7 @@ def load_student(
     model = load_weights(plan.model, folder, dtype, device if is_placed else None, training.quantize)
     if training.lora is None and getattr(model, "is_quantized", False):
         raise KilnError(f"{key}: a quantised model can be trained only through an adapter. Set {key}.lora: {{r: 16}}.")
+    _keep_trainable_packing(model)
     if plan.model.base and training.lora is None:
         model = merge_adapter(with_adapter(key, model, ctx.locate_model(origin))).requires_grad_()
 
@@ -130,6 +131,16 @@ def load_student(
         bare.get_submodule(name).requires_grad_(False)
     is_resized = model.config.get_text_config().vocab_size != published_size
     return Student(plan, model, tokenizer, generation, is_resized, towers)
+
+
+def _keep_trainable_packing(model: Any) -> None:
+    """Stop bitsandbytes from repacking 4-bit weights for inference, after which no gradient passes through them.
+
+    On a CPU with bfloat16 units it does so at the first pass in evaluation mode, such as a probe's.
+    """
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
 
 
 def _markup_in(packed: Packed, tokenizer: Tokenizer, only_targets: bool) -> list[int]:

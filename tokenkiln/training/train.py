@@ -72,7 +72,7 @@ def _restore(plan: TrainPlan, ctx: RunContext, made_from: str) -> bool:
 
 STAGE: Stage[TrainPlan] = Stage(
     name="train",
-    version=2,
+    version=3,
     folder="students",
     per=("student",),
     plan_type=TrainPlan,
