@@ -141,14 +141,14 @@ def test_a_teacher_may_cover_some_sources_and_rows(kiln, tiny):
     assert [len(kiln.ws.teacher("t", name)) for name in "ab"] == [3, 0]
 
 
-def test_swapped_ids_are_refused(kiln, tiny, tmp_path):
+def test_swapped_ids_are_refused_where_the_teacher_is_to_read_the_students(kiln, tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "m")
     graph = json.loads((folder / "tokenizer.json").read_text())
     vocabulary = graph["model"]["vocab"]
     vocabulary["x"], vocabulary["y"] = vocabulary["y"], vocabulary["x"]
     (folder / "tokenizer.json").write_text(json.dumps(graph))
-    with pytest.raises(KilnError, match="is 'x' in the data and 'y' to the model"):
-        teach(kiln, folder)
+    with pytest.raises(KilnError, match=r"is 'x' in the data and 'y' to the model.*or remove mode: train"):
+        teach(kiln, folder, mode="train")
 
 
 def test_an_example_past_the_context_is_refused_before_loading(kiln, tiny, monkeypatch):

@@ -74,7 +74,7 @@ def _show_view(
     teacher: str, logits: TeacherLogits, examples: Examples, index: int, show: Callable[[list[str], np.ndarray], None]
 ) -> None:
     """Print what a teacher read for one example, if that was anything else."""
-    if index >= len(logits) or not (view := logits.view):
+    if index >= len(logits) or (view := logits.view) is None:
         return
     counts, sequences = logits.counts(index), [view[number] for number in view.sequences_for(examples, index)]
     taught = f"{np.count_nonzero(counts):,} of {counted(len(counts), 'target')} with a row"

@@ -169,7 +169,7 @@ def _shared_stretches(ours: Turn, theirs: Turn, parts: MessageParts, links: np.n
             stretches.append(Stretch(our, their))
         else:
             links["kind"][ours.tokens_in(our)] = reason
-    if stretches and not is_shared:  # its terminator goes with its last part
+    if not is_shared:  # its terminator goes with its last part
         links["kind"][ours.n_text_tokens :] = Kind.CALL if parts.has_calls else Kind.OTHER_TEXT
     return stretches, is_shared
 

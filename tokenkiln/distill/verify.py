@@ -35,7 +35,9 @@ def verify_logits(path: Path, ctx: RunContext) -> Iterator[str]:
                 logits.require_tokens(source.tokens_hash)
     yield from _check_shards(logits, examples, tokenizer.vocab_size if tokenizer else None)
     if (own := logits.own) is not logits:
-        yield from (f"{OWN}/: {fault}" for fault in _check_shards(own, logits.view or examples, None))
+        yield from (
+            f"{OWN}/: {fault}" for fault in _check_shards(own, examples if logits.view is None else logits.view, None)
+        )
 
 
 def _check_shards(logits: TeacherLogits, examples: Examples | None, vocab_size: int | None) -> Iterator[str]:

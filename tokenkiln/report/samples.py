@@ -111,7 +111,7 @@ class ExampleViewer:
     def _view(self, teacher: str, source: str, index: int) -> list[Excerpt]:
         """Return what a teacher read for an example, if it has a view of its own and that quotes no private task."""
         logits = self._facts.logits[teacher][source]
-        if index >= len(logits) or not (view := logits.view):
+        if index >= len(logits) or (view := logits.view) is None:
             return []
         sequences = [view[number] for number in view.sequences_for(self._facts.sources[source], index)[:_VIEWS_SHOWN]]
         public = [each for each in sequences if not self.is_private("".join(view.token_texts(each.tokens)))]
