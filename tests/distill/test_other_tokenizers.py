@@ -1,6 +1,6 @@
 """A teacher with another tokenizer, from its files to the loss."""
 
-import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -45,7 +45,7 @@ def teach(kiln, teacher, student, source=None, more=None, **options):
 def pieces_of(kiln, logits):
     """The bytes of each of the teacher's ids, as its view has stored them."""
     blob, offsets = (logits.view.path / "pieces.bin").read_bytes(), logits.view.array("piece_offsets.bin", "<i8")
-    return [blob[start:end] for start, end in zip(offsets, offsets[1:], strict=False)]
+    return [blob[start:end] for start, end in pairwise(offsets)]
 
 
 def assert_as_by_brute_force(kiln, teacher, index, prompt, answer, ends, k):
@@ -207,6 +207,5 @@ def test_wordpiece_and_other_temperatures_are_refused(kiln, teacher, student, tm
         teach(kiln, teacher, student, temperature=2)
     backend = Backend(models.WordPiece({"[UNK]": 0, "<|endoftext|>": 1, "a": 2, "##b": 3}, unk_token="[UNK]"))
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
-    shutil.rmtree(tmp_path / "m", ignore_errors=True)
     with pytest.raises(KilnError, match="its tokens do not spell a text byte for byte, as with WordPiece"):
         teach(kiln, save_teacher(tmp_path / "m", None, backend), student)

@@ -107,11 +107,26 @@ def test_the_probability_of_ending_goes_to_the_students_terminator(kiln, tmp_pat
 def test_equal_views_reuse_what_was_stored_and_give_the_same_bytes_if_nothing_is_merged(kiln, tmp_path, computed):
     ends_on_eos = CHATML.replace("<|im_end|>", "<|endoftext|>")
     teacher, source = save_teacher(tmp_path / "m", ends_on_eos), kiln.source(pairs(20))
-    before = tree(teach(kiln, source, teacher, ends_on_eos, mode="train", shard_rows=8).path)
+
+    def shards(template, **options):
+        files = tree(teach(kiln, source, teacher, template, shard_rows=8, **options).path)
+        return files | {"manifest.json": None}
+
+    before = shards(ends_on_eos, mode="train")
     computed.clear()
-    for template in (ends_on_eos, "{# written otherwise #}" + ends_on_eos):
-        assert tree(teach(kiln, source, teacher, template, shard_rows=8).path) == before
+    assert shards("{# written otherwise #}" + ends_on_eos) == shards(ends_on_eos) == before
     assert computed == []
+
+
+def test_a_teammate_without_the_teachers_files_reuses_equal_views(kiln, tmp_path):
+    teacher = save_teacher(tmp_path / "m", CHATML.replace("<|im_end|>", "<|endoftext|>"))
+    more = {"tokenizer": {"path": str(shutil.copytree(teacher, tmp_path / "own"))}, "template": "chat"}
+    teach(kiln, kiln.source(pairs(5)), teacher, more=more)
+    shutil.rmtree(teacher)
+    shutil.rmtree(kiln.data / ".work")
+    assert teach(kiln, kiln.source(pairs(5)), teacher, more=more, top_k=3)[4].ids.shape[1] == 3
+    with pytest.raises(KilnError, match="is pinned but is not on this machine"):
+        teach(kiln, kiln.source(pairs(5)), teacher, more=more | {"template": "chatml"})
 
 
 def test_another_template_for_the_student_repeats_no_teacher_work(kiln, teacher, computed):

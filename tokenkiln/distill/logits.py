@@ -28,7 +28,7 @@ from tokenkiln.core.stage import PlanContext, Stage, for_each
 from tokenkiln.core.terminal import counted, progress, say, size, tally
 from tokenkiln.distill.config import LogitsPlan, TeacherConfig, TeacherPlan, TopKConfig
 from tokenkiln.distill.estimate import estimate_pass, save_rate
-from tokenkiln.distill.projecting import ShardProjection
+from tokenkiln.distill.projecting import ShardProjection, take_earlier
 from tokenkiln.distill.reuse import PartialShards, ShardReuse
 from tokenkiln.distill.shard_parts import ShardInput
 from tokenkiln.distill.sharding import EXAMPLE_KEYS, salt_of
@@ -118,6 +118,7 @@ def _write_own(draft: Draft, viewing: Viewing, reuse: ShardReuse) -> TeacherMani
     made = _write_shards(draft, reuse.inputs, reuse.partial_shards, viewing.plan, viewing.sequences, viewing.vocab_size)
     (draft.path / EXAMPLE_KEYS).write_bytes(reuse.example_keys.tobytes())
     made.salt = salt_of(viewing.plan, viewing.vocab_size).decode()
+    made.same_under = viewing.same_under or msgspec.UNSET
     return made
 
 
@@ -133,7 +134,9 @@ def _write_projected(
     projection = ShardProjection(
         TeacherLogits(draft.path / OWN, verify=False), viewing, examples, plan.scoring, vocab_size
     )
-    inputs = projection.store(reuse.partial_shards, ctx, plan)
+    inputs = projection.inputs
+    take_earlier({shard_input.file for shard_input in inputs}, reuse.partial_shards, ctx, plan)
+    projection.store(reuse.partial_shards, f"logits {plan.teacher}-{plan.source}")
     if viewing.sequences is not examples:
         shutil.copytree(viewing.sequences.path, draft.path / VIEW)
     made = _write_shards(draft, inputs, reuse.partial_shards, plan.scoring, examples, vocab_size)

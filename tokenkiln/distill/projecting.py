@@ -8,6 +8,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -45,17 +46,19 @@ class ShardProjection:
         self._salt = digest([PROJECTION_VERSION, viewing.pair.key, asdict(self._storing), vocab_size]).encode()
         self._spans = list(spans(examples, plan, vocab_size))
 
-    def store(self, stored: PartialShards, ctx: RunContext, plan: LogitsPlan) -> list[ShardInput]:
-        """Put each shard into `stored`, from an earlier result or by projecting, and return their inputs in order."""
+    @cached_property
+    def inputs(self) -> list[ShardInput]:
+        """Return the name and the examples of each shard, in order."""
         sharder = Sharder(self._examples)
-        inputs = [sharder.input_for(span, self._salt + self._made_from(links)) for span, links in self._with_links()]
-        _take_earlier({each.file for each in inputs} - stored.shards.keys(), stored, ctx, plan)
-        with progress(f"logits {plan.teacher}-{plan.source}: projecting", len(inputs), "shards") as advance:
-            for shard_input, (_, links) in zip(inputs, self._with_links(), strict=True):
+        return [sharder.input_for(span, self._salt + self._made_from(links)) for span, links in self._with_links()]
+
+    def store(self, stored: PartialShards, label: str) -> None:
+        """Project each shard that `stored` lacks, and add it there."""
+        with progress(f"{label}: projecting", len(self.inputs), "shards") as advance:
+            for shard_input, (_, links) in zip(self.inputs, self._with_links(), strict=True):
                 if shard_input.file not in stored.shards:
                     stored.add(shard_input.file, self._encode(shard_input, links))
                 advance(1)
-        return inputs
 
     def _with_links(self) -> Iterator[tuple[Span, np.ndarray]]:
         done = 0
@@ -97,7 +100,7 @@ class ShardProjection:
         return self._own.shard(self._own.place_of(links["sequence"].max())[0]).facts
 
 
-def _take_earlier(names: set[str], stored: PartialShards, ctx: RunContext, plan: LogitsPlan) -> None:
+def take_earlier(names: set[str], stored: PartialShards, ctx: RunContext, plan: LogitsPlan) -> None:
     """Copy the shards with these names from earlier results on this machine. Others are quicker made than fetched."""
     for earlier in cached_results(ctx, ("logits", plan.teacher, plan.source), TeacherManifest, remote=False):
         for name in sorted(names & earlier.manifest.files.keys() - stored.shards.keys()):

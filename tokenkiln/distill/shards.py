@@ -59,6 +59,7 @@ class TeacherManifest(Manifest, kw_only=True):
     shard_bytes_per_target: float = 0.0
     shards: list[ShardEntry]
     salt: str = ""  # a hash of the teacher and its settings, which every shard's name is made with
+    same_under: str | msgspec.UnsetType = msgspec.UNSET  # see `Viewing`
 
     @property
     def taught_targets(self) -> int:

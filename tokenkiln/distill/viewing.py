@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +16,13 @@ from tokenkiln.chat.tokenizer_loading import resolve_tokenizer
 from tokenkiln.core.artifact import draft_artifact
 from tokenkiln.core.context import RunContext
 from tokenkiln.core.errors import KilnError
+from tokenkiln.core.files import digest
+from tokenkiln.core.result_cache import cached_results
 from tokenkiln.core.terminal import progress
 from tokenkiln.distill.config import LogitsPlan, TeacherPlan
 from tokenkiln.distill.rendering import Rendered, ViewRenderer
 from tokenkiln.distill.sharding import covered
+from tokenkiln.distill.shards import TeacherManifest
 from tokenkiln.distill.view import LINKS, TeacherView, copy_pieces, has_row
 from tokenkiln.distill.vocabularies import Spelling, VocabularyPair
 from tokenkiln.models.generation import own_end_ids
@@ -37,6 +40,7 @@ class Viewing:
     plan: TeacherPlan  # with the settings that the teacher's own distributions are stored with
     pair: VocabularyPair | None = None  # None: they are the student's already
     in_students_ids: bool = True  # so the teacher must be checked to know those
+    same_under: str | None = None  # a hash of the settings, if they alone show that nothing is rendered or projected
 
     @property
     def vocab_size(self) -> int:
@@ -52,12 +56,19 @@ def teachers_view(plan: LogitsPlan, ctx: RunContext, examples: Examples) -> Iter
     if not formatting:
         yield Viewing(examples, student, scoring)
         return
-    pair, template = pair_for(scoring, formatting, ctx)
-    as_it_is = Viewing(examples, student, scoring)
+    as_it_is, settings = Viewing(examples, student, scoring), _hash_of_settings(scoring, formatting, student)
+    try:
+        pair, template = _pair_for(scoring, formatting, ctx)
+    except KilnError:  # a teammate who lacks the teacher's files can still reuse what it has stored
+        earlier = cached_results(ctx, ("logits", plan.teacher, plan.source), TeacherManifest)
+        if not any(result.manifest.same_under == settings for result in earlier):
+            raise
+        yield replace(as_it_is, same_under=settings)
+        return
     if formatting.makes_chats and not pair.changes_no_id(as_it_is.vocab_size):
         as_it_is = replace(as_it_is, pair=pair)
     if _must_read_the_same(pair, formatting, template):
-        yield as_it_is
+        yield as_it_is if as_it_is.pair else replace(as_it_is, same_under=settings)
         return
     (ctx.work / "drafts").mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=ctx.work / "drafts") as scratch:
@@ -73,7 +84,13 @@ def teachers_view(plan: LogitsPlan, ctx: RunContext, examples: Examples) -> Iter
         yield Viewing(TeacherView(folder), pair.teacher.tokenizer, scoring, pair, not scoring.has_own_view)
 
 
-def pair_for(scoring: TeacherPlan, plan: FormatPlan, ctx: RunContext) -> tuple[VocabularyPair, TemplateConfig]:
+def _hash_of_settings(scoring: TeacherPlan, plan: FormatPlan, student: Tokenizer) -> str:
+    files = scoring.tokenizer and [scoring.tokenizer.origin.commit, scoring.tokenizer.origin.files]
+    source = [asdict(plan.template), plan.makes_chats, plan.formatting.reasoning_as, plan.formatting.has_teacher_only]
+    return digest([files, scoring.template_args, student.manifest.checksum, source])[:32]
+
+
+def _pair_for(scoring: TeacherPlan, plan: FormatPlan, ctx: RunContext) -> tuple[VocabularyPair, TemplateConfig]:
     """Return the student's and the teacher's vocabularies for one source, and the template that the teacher reads."""
     student = teacher = Tokenizer(ctx.input("tokenizer"), fast=False)
     if scoring.has_own_view:
