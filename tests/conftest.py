@@ -38,6 +38,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _shortcuts():
+    from support.shortcuts import taken
+
+    with taken():
+        yield
+
+
 @pytest.fixture
 def kiln(tmp_path):
     from support.kiln import Kiln

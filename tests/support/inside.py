@@ -8,22 +8,12 @@ import shlex
 import sys
 from unittest import mock
 
-import yaml
 from dvc.exceptions import DvcException
 from dvc.repo import Repo
 from dvc.stage.exceptions import StageCmdFailedError
 from dvc.stage.run import cmd_run
-from dvc.utils.serialize import parse_yaml
 
 from tokenkiln.cli.main import main
-
-
-def _parse_quickly(text, path, typ="safe"):
-    """DVC's parser is pure Python, and reading dvc.lock after each stage would take half of these tests' time."""
-    if not str(path).endswith("params.yaml"):  # where YAML 1.1 and 1.2 may differ
-        with contextlib.suppress(yaml.YAMLError):
-            return yaml.load(text, yaml.CSafeLoader) or {}
-    return parse_yaml(text, path, typ)
 
 
 @contextlib.contextmanager
@@ -33,8 +23,6 @@ def as_a_process(root, env):
     with (
         contextlib.chdir(root),
         mock.patch.dict(os.environ, env),
-        mock.patch("dvc.utils.serialize._yaml.parse_yaml", _parse_quickly),
-        mock.patch("dvc.utils.strictyaml.parse_yaml", _parse_quickly),
         contextlib.redirect_stdout(output),
         contextlib.redirect_stderr(output),
     ):
