@@ -30,6 +30,11 @@ os.environ.update(
     GIT_AUTHOR_EMAIL="tests@example.invalid",
     GIT_COMMITTER_EMAIL="tests@example.invalid",
 )
+# Listing the trainer's options takes seconds, so pytest's workers share that part of the cache.
+_OPTIONS = Path(os.environ.setdefault("TOKENKILN_TEST_OPTIONS", f"{_HOME.name}/training_args"))
+_OPTIONS.mkdir(mode=0o700, exist_ok=True)
+Path(_HOME.name, "cache").mkdir(mode=0o700)
+Path(_HOME.name, "cache/training_args").symlink_to(_OPTIONS)
 # A shell starts background jobs with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile(
