@@ -11,6 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from support.forks import stage
 from support.hub import Hub
 from support.kiln import CHARS, pairs, tree
 
@@ -40,11 +41,6 @@ def hub(kiln, tmp_path):
         server.publish("org/data", {"train.jsonl": jsonl(pairs(50))})
         yield server
         server.shutdown()
-
-
-def stage(kiln, name, *arguments, ok=True):
-    """In a process of its own, since the Hub's clients read their address and their cache's place on import."""
-    return kiln.shell(sys.executable, "-m", f"stages.{name}", *arguments, ok=ok)
 
 
 def configure(kiln, ok=True, **source):

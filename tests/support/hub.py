@@ -22,7 +22,7 @@ class Hub(ThreadingHTTPServer):
         self.fetched = set()  # the files that were downloaded
         self.drops = 0  # this many downloads of data files break off halfway
         self.bytes_sent = self.requests = 0
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     @property
     def url(self):
