@@ -1,10 +1,13 @@
 """Runs a stage in a process that can be killed or limited. It is forked from one that has imported torch already."""
 
+import contextlib
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import resource
 import signal
 import sys
+from unittest import mock
 
 from support import inside
 
@@ -59,3 +62,21 @@ def run_stage_with(kiln, words, fault, amount):
     process.start()
     process.join(300)
     return process.exitcode, ours.recv() if ours.poll() else ""
+
+
+def _member(rank, function, arguments, log):
+    with open(log, "a") as output, contextlib.redirect_stdout(output):
+        function(rank, *arguments)
+
+
+@contextlib.contextmanager
+def forked_trainers(log):
+    """`train` forks its processes from the one that has imported torch, and they print to the file `log`."""
+    from torch.multiprocessing import start_processes
+
+    def start(function, arguments, count):
+        start_processes(_member, (function, arguments, log), count, start_method="forkserver")
+
+    multiprocessing.forkserver.ensure_running()  # now, since it would keep a stage's folder and environment
+    with mock.patch("tokenkiln.training.launch.spawn", start):
+        yield

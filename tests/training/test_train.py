@@ -9,6 +9,7 @@ import pytest
 import torch
 from peft import PeftModel
 from support.architectures import build
+from support.faults import forked_trainers
 from support.kiln import chat, pairs, tree
 from support.models import load, save_tiny
 from support.training import prepare
@@ -233,7 +234,7 @@ def test_a_lack_of_memory_is_called_that(kiln, tiny, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("more", "lora"), [({}, None), ({"fsdp": True}, None), ({"fsdp": True}, {"r": 2, "lora_dropout": 0.3})]
 )
-def test_two_processes_follow_one_and_resume_after_a_kill(kiln, tiny, tmp_path, capfd, more, lora):
+def test_two_processes_follow_one_and_resume_after_a_kill(kiln, tiny, tmp_path, more, lora):
     args = {"max_steps": 16, "save_steps": 4, "learning_rate": 0.003} | more
     students(kiln, tiny, tmp_path / "m", u={"rows_per_step": 4, "lora": lora, "args": args})
     assert [len(kiln.ws.dataset(split)) % 2 for split in ("train", "val")] == [1, 1]  # so one process runs short
@@ -249,8 +250,9 @@ def test_two_processes_follow_one_and_resume_after_a_kill(kiln, tiny, tmp_path, 
     assert not [member for member in psutil.wait_procs(members, 5)[1] if member.status() != psutil.STATUS_ZOMBIE]
     sharded = list(kiln.data.glob(".work/resume/train-*/*/pytorch_model_fsdp*"))
     assert bool(sharded) == bool(more)
-    kiln.stage("train", "u")
-    assert "resuming from" in capfd.readouterr().out
+    with forked_trainers(tmp_path / "log"):
+        kiln.stage("train", "u")
+    assert "resuming from" in (tmp_path / "log").read_text()
     for name, expected in alone.items():
         assert column(kiln, "u", name) == pytest.approx(expected, abs=2e-3)
     kiln.cli("export", "out", "--student", "u")
