@@ -2,6 +2,7 @@
 
 import json
 from contextlib import chdir
+from unittest import mock
 
 import lm_eval
 from lm_eval.tasks import TaskManager
@@ -69,5 +70,5 @@ def by_lm_eval(kiln, model, name, **options):
 
         model = HFLM(model, device="cpu", dtype="float32", max_length=options.pop("max_length", None))
     manager = TaskManager(include_path=str(kiln.root / "evals"), include_defaults=False)
-    with chdir(kiln.root):
+    with chdir(kiln.root), mock.patch("lm_eval.evaluator.add_env_info"):  # which takes a second to run `pip list`
         return lm_eval.simple_evaluate(model, tasks=[name], task_manager=manager, bootstrap_iters=2, **options)
