@@ -40,6 +40,10 @@ class Provider(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
+    def __exit__(self, *_):
+        """Closing the socket alone would leave the server's thread spinning on it, through all later tests."""
+        self.stop()
+
     def handle_error(self, request, address):
         pass  # a client that gave up
 

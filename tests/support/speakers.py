@@ -28,6 +28,10 @@ class Speaker(Vllm):
         self.script = {f"Case {name}?" if name else "": text for name, text in script.items()}
         self.limit, self.tokenizer = 10**6, byte_tokenizer()
 
+    def __exit__(self, *_):
+        """Closing the socket alone would leave the server's thread spinning on it, through all later tests."""
+        self.stop()
+
     def decode(self, ids):
         return self.tokenizer.decode(list(map(int, ids)), skip_special_tokens=False)
 
