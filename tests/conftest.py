@@ -8,6 +8,18 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+
+def _has_room_in_memory():
+    if not os.access("/dev/shm", os.W_OK):
+        return False
+    memory = os.statvfs("/dev/shm")
+    return memory.f_bavail * memory.f_frsize > 8 * 2**30 and not memory.f_flag & os.ST_NOEXEC
+
+
+# DVC rewrites its locks and commits to SQLite many times in each stage. On a busy disk, that is most of a test's time.
+if "TMPDIR" not in os.environ and _has_room_in_memory():
+    os.environ["TMPDIR"] = tempfile.tempdir = "/dev/shm"
+
 # Set before any library reads them. Tests reach loopback only, model downloads aside.
 _HOME = tempfile.TemporaryDirectory(prefix="tokenkiln-tests-")
 os.environ.update(
