@@ -3,5 +3,5 @@
 import atexit
 import gc
 
-gc.set_threshold(100_000)
+gc.set_threshold(2_000_000)
 atexit.register(gc.freeze)
