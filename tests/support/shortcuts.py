@@ -61,7 +61,9 @@ _valid = set()
 
 def _validate_once(data, schema, text=None, **place):
     """DVC checks dvc.yaml against its schema each time that it reads the file."""
-    if text is None or (id(schema), text) not in _valid:
+    if text is None:
+        return validate(data, schema, **place)
+    if (id(schema), text) not in _valid:
         validate(data, schema, text, **place)
         _valid.add((id(schema), text))
     return data
