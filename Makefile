@@ -4,18 +4,26 @@ export PATH := $(BIN):$(PATH)
 # Modules are compiled on first use (see install). With this set, every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test quick golden lint peers oldest install
+.PHONY: run test quick ready compiled golden lint peers oldest install
 
 run: install
 	"$(BIN)/tokenkiln" repro
 
 # Three workers for two cores, since many tests wait for a server or a child process.
-test: lint
+test: ready
 	"$(BIN)/python" -m pytest -n 3 --dist worksteal
 
 # The linters, and the tests that are not marked as slow.
-quick: lint
+quick: ready
 	"$(BIN)/python" -m pytest -n 2 --dist worksteal -m "not slow"
+
+# While the linters take one core, the other compiles what the tests import. Otherwise every worker would.
+ready: install
+	$(MAKE) --no-print-directory -j2 lint compiled
+
+# An error is left for the real run to report.
+compiled: install
+	"$(BIN)/python" -m pytest --collect-only >/dev/null || true
 
 # Stores the golden output of the stages whose version you have raised.
 golden: install
@@ -42,8 +50,9 @@ oldest:
 
 install: .venv/installed
 
-# --no-compile, since most of the installed modules are never imported.
+# --no-compile, since most of the installed modules are never imported. Python 3.11's own pip takes twice as long.
 .venv/installed: pyproject.toml constraints.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
+	"$(BIN)/python" -m pip install --quiet pip==26.3.1
 	"$(BIN)/pip" install --quiet --no-compile -c constraints.txt torch==2.13.0 -e ".[test,lm-eval,math,ray,s3]"
 	touch $@
