@@ -8,6 +8,18 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+
+def _has_room_in_memory():
+    if not os.access("/dev/shm", os.W_OK):
+        return False
+    memory = os.statvfs("/dev/shm")
+    return memory.f_bavail * memory.f_frsize > 8 * 2**30 and not memory.f_flag & os.ST_NOEXEC
+
+
+# DVC rewrites its locks and commits to SQLite many times in each stage. On a busy disk, that is most of a test's time.
+if "TMPDIR" not in os.environ and _has_room_in_memory():
+    os.environ["TMPDIR"] = tempfile.tempdir = "/dev/shm"
+
 # Set before any library reads them. Tests reach loopback only, model downloads aside.
 _HOME = tempfile.TemporaryDirectory(prefix="tokenkiln-tests-")
 os.environ.update(
@@ -30,12 +42,25 @@ os.environ.update(
     GIT_AUTHOR_EMAIL="tests@example.invalid",
     GIT_COMMITTER_EMAIL="tests@example.invalid",
 )
+# Listing the trainer's options takes seconds, so pytest's workers share that part of the cache.
+_OPTIONS = Path(os.environ.setdefault("TOKENKILN_TEST_OPTIONS", f"{_HOME.name}/training_args"))
+_OPTIONS.mkdir(mode=0o700, exist_ok=True)
+Path(_HOME.name, "cache").mkdir(mode=0o700)
+Path(_HOME.name, "cache/training_args").symlink_to(_OPTIONS)
 # A shell starts background jobs with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shortcuts():
+    from support.shortcuts import taken
+
+    with taken():
+        yield
 
 
 @pytest.fixture
