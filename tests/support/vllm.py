@@ -35,6 +35,10 @@ class Vllm(ThreadingHTTPServer):
         """The prompts that it answered, apart from probes."""
         return [prompt for body in self.bodies if not is_probe(body) for prompt in body["prompt"]]
 
+    def __exit__(self, *_):
+        """Closing the socket alone would leave the server's thread spinning on it, through all later tests."""
+        self.stop()
+
     def stop(self):
         self.shutdown()
         self.server_close()
