@@ -143,24 +143,25 @@ stages:
     metrics:
       - data/scores/${item.model}/metrics.json
 
-  assign:  # so that a student is trained again only when its own teacher changes
+  assign:  # so that a student is trained again only when its own data changes
     matrix:
       student: ${students}
     cmd: python -m stages.assign ${item.student}
     deps:
       - data/plans/assign/${item.student}.json
+      - data/packed/manifest.json
       - data/logits
     outs:
       - data/assigned/${item.student}/manifest.json
       - data/assigned/${item.student}/teacher_rows.json
+      - data/assigned/${item.student}/mixes.bin
 
-  train:
+  train:  # also trains a student that this one starts from, if that is not stored anywhere yet
     matrix:
       student: ${students}
     cmd: python -m stages.train ${item.student}
     deps:
       - data/plans/train/${item.student}.json
-      - data/packed/manifest.json
       - data/assigned/${item.student}/manifest.json
       - data/tokenizer/manifest.json
     params:

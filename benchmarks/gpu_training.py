@@ -17,12 +17,14 @@ from benchmarks.architectures import VOCAB, build
 from benchmarks.full_logits import full_logits_loss, random_batch
 from benchmarks.gpu_checks import Result
 from benchmarks.teacher_loop import seconds
+from tokenkiln.models.inference.attention import BlockAttention
+from tokenkiln.models.inference.flash import FlashAttention
 from tokenkiln.models.loading import pick_dtype
 from tokenkiln.training import trainer as ours
 from tokenkiln.training.chunked_loss import StudentPass
 from tokenkiln.training.loss import Objective
-from tokenkiln.training.packed_attention import PackedAttention, run_by_run
 from tokenkiln.training.trainer import DistillationTrainer
+from tokenkiln.training.tree_attention import TreeAttention
 
 
 def _gradient(model: Any, loss: torch.Tensor) -> torch.Tensor:
@@ -72,7 +74,7 @@ def _kernel_for(device: torch.device) -> AbstractContextManager[object]:
     """A CPU has no FlashAttention, so the smoke run puts torch's portable attention in its place."""
     if device.type == "cuda":
         return nullcontext()
-    return patch.object(PackedAttention, "_kernel", lambda _, *arguments: run_by_run(*arguments))
+    return patch.object(FlashAttention, "attend", BlockAttention.attend)
 
 
 def _one_at_a_time(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -90,6 +92,9 @@ def check_packed_attention(name: str, device: torch.device) -> Result:
     half = torch.bfloat16
     changes = {"router_aux_loss_coef": 0.0} if "moe" in name else {}
     model, batch = build(name, initializer_range=0.1, **changes).to(device), packed_batch(2, [45, 2, 17, 30], VOCAB, 8)
+    is_shared = batch["position_ids"] < 12  # so that the examples make one tree
+    batch["input_ids"] = torch.where(is_shared, batch["position_ids"] + 2, batch["input_ids"])
+    batch["labels"] = batch["input_ids"].masked_fill(batch["position_ids"] == 0, -100)
     on_device = {key: value.to(device) for key, value in batch.items()}
     exact = _gradient(model, _one_at_a_time(model, on_device))
     with torch.autocast(device.type, half):
@@ -105,7 +110,7 @@ def check_packed_attention(name: str, device: torch.device) -> Result:
     packed = before - parameters_to_vector(model.parameters()).detach()
     errors = {"plain": plain, "packed": packed}
     errors = {label: float((found - exact).norm() / exact.norm()) for label, found in errors.items()}
-    uses_kernel = trainer.packed_attention is not None
+    uses_kernel = bool(trainer.tree_attention and trainer.tree_attention.kernel_dtype)
     ok = uses_kernel and errors["packed"] <= 2 * errors["plain"] + 1e-3
     return {"ok": ok, "uses_kernel": uses_kernel, "gradient_errors": errors}
 
@@ -120,13 +125,14 @@ def measure_packed_attention(shape: dict[str, Any], device: torch.device, length
     batch = packed_batch(1, [length // 16] * 16, shape["vocab_size"], 100)
     batch, student_pass = {key: value.to(device) for key, value in batch.items()}, StudentPass(model)
 
-    def step(attention: PackedAttention | None) -> None:
-        with attention.over(batch["position_ids"]) if attention else nullcontext():
-            student_pass(model, batch, Objective(), None).loss.backward()
+    def step(attention: TreeAttention | None) -> None:
+        with attention.over(batch) if attention else nullcontext(batch) as given:
+            student_pass(model, given, Objective(), None).loss.backward()
         model.zero_grad()
 
     with _kernel_for(device):
-        sides = {"variable length": PackedAttention(model, device, half), "dense mask": None}
+        (kernel := TreeAttention(model)).use_kernel(device, half)
+        sides = {"variable length": kernel, "dense mask": None}
         return {"ok": True} | {label: _measured(partial(step, side), device) for label, side in sides.items()}
 
 

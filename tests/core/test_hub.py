@@ -123,9 +123,8 @@ def test_of_a_model_only_what_is_used_is_fetched(kiln, hub, tiny):
     unused = ("consolidated.safetensors", "original/model.safetensors", "onnx/config.json", "pytorch_model.bin")
     hub.publish("org/model", needed | dict.fromkeys(unused, b"unused"))
     model = {"repo": "org/model"}
-    kiln.params(
-        {"tokenizer": model, "template": "raw", "sources": {"s": kiln.source(pairs(3))}, "teachers": {"t": model}}
-    )
+    teachers = {"t": model | {"mode": "train"}}
+    kiln.params({"tokenizer": model, "template": "raw", "sources": {"s": kiln.source(pairs(3))}, "teachers": teachers})
     stages = (["configure"], ["tokenizer"], ["download", "s"], ["format", "s"])
     for words in stages:
         stage(kiln, *words)

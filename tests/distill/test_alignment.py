@@ -10,14 +10,16 @@ from support.templates import call, tool
 
 from tokenkiln.chat.codec import ChatCodec
 from tokenkiln.chat.config import TemplateConfig
+from tokenkiln.core.artifact import write_artifact
+from tokenkiln.core.context import RunContext
 from tokenkiln.core.json_values import serialize
 from tokenkiln.data.formats.base import FormattingConfig
 from tokenkiln.distill.rendering import ViewRenderer
 from tokenkiln.distill.view import Kind, has_row
 from tokenkiln.distill.vocabularies import Spelling, VocabularyPair
 from tokenkiln.prepare.config import FormatConfig, FormatPlan
-from tokenkiln.prepare.formatter import FormatInput, Formatter
-from tokenkiln.prepare.records import Example
+from tokenkiln.prepare.formatter import Formatter
+from tokenkiln.prepare.records import Example, RawManifest
 
 REASONING = [*chat("Add."), {"role": "assistant", "content": "D", "reasoning_content": "Two and two."}]
 CALLING = [
@@ -45,12 +47,15 @@ def linked(tokenizer, tmp_path, ours, theirs, messages, by_bytes=False, **column
         FormatPlan("s", FormattingConfig(format="messages"), ours, FormatConfig()),
         serialize({"messages": messages, **columns}),
     )
-    (tmp_path / "rows").write_bytes(line)
+    ctx = RunContext(tmp_path)
+    with write_artifact(ctx, "raw", "s") as draft:
+        (draft.path / "rows.jsonl").write_bytes(line)
+        draft.manifest = RawManifest(rows=1, rows_by_file={})
     examples = Stored(Formatter(plan, tokenizer).candidates([line], 1))
     pair = VocabularyPair(*(Spelling(tokenizer, ChatCodec(tokenizer, template)) for template in (ours, theirs)))
     pair.shares_ids = not by_bytes
     taught, others, read = [], {}, []
-    for part in ViewRenderer(pair, plan, theirs).chats(examples, len(examples), FormatInput(tmp_path / "rows", 1)):
+    for part in ViewRenderer(pair, plan, theirs).render(examples, len(examples), ctx):
         read += [tokenizer.decode(sequence.tokens) for sequence in part.sequences]
         for example, links in zip(examples, part.links, strict=True):
             for label, link, is_taught in zip(example.tokens[example.mask == 1], links, has_row(links), strict=True):

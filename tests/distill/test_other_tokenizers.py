@@ -133,6 +133,29 @@ def test_another_tokenizer_for_the_student_repeats_no_teacher_work(kiln, teacher
     assert computed == []
 
 
+def test_only_the_answers_that_change_are_computed_again(kiln, teacher, student, computed):
+    before = [as_matrix(rows, 300) for rows in teach(kiln, teacher, student)]
+    computed.clear()
+    lengths = sorted(len(example.tokens) for example in kiln.ws.examples("s"))
+    after = teach(kiln, teacher, student, more={"format": {"max_tokens": lengths[-1] - 4, "overlong": "truncate"}})
+    assert computed == [1]
+    for whole, rows in zip(before, after, strict=True):
+        np.testing.assert_allclose(as_matrix(rows, 300), whole[: len(rows)], atol=1e-5)
+
+
+def test_a_teacher_without_a_template_ends_each_turn_with_its_own_token(kiln, student, tmp_path):
+    teacher, messages = (
+        save_teacher(tmp_path / "m", None, bpe(272, ["<|endoftext|>"])),
+        chat("Hi", "There.", "And?", "b"),
+    )
+    rows, plain = (
+        teach(kiln, teacher, student, kiln.source([{"messages": messages}], "messages"), top_k=2)[0],
+        Plain(teacher),
+    )
+    probs = plain.probs(plain.prompt(messages[:3], chat_template=CHATML), plain.encode("b"))
+    assert np.exp(rows.actual[-1]) == pytest.approx(probs[-1, plain.tokenizer.eos_token_id], rel=1e-3)
+
+
 def test_min_prob_applies_after_projecting(kiln, teacher, student):
     whole = [as_matrix(rows, 300) for rows in teach(kiln, teacher, student)]
     for before, rows in zip(whole, teach(kiln, teacher, student, min_prob=0.02), strict=True):
@@ -199,7 +222,7 @@ def test_a_source_of_which_the_teacher_can_read_nothing_loads_no_teacher(kiln, t
     logits = teach(kiln, tiny, student, source)
     assert (computed, logits.manifest.taught_targets, len(logits[0])) == ([], 0, 4)
     kiln.run((kiln.root / "params.yaml").read_text(), "report")
-    assert "reads nothing of it" in kiln.cli("show") and verify_workspace(kiln.root, 1)
+    assert "4 of 4 targets without a row of teacher t" in kiln.cli("show") and verify_workspace(kiln.root, 1)
 
 
 def test_wordpiece_and_other_temperatures_are_refused(kiln, teacher, student, tmp_path):

@@ -217,7 +217,7 @@ def test_all_mistakes_are_reported_at_once(kiln, tiny):
         BASE + "pack: {sed: 3, seq_len: 0, shufle: true}\nmodels:\nnotes: mine\n"
         "sources: {a: {path: data/sample/chats.jsonl, formt: messages}, b: {path: gone.jsonl, format: text}, "
         "c: {path: data/sample/chats.jsonl, format: messages}, D: {}}\n"
-        "teachers: {t: {path: other, sources: [a, c]}, u: {path: other, top_k: many}}\n"
+        "teachers: {t: {path: other, sources: [a, c], mode: train}, u: {path: other, top_k: many}}\n"
         "tasks: {k: {path: data/sample/quiz.jsonl, stop: [1, 2]}, l: {preset: gsm9k}}\n"
     )
     kiln.env = {"TOKENKILN_DEVICE": "gpu"}

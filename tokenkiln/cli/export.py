@@ -47,33 +47,20 @@ def export_student(root: Path, name: str, out: Path, allow_outdated: bool = Fals
     with new_folder(out) as folder:
         if student.manifest.base:
             _merge(root, student, folder)
-        for file in (student.path / "model").iterdir():
-            if not file.name.startswith("adapter_"):
-                folder.mkdir(exist_ok=True)
-                shutil.copyfile(file, folder / file.name)
+        else:
+            shutil.copytree(student.path / "model", folder, copy_function=shutil.copyfile)
     say(f"export: {name}{', with its adapter merged' if student.manifest.base else ''} → {out}")
 
 
 def _merge(root: Path, student: TrainedStudent, folder: Path) -> None:
     import torch
-    from transformers import GenerationConfig
 
-    from tokenkiln.models.generation import model_end_ids
-    from tokenkiln.models.loading import load_weights, merge_adapter, pick_dtype, with_adapter
+    from tokenkiln.models.loading import pick_dtype
+    from tokenkiln.training.starting import save_merged
 
     planned, key = plan_run(root), f"students.{student.path.name}"
     plan = planned.plans.get(("train", student.path.name))
     if not isinstance(plan, TrainPlan) or plan.model.base_key() != student.manifest.base:
         raise KilnError(f"{key}: its adapter was trained on other weights than params.yaml names now. Run `dvc repro`.")
-    model = load_weights(
-        plan.model, planned.ctx.locate_model(plan.model.base or plan.model.origin), torch.float32, None
-    )
-    if getattr(model, "is_quantized", False):
-        model = model.dequantize()  # merging into few bits would round the adapter away
-    model = merge_adapter(with_adapter(key, model, student.path / "model"))
-    # The base's end token may differ from the one that the student was trained to end with.
-    model.config.get_text_config().eos_token_id = model_end_ids(student.path / "model")[0]
-    model.generation_config = GenerationConfig()  # the student's file replaces it, and the base's may be unsavable
-    model.to(pick_dtype(plan.model.loading.dtype, torch.device("cpu"))).save_pretrained(folder)
-    for file in folder.glob("*.safetensors"):  # safetensors makes files that only their owner can read
-        shutil.copymode(folder / "config.json", file)
+    dtype = pick_dtype(plan.model.loading.dtype, torch.device("cpu"))
+    save_merged(plan.model, student.path / "model", folder, planned.ctx, dtype)

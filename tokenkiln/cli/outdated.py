@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tokenkiln.cli.changes import ask_dvc, locked_plan, plan_differences, plan_md5, upstream_stages, with_defaults
 from tokenkiln.core.artifact import open_if_present
@@ -12,10 +12,11 @@ from tokenkiln.core.dvc_files import locked_outputs, read_stages
 from tokenkiln.core.dvc_store import file_md5
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.ownership import MANIFEST
+from tokenkiln.core.settings import Options
 from tokenkiln.core.stage import plan_path
-from tokenkiln.distill.assign import ASSIGNED, shards_hash
 from tokenkiln.distill.shards import TeacherLogits
 from tokenkiln.pipeline.configure import PlannedRun, plan_run
+from tokenkiln.training.assign import ASSIGNED, shards_hash
 from tokenkiln.training.config import TrainPlan
 from tokenkiln.training.records import TrainedStudent
 from tokenkiln.training.train import hash_of_inputs
@@ -47,7 +48,7 @@ def changes_since_training(root: Path, student: TrainedStudent) -> list[str]:
             if hash_of_inputs(plan, planned.ctx) != student.manifest.made_from:
                 return [f"{address}: its settings or its data are others now"]
         return [f"{path} is not that of today's settings" for path in _outdated_plans(root, name, files)]
-    return _changes(root, planned, {address, *_logits_of(plan.training.teacher, planned)}, plan)
+    return _changes(root, planned, {address, *_logits_behind(plan)}, plan)
 
 
 def changes_since_packing(root: Path, teacher: str | None) -> list[str]:
@@ -67,6 +68,11 @@ def _is_dvcs(root: Path, artifact: Path) -> bool:
     return manifest.exists() and locked_outputs(root).get(manifest.relative_to(root).as_posix()) == file_md5(manifest)
 
 
+def _logits_behind(plan: TrainPlan) -> list[str]:
+    own = [f"logits@{teacher}-{source}" for source, teacher in plan.data.teachers.items()]
+    return [*own, *(_logits_behind(plan.start) if plan.start else ())]
+
+
 def _logits_of(teacher: str | None, planned: PlannedRun) -> list[str]:
     return [f"logits@{teacher}-{source}" for source in planned.params.sources if teacher]
 
@@ -84,10 +90,11 @@ def _changes(root: Path, planned: PlannedRun, stages: set[str], student: TrainPl
         found = [] if stage in locked else ["it is new"]
         for path in inputs.keys() & files.keys():
             found += _plan_changes(root, path, inputs[path], files[path])
+        modified = [path for path in _modified_inputs(states.get(stage, [])) if path not in files]
         if student and stage.startswith("assign@"):  # it depends on every teacher's folder
             found += _teacher_changes(root, student)
-        else:
-            found += [f"{path} changed" for path in _modified_inputs(states.get(stage, [])) if path not in files]
+            modified = [path for path in modified if path != "data/logits"]
+        found += [f"{path} changed" for path in modified]
         changes[:0] = [f"{stage}: {change}" for change in dict.fromkeys(found)]
     return changes
 
@@ -112,6 +119,7 @@ def _plan_changes(root: Path, path: str, locked_md5: str, now: bytes) -> Iterato
         yield "its script changed"
     yield from plan_differences("files", old.get("files", {}), new.get("files", {}))  # those that a check reads
     if old["code"] != new["code"]:  # another release has other fields and defaults, so only given values count
+        old["plan"] = {name: cast(Options, old["plan"]).get(name) for name in json.loads(before)["plan"]}
         old, new = _in_both(old, json.loads(now))
     # The tokenizer's copy of the template follows from other settings, whose own stages report them.
     changes = plan_differences("", old["plan"], new["plan"])
@@ -142,6 +150,6 @@ def _teacher_changes(root: Path, plan: TrainPlan) -> Iterator[str]:
     """Name the sources for which the student's teacher has other shards than were assigned to it."""
     assigned = root / "data/assigned" / plan.student / ASSIGNED
     for source, shards in json.loads(assigned.read_bytes()).items() if assigned.exists() else ():
-        logits = open_if_present(TeacherLogits, root / "data/logits" / str(plan.training.teacher) / source)
+        logits = open_if_present(TeacherLogits, root / "data/logits" / plan.data.teachers.get(source, "") / source)
         if logits is not None and shards_hash(logits) != shards:
             yield f"the teacher's distributions for {source} changed"

@@ -18,6 +18,8 @@ from tokenkiln.distill.shards import TeacherLogits
 from tokenkiln.prepare.records import Drop, Examples, Packed, Removal
 from tokenkiln.training.workspace import Workspace
 
+_UNTAUGHT_SHOWN = 20
+
 
 def show_sources(
     root: Path, source: str | None, row: int | None, limit: int | None, tokens: bool, dropped: bool
@@ -53,7 +55,7 @@ def show_sources(
                 say(f"── {name}, row {example.row}: {len(example.tokens):,} tokens, {targets}")
                 show(tokenizer.token_texts(example.tokens), example.mask)
                 for teacher, logits in teachers.items():
-                    _show_view(teacher, logits, examples, index, show)
+                    _show_view(teacher, logits, examples, index, tokenizer, show)
         if dropped or row:
             drops = [drop for drop in _drops(root, examples) if row in (None, drop.row)]
             for drop in drops[:limit]:
@@ -71,18 +73,24 @@ def _teachers_of(root: Path, examples: Examples) -> dict[str, TeacherLogits]:
 
 
 def _show_view(
-    teacher: str, logits: TeacherLogits, examples: Examples, index: int, show: Callable[[list[str], np.ndarray], None]
+    teacher: str,
+    logits: TeacherLogits,
+    examples: Examples,
+    index: int,
+    tokenizer: Tokenizer,
+    show: Callable[[list[str], np.ndarray], None],
 ) -> None:
     """Print what a teacher read for one example, if that was anything else."""
     if index >= len(logits) or (view := logits.view) is None:
         return
-    counts, sequences = logits.counts(index), [view[number] for number in view.sequences_for(examples, index)]
-    taught = f"{np.count_nonzero(counts):,} of {counted(len(counts), 'target')} with a row"
-    if not sequences:
-        say(f"── teacher {teacher} reads nothing of it: {taught}\n")
-    for sequence in sequences:
-        say(f"── as teacher {teacher} reads it: {len(sequence.tokens):,} tokens, {taught}")
+    counts, example = logits.counts(index), examples[index]
+    for sequence in map(view.__getitem__, view.sequences_for(examples, index)):
+        say(f"── as teacher {teacher} reads it: {len(sequence.tokens):,} tokens, with its own turn marked")
         show(view.token_texts(sequence.tokens), sequence.mask)
+    if not counts.all():
+        untaught = [repr(tokenizer.decode([token])) for token in example.tokens[example.mask == 1][counts == 0]]
+        listed = " ".join(untaught[:_UNTAUGHT_SHOWN]) + " …" * (len(untaught) > _UNTAUGHT_SHOWN)
+        say(f"── {len(untaught):,} of {counted(len(counts), 'target')} without a row of teacher {teacher}: {listed}\n")
 
 
 def _drops(root: Path, examples: Examples) -> list[Drop | Removal]:

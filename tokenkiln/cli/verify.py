@@ -51,6 +51,8 @@ def verify_workspace(root: Path, recompute: int, repair: bool = False) -> bool:
     if not (checked or damaged):
         raise KilnError("there are no artifacts to verify. Run `dvc repro`, or `dvc pull`.")
     in_cache = f"; damaged objects in DVC's cache: {len(damaged)}" if damaged else ""
+    if recompute:
+        say(f"verify: up to {recompute:,} examples of each teacher and source were computed again")
     say(f"verify: {checked} artifacts checked, {faulty} with faults{in_cache}")
     return not (faulty or damaged)
 

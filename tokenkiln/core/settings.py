@@ -6,6 +6,7 @@ A feature declares its keys as a frozen dataclass that derives from `Settings`. 
 """
 
 import dataclasses
+import keyword
 import math
 import re
 from collections.abc import Callable, Collection
@@ -43,7 +44,7 @@ class Settings:
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: type, handler: "GetCoreSchemaHandler") -> "CoreSchema":
-        known = [field.name for field in dataclasses.fields(source)]
+        known = {key_of(field.name): field.name for field in dataclasses.fields(source)}
 
         def tidy(values: object) -> object:
             if not isinstance(values, dict):
@@ -51,7 +52,7 @@ class Settings:
             for name in values:
                 if name not in known:
                     raise Mistake(f"unknown key. {nearest(name, known)}", below=str(name))
-            return {name: _with_text_keys(value) for name, value in values.items()}
+            return {known[name]: _with_text_keys(value) for name, value in values.items()}
 
         schema = dict(handler.resolve_ref_schema(handler(source)))
         schema["strict"] = False  # so that it takes a dict
@@ -121,6 +122,24 @@ class _OneOrMany:
         return _before(tidy, handler(source))
 
 
+@dataclass(frozen=True)
+class _ValueOrMapping:
+    """A plain value, or a mapping from names. pydantic's own union would report a mistake once for each form."""
+
+    plain: Any
+    mapped: Any
+
+    def __get_pydantic_core_schema__(self, source: type, handler: "GetCoreSchemaHandler") -> "CoreSchema":
+        from pydantic import ConfigDict, TypeAdapter
+        from pydantic_core import core_schema
+
+        def check(value: object) -> object:
+            kind = dict[str, self.mapped] if isinstance(value, dict) else self.plain  # type: ignore[name-defined]
+            return TypeAdapter(kind, config=ConfigDict(strict=True)).validate_python(value)
+
+        return core_schema.no_info_plain_validator_function(check)
+
+
 Choice = Annotated[T, _AnyCase()]  # one of a Literal's words, in any letter case
 
 
@@ -137,6 +156,20 @@ Natural = Annotated[int, Range(0)]
 
 
 Share = Annotated[float, Range(0, 1)]
+
+
+Weight = Annotated[float, Range(0, 1000)]
+
+
+Weighted = Annotated[list[str] | dict[str, float], _ValueOrMapping(Many[str], Weight)]  # [a, b] or {a: 2, b: 1}
+
+
+OneOrByName = Annotated[str | dict[str, str], _ValueOrMapping(str, str)]
+
+
+def key_of(field: str) -> str:
+    """Return the key in params.yaml of a dataclass's field. The field for `from` has to be called `from_`."""
+    return field[:-1] if field.endswith("_") and keyword.iskeyword(field[:-1]) else field
 
 
 @dataclass(frozen=True, kw_only=True)

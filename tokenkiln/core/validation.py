@@ -7,7 +7,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from tokenkiln.core.errors import KilnError, Mistakes
-from tokenkiln.core.settings import GROUPS, Mistake, Settings
+from tokenkiln.core.settings import GROUPS, Mistake, Settings, key_of
 
 SomeSettings = TypeVar("SomeSettings", bound=Settings)
 
@@ -55,7 +55,8 @@ def validate_all(kind: type[SomeSettings], values: dict[str, Any], mistakes: Mis
 
 def _path(error: ErrorDetails) -> list[str | int]:
     mistake = error.get("ctx", {}).get("error")
-    return [*error["loc"][1:], *([mistake.below] if isinstance(mistake, Mistake) and mistake.below else [])]
+    place = [key_of(part) if isinstance(part, str) else part for part in error["loc"][1:]]
+    return [*place, *([mistake.below] if isinstance(mistake, Mistake) and mistake.below else [])]
 
 
 def _remove(values: dict[str, Any], path: list[str | int]) -> None:
@@ -69,7 +70,7 @@ def _remove(values: dict[str, Any], path: list[str | int]) -> None:
 
 def _message(error: ErrorDetails, key: str) -> str:
     for part in error["loc"][1:]:
-        key += f"[{part}]" if isinstance(part, int) else f".{part}"
+        key += f"[{part}]" if isinstance(part, int) else f".{key_of(part)}"
     mistake, value = error.get("ctx", {}).get("error"), error["input"]
     if isinstance(mistake, Mistake):
         problem = str(mistake)

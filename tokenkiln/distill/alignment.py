@@ -41,12 +41,16 @@ class Stretch(NamedTuple):
 class Turn:
     """The tokens of one turn, which lie at `positions` in their sequence. `text` leaves out the terminator."""
 
-    def __init__(self, spelling: Spelling, sequence: np.ndarray, positions: np.ndarray) -> None:
+    def __init__(
+        self, spelling: Spelling, sequence: np.ndarray, positions: np.ndarray, n_text_tokens: int | None = None
+    ) -> None:
         self.spelling, self.positions, self.tokens = spelling, positions, sequence[positions]
         pieces = [spelling.tokenizer.pieces[token] for token in self.tokens.tolist()]
         starts, text = np.cumsum([0, *map(len, pieces)]), b"".join(pieces)
         closer = next((closer for closer in spelling.closers if text.endswith(closer)), b"")
         self.n_text_tokens = int(np.searchsorted(starts, len(text) - len(closer)))
+        if n_text_tokens is not None:
+            self.n_text_tokens = n_text_tokens
         self.starts = starts[: self.n_text_tokens + 1]  # of each of those tokens, and then the text's end
         self.text = text[: self.starts[-1]]
 
@@ -135,18 +139,36 @@ def link_turn(
     """Return a link for each token of the student's turn. Its `row` is still a position in the teacher's sequence."""
     links = unlinked(len(ours.tokens), Kind.MARKUP)
     stretches, ends_alike = _shared_stretches(ours, theirs, parts, links)
-    for stretch in _joined(stretches, ours.text, theirs.text):
+    stretches = _joined(stretches, ours.text, theirs.text)
+    if pair.shares_ids:
+        stretches = [_with_own_whitespace(stretch, ours, theirs, parts) for stretch in stretches]
+    else:
+        stretches = [_with_equal_whitespace(stretch, ours.text, theirs.text) for stretch in stretches]
+    link_stretches(pair, ours, theirs, stretches, ends_alike, sequence, links)
+    return links
+
+
+def link_stretches(
+    pair: VocabularyPair,
+    ours: Turn,
+    theirs: Turn,
+    stretches: list[Stretch],
+    ends_alike: bool,
+    sequence: TeacherSequence,
+    links: np.ndarray,
+) -> None:
+    """Fill in the `links` of the student's tokens in these stretches, and its terminator's if both end alike."""
+    for stretch in stretches:
         if pair.shares_ids:
-            _link_ids(pair, ours, theirs, _with_own_whitespace(stretch, ours, theirs, parts), sequence, links)
+            _link_ids(pair, ours, theirs, stretch, sequence, links)
         else:
-            _link_bytes(ours, theirs, _with_equal_whitespace(stretch, ours.text, theirs.text), links)
+            _link_bytes(ours, theirs, stretch, links)
     if ends_alike and ours.terminator and theirs.terminator:
         ending, places = links[ours.n_text_tokens :], sequence.place(theirs.positions[theirs.n_text_tokens :])
         if len(ending) == 1 and ours.terminator[0] in ours.spelling.tokenizer.markup:
             ending["row"], ending["kind"] = places[0], Kind.END
         elif pair.shares_ids and ours.terminator == theirs.terminator:
             ending["row"], ending["kind"] = places, Kind.TEXT
-    return links
 
 
 def _shared_stretches(ours: Turn, theirs: Turn, parts: MessageParts, links: np.ndarray) -> tuple[list[Stretch], bool]:

@@ -1,4 +1,4 @@
-"""The `teachers` keys of params.yaml, their rules, and the plans for a teacher's pass.
+"""The `teachers` keys of params.yaml and their rules, and the keys by which a student names its teachers.
 
 docs/params.md explains each key.
 """
@@ -6,12 +6,19 @@ docs/params.md explains each key.
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from tokenkiln.chat.config import TokenizerPlan
 from tokenkiln.core.errors import KilnError
-from tokenkiln.core.settings import Choice, Count, Many, Options, Range, Settings, require_one_origin
+from tokenkiln.core.settings import (
+    Choice,
+    Count,
+    Many,
+    OneOrByName,
+    Options,
+    Range,
+    Settings,
+    Weighted,
+    require_one_origin,
+)
 from tokenkiln.models.config import WeightsConfig, validate_serving
-from tokenkiln.models.ref import ModelRef
-from tokenkiln.prepare.config import FormatPlan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,40 +43,22 @@ class TeacherConfig(WeightsConfig, TopKConfig):
     template_args: Options = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class TeacherPlan:
-    """A teacher's pinned model and settings, which are the same for each of its sources."""
+@dataclass(frozen=True, kw_only=True)
+class LearnerConfig(Settings):
+    """The keys of a student's entry that say what it learns from: its own sources, and their teachers."""
 
-    model: ModelRef
-    tokenizer: TokenizerPlan | None
-    storing: TopKConfig
-    limit: int | None
-    shard_rows: int
-    mode: str = "auto"
-    template_args: Options = field(default_factory=dict)
+    sources: Weighted | None = None
+    teacher: OneOrByName | None = None
 
     @property
-    def has_own_view(self) -> bool:
-        """Say whether the teacher reads a source with its own tokenizer and template, and not the student's."""
-        return self.mode == "auto" and self.storing.positions == "targets" and self.tokenizer is not None
+    def weights(self) -> dict[str, float | None]:
+        """Return each of its own sources with its weight. None stands for the source's own."""
+        return dict(self.sources) if isinstance(self.sources, dict) else dict.fromkeys(self.sources or ())
 
-    @property
-    def way_to_own_view(self) -> str:
-        """Return the end of a sentence that tells how to let the teacher use its own tokenizer."""
-        keys = [*["mode: train"] * (self.mode == "train"), *["positions: all"] * (self.storing.positions == "all")]
-        return f", or remove {' and '.join(keys)}" if keys else ""
-
-
-@dataclass(frozen=True)
-class LogitsPlan:
-    """The plan of the `logits` stage for one teacher and one source."""
-
-    teacher: str
-    source: str
-    scoring: TeacherPlan | None  # None: this teacher leaves this source out
-    formatting: FormatPlan | None = (
-        None  # how the source's rows give its chats. None: it reads the examples as they are
-    )
+    def teachers_of(self, sources: list[str]) -> dict[str, str]:
+        """Return the teacher of each of these sources that has one."""
+        named = dict.fromkeys(sources, self.teacher) if isinstance(self.teacher, str) else self.teacher or {}
+        return {source: named[source] for source in sources if source in named}
 
 
 def validate_teacher(key: str, teacher: TeacherConfig) -> None:

@@ -8,7 +8,8 @@ import numpy as np
 from tokenkiln.core.context import RunContext, RuntimeConfig
 from tokenkiln.core.files import digest, read_cached_json, to_json, user_cache, write_atomic
 from tokenkiln.core.terminal import counted, duration, size
-from tokenkiln.distill.config import LogitsPlan, TopKConfig
+from tokenkiln.distill.config import TopKConfig
+from tokenkiln.distill.plans import LogitsPlan
 from tokenkiln.distill.reuse import ShardReuse
 from tokenkiln.distill.shard_parts import ShardInput
 from tokenkiln.distill.viewing import teachers_view

@@ -25,9 +25,10 @@ from tokenkiln.core.errors import KilnError
 from tokenkiln.core.files import link_or_copy
 from tokenkiln.core.settings import select_keys
 from tokenkiln.core.stage import PlanContext, Stage, for_each
-from tokenkiln.core.terminal import counted, progress, say, size, tally
-from tokenkiln.distill.config import LogitsPlan, TeacherConfig, TeacherPlan, TopKConfig
+from tokenkiln.core.terminal import counted, progress, say, size, tally, warn
+from tokenkiln.distill.config import LearnerConfig, TeacherConfig, TopKConfig
 from tokenkiln.distill.estimate import estimate_pass, save_rate
+from tokenkiln.distill.plans import LogitsPlan, TeacherPlan
 from tokenkiln.distill.projecting import ShardProjection, take_earlier
 from tokenkiln.distill.reuse import PartialShards, ShardReuse
 from tokenkiln.distill.shard_parts import ShardInput
@@ -35,7 +36,7 @@ from tokenkiln.distill.sharding import EXAMPLE_KEYS, salt_of
 from tokenkiln.distill.shards import OWN, VIEW, LeftOutManifest, Shard, ShardEntry, TeacherLogits, TeacherManifest
 from tokenkiln.distill.verify import verify_logits
 from tokenkiln.distill.view import TeacherView
-from tokenkiln.distill.viewing import Viewing, teachers_view
+from tokenkiln.distill.viewing import Render, Viewing, teachers_view
 from tokenkiln.models.engine import Engine, Probe
 from tokenkiln.models.open import open_engine
 from tokenkiln.models.pinning import as_first_pinned, own_tokenizer, pin_model
@@ -44,30 +45,36 @@ from tokenkiln.prepare.config import CheckConfig, FormatPlan, MixConfig
 from tokenkiln.prepare.records import Examples
 
 
-def _plan(name: str, teacher: TeacherConfig, ctx: PlanContext) -> Iterator[LogitsPlan]:
+def plan_teacher(name: str, teacher: TeacherConfig, ctx: PlanContext) -> TeacherPlan:
+    """Pin a teacher, and return its settings."""
     model = pin_model(f"teachers.{name}", teacher, ctx.pins)
-    tokenizer = own_tokenizer(model)
+    tokenizer, storing = own_tokenizer(model), select_keys(TopKConfig, teacher)
     if teacher.path:
         model = as_first_pinned(teacher.path, model, ctx.pins)
-    storing = select_keys(TopKConfig, teacher)
-    scoring = TeacherPlan(
+    return TeacherPlan(
         model, tokenizer, storing, teacher.limit, teacher.shard_rows, teacher.mode, teacher.template_args
     )
-    sources = ctx.entries("sources", MixConfig)
-    covered = (
-        [source for source in sources if sources[source].weight != 0] if teacher.sources is None else teacher.sources
-    )
+
+
+def _plan(name: str, teacher: TeacherConfig, ctx: PlanContext) -> Iterator[LogitsPlan]:
+    scoring, sources = plan_teacher(name, teacher, ctx), ctx.entries("sources", MixConfig)
+    covered = teacher.sources
+    if covered is None:
+        covered = [source for source in sources if sources[source].weight != 0]
+        for student in ctx.entries("students", LearnerConfig).values():
+            own = [source for source, weight in student.weights.items() if weight != 0]
+            covered += [source for source, its in student.teachers_of(own).items() if its == name]
     if covered and not scoring.has_own_view:
-        require_workspace_vocabulary(f"teachers.{name}", tokenizer, ctx, scoring.way_to_own_view)
+        require_workspace_vocabulary(f"teachers.{name}", scoring.tokenizer, ctx, scoring.way_to_own_view)
     formats = {plan.source: plan for plan in ctx.plans_of(FormatPlan)}
     for source in sources:
         if source in covered and source in formats:  # a source with a mistake has no plan
-            yield LogitsPlan(name, source, scoring, _formatting_for(scoring, formats[source]))
+            yield LogitsPlan(name, source, scoring, formatting_for(scoring, formats[source]))
         else:
             yield LogitsPlan(name, source, None)
 
 
-def _formatting_for(scoring: TeacherPlan, plan: FormatPlan) -> FormatPlan | None:
+def formatting_for(scoring: TeacherPlan, plan: FormatPlan) -> FormatPlan | None:
     """Return the settings that give a source's chats again, or None if the teacher has no use for its chats."""
     if plan.formatting.has_teacher_only and scoring.storing.positions == "all":
         raise KilnError(
@@ -80,8 +87,8 @@ def _formatting_for(scoring: TeacherPlan, plan: FormatPlan) -> FormatPlan | None
     return dataclasses.replace(plan, check=plan.check and CheckConfig(), check_code=None)
 
 
-def store_logits(plan: LogitsPlan, ctx: RunContext) -> None:
-    """Gather or compute every shard of one teacher for one source, and write them with their manifest."""
+def store_logits(plan: LogitsPlan, ctx: RunContext, render: Render | None = None) -> None:
+    """Gather or compute every shard of one teacher for one source, and write them. `render` is for `teachers_view`."""
     parts, label = ("logits", plan.teacher, plan.source), f"logits {plan.teacher}-{plan.source}"
     if not plan.scoring:
         with write_artifact(ctx, *parts) as draft:
@@ -89,13 +96,16 @@ def store_logits(plan: LogitsPlan, ctx: RunContext) -> None:
         say(f"{label}: this teacher leaves the source out → {ctx.shown(*parts)}")
         return
     examples = Examples(ctx.input("formatted", plan.source))
-    with teachers_view(plan, ctx, examples) as viewing:
+    with teachers_view(plan, ctx, examples, render) as viewing:
         reuse = ShardReuse(plan, ctx, viewing)
         reuse.partial_shards.begin(viewing.plan.storing)
         reuse.gather(label)
-        if computed := reuse.missing():
-            probes = _stored_probes(reuse) if plan.scoring.model.serving else []
-            _compute(label, computed, viewing, ctx, reuse.partial_shards, probes)
+        computed = reuse.missing()
+        for _ in range(2):  # the second time only if an earlier shard turns out to be damaged
+            if inputs := reuse.missing():
+                probes = _stored_probes(reuse) if plan.scoring.model.serving else []
+                _compute(label, inputs, viewing, ctx, reuse.partial_shards, probes)
+            reuse.complete()
         with write_artifact(ctx, *parts) as draft:
             if viewing.pair:
                 made = _write_projected(draft, plan, ctx, viewing, reuse, examples)
@@ -110,7 +120,8 @@ def store_logits(plan: LogitsPlan, ctx: RunContext) -> None:
     )
     if made.without_row:
         share = 1 - made.taught_targets / made.targets
-        say(f"{label}: {share:.1%} of the targets have no row, and take cross-entropy ({tally(made.without_row)})")
+        tell = warn if share > 0.5 else say
+        tell(f"{label}: {share:.1%} of the targets have no row, and take cross-entropy ({tally(made.without_row)})")
 
 
 def _write_own(draft: Draft, viewing: Viewing, reuse: ShardReuse) -> TeacherManifest:
@@ -190,7 +201,7 @@ def _compute(
         largest = max(int(shard_input.tokens.max()) for shard_input in inputs)
         if viewing.in_students_ids:
             _require_known_tokens(plan, viewing.tokenizer, largest, ctx)
-        _require_room(engine, inputs, viewing)
+        _require_room(label, engine, inputs, viewing)
         on_ray = runtime.uses_ray and not plan.model.serving
         if not on_ray:
             engine.start(min(plan.storing.top_k, vocab_size), probes).report(label)
@@ -207,16 +218,16 @@ def _compute(
         save_rate(plan.model, runtime, sum(len(shard_input.tokens) for shard_input in inputs), time.monotonic() - start)
 
 
-def _require_room(engine: Engine, inputs: list[ShardInput], viewing: Viewing) -> None:
+def _require_room(label: str, engine: Engine, inputs: list[ShardInput], viewing: Viewing) -> None:
     """Refuse a sequence that is longer than the teacher's context."""
     for shard_input in inputs:
         if (lengths := np.diff(shard_input.offsets)).max() <= engine.context:
             continue
         whose, remedy = "", f"Set format.max_tokens to {engine.context} or less"
         if isinstance(viewing.sequences, TeacherView):
-            whose, remedy = " as the teacher reads it", "Lower format.max_tokens, or shorten any teacher_only text"
+            whose, remedy = " as the teacher reads it", "Shorten that row, or leave it out with the source's where"
         raise KilnError(
-            f"{engine.key}: row {shard_input.rows[lengths.argmax()]} has {lengths.max():,} tokens{whose}, and the "
+            f"{label}: row {shard_input.rows[lengths.argmax()]} has {lengths.max():,} tokens{whose}, and the "
             f"teacher's context is {engine.context:,}. {remedy}{engine.longer_context}."
         )
 

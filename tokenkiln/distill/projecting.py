@@ -17,7 +17,7 @@ from tokenkiln.core.context import RunContext
 from tokenkiln.core.files import digest
 from tokenkiln.core.result_cache import cached_results
 from tokenkiln.core.terminal import progress
-from tokenkiln.distill.config import LogitsPlan, TeacherPlan
+from tokenkiln.distill.plans import LogitsPlan, TeacherPlan
 from tokenkiln.distill.projection import Projector
 from tokenkiln.distill.reuse import PartialShards
 from tokenkiln.distill.shard_parts import ShardFacts, ShardInput

@@ -14,7 +14,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, count, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -24,10 +24,22 @@ from tokenkiln.core.files import digest, file_sha256, read_cached_json, to_json,
 from tokenkiln.core.result_cache import CachedResult, cached_results
 from tokenkiln.core.retired import unfinished_work
 from tokenkiln.core.terminal import progress, warn
-from tokenkiln.distill.config import LogitsPlan, TopKConfig
+from tokenkiln.distill.config import TopKConfig
+from tokenkiln.distill.plans import LogitsPlan
 from tokenkiln.distill.shard_parts import ShardInput
-from tokenkiln.distill.sharding import EXAMPLE_KEY, EXAMPLE_KEYS, Sharder, Span, covered, example_keys, salt_of, spans
+from tokenkiln.distill.sharding import (
+    EXAMPLE_KEY,
+    EXAMPLE_KEYS,
+    Sharder,
+    Span,
+    covered,
+    example_keys,
+    part_of,
+    salt_of,
+    spans,
+)
 from tokenkiln.distill.shards import OWN, Shard, TeacherManifest
+from tokenkiln.distill.view import TeacherView
 from tokenkiln.distill.viewing import Viewing
 from tokenkiln.models.config import Dtype
 from tokenkiln.models.engine import Probe
@@ -147,6 +159,7 @@ class ShardReuse:
         self.inputs = [self._sharder.input_for(span, self._salt) for span in self._spans]
         self.probes: list[Probe] = []  # the probes of the stored results seen so far
         self._found: set[str] = set()
+        self._places: dict[bytes, _Piece] = {}  # where each example of a missing shard is stored, if anywhere
         self._alike: list[CachedResult[TeacherManifest]] = []  # those seen so far with this teacher and these settings
 
     @cached_property
@@ -160,8 +173,30 @@ class ShardReuse:
         return {shard_input.file: (span, shard_input) for span, shard_input in pairs if shard_input.file not in done}
 
     def missing(self) -> list[ShardInput]:
-        """Return the inputs of the shards that have not been found so far."""
-        return [shard_input for _, shard_input in self._missing().values()]
+        """Return what the teacher has to compute: the shards that have not been found, or their new examples."""
+        inputs = [self._unknown_part(span, shard_input) for span, shard_input in self._missing().values()]
+        return [shard_input for shard_input in inputs if shard_input.file not in self.partial_shards.shards]
+
+    def _unknown_part(self, span: Span, shard_input: ShardInput) -> ShardInput:
+        """Cut a view's shard down to the examples that are stored nowhere.
+
+        Another template for the student may change a few answers in every shard. The student's own examples are
+        computed as whole shards, which gives the same bytes as a first run.
+        """
+        if not (self._places and isinstance(self._examples, TeacherView)):
+            return shard_input
+        is_new = np.array([key not in self._places for key in self.example_keys[slice(*span)]])
+        return part_of(shard_input, is_new) if is_new.any() and not is_new.all() else shard_input
+
+    def complete(self) -> None:
+        """Put together each shard whose new examples have been computed. One that fails is then `missing` whole."""
+        stored = self.partial_shards
+        for span, shard_input in self._missing().values():
+            part = self._unknown_part(span, shard_input).file
+            new = (_Piece(stored.fetch, {}, part, range(number, number + 1)) for number in count())
+            pieces = [self._places.get(key) or next(new) for key in self.example_keys[slice(*span)]]
+            self._take(_Match(shard_input, self._plan.storing, pieces))
+        self._places = {}
 
     def look(self) -> None:
         """Count the shards that this machine holds as found, without copying them."""
@@ -263,7 +298,7 @@ class ShardReuse:
         """Yield a match for each missing shard all of whose examples are stored somewhere."""
         missing = self._missing().values()
         wanted = np.concatenate([self.example_keys[slice(*span)] for span, _ in missing])
-        places: dict[bytes, _Piece] = {}
+        places = self._places
         for earlier in self._alike:
             with tempfile.TemporaryDirectory(dir=self._ctx.work) as folder:
                 if not earlier.fetch(EXAMPLE_KEYS, file := Path(folder) / EXAMPLE_KEYS):

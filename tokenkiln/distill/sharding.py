@@ -8,7 +8,7 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from tokenkiln.core.boundaries import boundaries
-from tokenkiln.distill.config import TeacherPlan
+from tokenkiln.distill.plans import TeacherPlan
 from tokenkiln.distill.shard_parts import ShardInput
 from tokenkiln.prepare.records import Examples
 
@@ -80,6 +80,19 @@ class Sharder:
     def input_for(self, span: Span, salt: bytes) -> ShardInput:
         """Return the input for the shard with these examples."""
         return ShardInput(self.name(span, salt), *self._arrays(*span), self._examples.rows[slice(*span)])
+
+
+def part_of(shard_input: ShardInput, chosen: np.ndarray) -> ShardInput:
+    """Return the input for some of a shard's examples. `chosen` is true for each of those."""
+    lengths = np.diff(shard_input.offsets)
+    name, kept = (
+        hashlib.sha256(shard_input.file.encode() + chosen.tobytes()).hexdigest()[:32],
+        np.repeat(chosen, lengths),
+    )
+    offsets = np.append(0, np.cumsum(lengths[chosen]))
+    return ShardInput(
+        f"{name}.safetensors", shard_input.tokens[kept], shard_input.mask[kept], offsets, shard_input.rows[chosen]
+    )
 
 
 def shards(examples: Examples, plan: TeacherPlan, vocab_size: int) -> Iterator[ShardInput]:

@@ -8,7 +8,7 @@ import numpy as np
 from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.core.artifact import open_if_present
 from tokenkiln.core.context import RunContext
-from tokenkiln.distill.config import LogitsPlan
+from tokenkiln.distill.plans import LogitsPlan
 from tokenkiln.distill.projection import Projector
 from tokenkiln.distill.shards import OWN, Shard, TeacherDistributions, TeacherLogits
 from tokenkiln.distill.view import has_row, links_of

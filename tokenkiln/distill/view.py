@@ -43,7 +43,7 @@ class Kind(IntEnum):
 
 
 REASONS = {
-    Kind.MARKUP: "markup that the teacher does not write there",
+    Kind.MARKUP: "markup, or other text that is not in the teacher's turn",
     Kind.REASONING: "reasoning that the teacher's template leaves out",
     Kind.CALL: "a tool call in another notation",
     Kind.OTHER_TEXT: "text that the teacher's tokenizer or template changes",

@@ -19,7 +19,7 @@ from tokenkiln.core.errors import KilnError
 from tokenkiln.core.files import digest
 from tokenkiln.core.result_cache import cached_results
 from tokenkiln.core.terminal import progress
-from tokenkiln.distill.config import LogitsPlan, TeacherPlan
+from tokenkiln.distill.plans import LogitsPlan, TeacherPlan
 from tokenkiln.distill.rendering import Rendered, ViewRenderer
 from tokenkiln.distill.sharding import covered
 from tokenkiln.distill.shards import TeacherManifest
@@ -27,8 +27,9 @@ from tokenkiln.distill.view import LINKS, TeacherView, copy_pieces, has_row
 from tokenkiln.distill.vocabularies import Spelling, VocabularyPair
 from tokenkiln.models.generation import own_end_ids
 from tokenkiln.prepare.config import FormatPlan
-from tokenkiln.prepare.formatter import format_input
-from tokenkiln.prepare.records import Block, Examples, ExamplesManifest, example_writer, token_dtype
+from tokenkiln.prepare.records import Block, Examples, example_writer, token_dtype
+
+Render = Callable[[ViewRenderer, RunContext], Iterable[Rendered]]
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,13 @@ class Viewing:
 
 
 @contextmanager
-def teachers_view(plan: LogitsPlan, ctx: RunContext, examples: Examples) -> Iterator[Viewing]:
-    """Yield what the plan's teacher reads of these examples. A view of its own lies in a temporary folder."""
+def teachers_view(
+    plan: LogitsPlan, ctx: RunContext, examples: Examples, render: Render | None = None
+) -> Iterator[Viewing]:
+    """Yield what the plan's teacher reads of these examples. A view of its own lies in a temporary folder.
+
+    `render` writes that view, for examples that were not formatted from the source's rows.
+    """
     assert plan.scoring
     scoring, formatting, student = plan.scoring, plan.formatting, Tokenizer(ctx.input("tokenizer"), fast=False)
     if not formatting:
@@ -74,7 +80,8 @@ def teachers_view(plan: LogitsPlan, ctx: RunContext, examples: Examples) -> Iter
     with tempfile.TemporaryDirectory(dir=ctx.work / "drafts") as scratch:
         folder, count = Path(scratch) / "view", covered(examples, scoring)
         with progress(f"logits {plan.teacher}-{plan.source}: rendering", count, "examples") as advance:
-            rendered = _rendered(ViewRenderer(pair, formatting, template), formatting, ctx, examples, count)
+            renderer = ViewRenderer(pair, formatting, template)
+            rendered = render(renderer, ctx) if render else renderer.render(examples, count, ctx)
             is_the_same = _write_view(folder, pair.teacher.tokenizer, rendered, advance)
         if is_the_same and student.has_same_ids(pair.teacher.tokenizer):
             yield as_it_is
@@ -149,16 +156,6 @@ def _must_read_the_same(pair: VocabularyPair, plan: FormatPlan, template: Templa
     )
 
 
-def _rendered(
-    renderer: ViewRenderer, plan: FormatPlan, ctx: RunContext, examples: Examples, count: int
-) -> Iterator[Rendered]:
-    if not plan.makes_chats:
-        yield from renderer.documents(examples, count)
-        return
-    with format_input(plan, ctx) as given:
-        yield from renderer.chats(examples, count, given)
-
-
 def _write_view(
     folder: Path, tokenizer: Tokenizer, rendered: Iterable[Rendered], advance: Callable[[int], None]
 ) -> bool:
@@ -178,16 +175,7 @@ def _write_view(
             is_the_same, last_row = is_the_same and part.is_the_same, part.row
             advance(len(part.links))
         copy_pieces(tokenizer, draft.path)
-        draft.manifest = ExamplesManifest(
-            rows=last_row,
-            examples=out.examples,
-            dropped={},
-            notes={},
-            tokens=out.tokens,
-            targets=out.targets,
-            dtype=dtype.name,
-            tokenizer=tokenizer.fingerprint,
-        )
+        draft.manifest = out.manifest(last_row, tokenizer.fingerprint)
     return is_the_same
 
 

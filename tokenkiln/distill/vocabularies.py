@@ -18,7 +18,7 @@ class Spelling:
     """How one model writes its turns. Without a `codec` it writes documents, which its end token closes."""
 
     def __init__(self, tokenizer: Tokenizer, codec: ChatCodec | None) -> None:
-        self.tokenizer, self._codec = tokenizer, codec
+        self.tokenizer, self.codec = tokenizer, codec
         self.markup_ids = {text: token for token, text in tokenizer.markup.items()}
         plain, after_calls, closers = {tokenizer.named_tokens["eos_token"]}, set[str](), set[str]()
         if codec:
@@ -28,7 +28,8 @@ class Spelling:
             closers = {text for profile in profiles for text in profile.terminators}
         # Terminators that are single tokens. Others are spelt in pieces.
         self.turn_ends, self.call_ends = self._tokens_for(plain), self._tokens_for(after_calls)
-        self.closers = sorted((text.encode() for text in plain | after_calls | closers), key=len, reverse=True)
+        closers |= {*plain, *after_calls, tokenizer.named_tokens["eos_token"]}
+        self.closers = sorted((text.encode() for text in closers), key=len, reverse=True)
 
     def _tokens_for(self, terminators: set[str]) -> list[int]:
         return sorted(self.markup_ids[text.strip()] for text in terminators if text.strip() in self.markup_ids)
@@ -36,17 +37,31 @@ class Spelling:
     @cached_property
     def thought_closing(self) -> bytes:
         """Return the mark that ends the model's reasoning, or nothing."""
-        return (self._codec.reader if self._codec else ANY_MODEL).thought_closing.encode()
+        return (self.codec.reader if self.codec else ANY_MODEL).thought_closing.encode()
 
     @cached_property
     def marks(self) -> re.Pattern[bytes]:
         """Return a pattern for all that the template may write inside a turn, apart from calls."""
         texts = set(self.tokenizer.controls)
-        if self._codec:
-            notation = self._codec.reader.notation
+        if self.codec:
+            notation = self.codec.reader.notation
             thought = [notation.thought.opening, notation.thought.closing] if notation.thought else []
             texts |= {text.strip() for text in (*notation.wrappers, *thought)} - {""}
         return re.compile(b"|".join(re.escape(text.encode()) for text in sorted(texts, key=len, reverse=True)))
+
+    @cached_property
+    def adds_space(self) -> bool:
+        """Say whether the tokenizer puts a space before a text, as SentencePiece does."""
+        return self.tokenizer.decode(self.tokenizer.backend.encode_text("a", True)) == " a"
+
+    def adds_space_after(self, token: int) -> bool:
+        """Say whether the tokenizer puts a space between this token and a text."""
+        return self.adds_space and self.tokenizer.spec.prefix_after_control and token in self.tokenizer.control_ids
+
+    @cached_property
+    def single_bytes(self) -> dict[bytes, list[int]]:
+        """Return a token for each byte that has one."""
+        return {piece: [token] for token, piece in enumerate(self.tokenizer.pieces) if len(piece) == 1}
 
     @cached_property
     def is_control(self) -> np.ndarray:

@@ -3,6 +3,7 @@
 docs/params.md explains each key.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -20,11 +21,13 @@ from tokenkiln.core.settings import (
     non_default_keys,
     require_one_origin,
 )
+from tokenkiln.core.stage import PlanContext
 from tokenkiln.data.config import RowsConfig, RowsPlan, validate_rows
 from tokenkiln.evaluation.records import RequestKind
 from tokenkiln.evaluation.scorers import SCORERS, require_scorer_installed
 from tokenkiln.evaluation.scorers.base import ScoringConfig, validate_scoring
 from tokenkiln.models.config import (
+    LoadingConfig,
     LocalWeightsConfig,
     SamplingConfig,
     WeightsConfig,
@@ -114,6 +117,36 @@ class ScoredStudentConfig(LocalWeightsConfig):
 
     mode: Mode = "train"
     lora: Options | None = None
+    from_: str | None = None
+
+
+def lineage(name: str, ctx: PlanContext) -> list[str]:
+    """List the students that a student starts from, and last itself. It is empty if any of them has a mistake."""
+    students, names = ctx.entries("students", ScoredStudentConfig), [name]
+    while names[0] in students and f"students.{names[0]}" not in ctx.mistakes.entries:
+        if not (earlier := students[names[0]].from_):
+            return names
+        names.insert(0, earlier)
+    return []
+
+
+def loading_of(students: Sequence[ScoredStudentConfig]) -> LoadingConfig:
+    """Return how the last student of a `lineage` is loaded. What it does not set, it has from those before it."""
+    dtype = next((student for student in reversed(students) if student.dtype != "auto"), students[0]).dtype
+    return LoadingConfig(dtype=dtype, trust_remote_code=any(student.trust_remote_code for student in students))
+
+
+def saves_adapter(students: Sequence[ScoredStudentConfig]) -> bool:
+    """Say whether the last student of a `lineage` is stored as an adapter, which all of them have then trained.
+
+    Any other adapter is stored merged, since it would load only on another student's weights.
+    """
+    first = students[0].lora
+    return first is not None and all(
+        student.lora is not None
+        and all(first.get(name) == value or name == "quantize" for name, value in student.lora.items())
+        for student in students
+    )
 
 
 @dataclass(frozen=True)

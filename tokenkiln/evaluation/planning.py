@@ -21,6 +21,9 @@ from tokenkiln.evaluation.config import (
     ScoredStudentConfig,
     TaskConfig,
     TaskPlan,
+    lineage,
+    loading_of,
+    saves_adapter,
 )
 from tokenkiln.evaluation.items import required_columns
 from tokenkiln.evaluation.lm_eval.planning import plan_lm_eval
@@ -161,9 +164,12 @@ def _model(name: str, model: ModelConfig, ctx: PlanContext) -> Iterator[Evaluate
 
 
 def _student(name: str, student: ScoredStudentConfig, ctx: PlanContext) -> Iterator[EvaluatedModel]:
-    start = pin_model(f"students.{name}", student, ctx.pins)
-    base = None if student.lora is None else start.base or start.origin
-    trained = ModelRef(Pinned(f"students.{name}"), start.loading, base=base, output=["students", name])
+    if not (names := lineage(name, ctx)):
+        return
+    students = [ctx.entries("students", ScoredStudentConfig)[each] for each in names]
+    start = pin_model(f"students.{names[0]}", students[0], ctx.pins)
+    base = (start.base or start.origin) if saves_adapter(students) else None
+    trained = ModelRef(Pinned(f"students.{name}"), loading_of(students), base=base, output=["students", name])
     yield EvaluatedModel(name, ModelConfig(mode=student.mode), trained, tokenizer=None)
 
 

@@ -29,6 +29,7 @@ from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.pipeline.secrets import remove_secrets
 from tokenkiln.prepare.config import FormatConfig, PackConfig, SourceConfig, validate_source
 from tokenkiln.training.config import StudentConfig, validate_student
+from tokenkiln.training.recipe import require_known_names, validate_recipe
 
 _OTHER_ROWS = ("fewshot_from", "answers_from")  # a task's keys that name rows beside its own
 _ORIGINS = {"path", "repo", "synthetic"}
@@ -212,10 +213,12 @@ def validate_entries(params: Params, mistakes: Mistakes) -> None:
         run(f"models.{name}", validate_model, model)
     for name, student in params.students.items():
         run(f"students.{name}", validate_student, student, name in params.models)
-    _validate_references(params, names("sources"), names("teachers"), mistakes)
+    _validate_references(params, names("sources"), names("teachers"), names("students"), mistakes)
 
 
-def _validate_references(params: Params, sources: list[str], teachers: list[str], mistakes: Mistakes) -> None:
+def _validate_references(
+    params: Params, sources: list[str], teachers: list[str], students: list[str], mistakes: Mistakes
+) -> None:
     """Check the names that entries refer to, even in entries that have other mistakes."""
     for name, source in params.sources.items():
         with mistakes.noting(f"sources.{name}"):
@@ -229,8 +232,8 @@ def _validate_references(params: Params, sources: list[str], teachers: list[str]
                 require_name(f"teachers.{name}.sources", covered, sources)
     for name, student in params.students.items():
         with mistakes.noting(f"students.{name}"):
-            if student.teacher:
-                require_name(f"students.{name}.teacher", student.teacher, teachers)
+            require_known_names(f"students.{name}", student, sources, teachers, students)
+            validate_recipe(name, params.students, params.sources, params.teachers)
 
 
 def _validate_template(key: str, params: Params) -> None:

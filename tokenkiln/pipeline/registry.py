@@ -18,7 +18,7 @@ _MODULES = (
     "evaluation.task",
     "prepare.pack",
     "distill.logits",
-    "distill.assign",
+    "training.assign",
     "training.train",
     "evaluation.score",
     "report.stage",

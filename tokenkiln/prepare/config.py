@@ -18,6 +18,7 @@ from tokenkiln.core.settings import (
     Range,
     Settings,
     Share,
+    Weight,
     require_name,
     require_one_origin,
     select_keys,
@@ -39,7 +40,7 @@ Overlong = Choice[Literal["drop", "truncate", "error"]]
 class MixConfig(Settings):
     """A source's keys that say how much of it goes into which split."""
 
-    weight: Annotated[float, Range(0, 1000)] | None = None
+    weight: Weight | None = None
     tokens: Count | None = None
     use: Choice[Literal["train", "val"]] = "train"
 

@@ -4,7 +4,7 @@ Every random choice is made by hashing, so the result is the same with any versi
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -144,10 +144,12 @@ class Corpus:
                 source, row = self.place(first)
                 self.remove(i, "duplicate", f"of {source} row {row}")
 
-    def decontaminate(self, matcher: QuoteFinder, tasks: list[str], tokenizer: Tokenizer) -> None:
-        """Remove every example that quotes a task's item, alone or with the next piece of its document."""
-        for first, examples in zip(self.firsts, self.examples, strict=False):
-            for texts in chain(_whole_examples(examples), _seams(examples)):
+    def decontaminate(
+        self, matcher: QuoteFinder, tasks: list[str], tokenizer: Tokenizer, sources: Container[str]
+    ) -> None:
+        """Remove each example of these sources that quotes a task's item, alone or with its document's next piece."""
+        for name, first, examples in zip(self.names, self.firsts, self.examples, strict=False):
+            for texts in chain(_whole_examples(examples), _seams(examples)) if name in sources else ():
                 data, starts = tokenizer.decode_flat(texts.tokens)
                 for text, (task, item) in sorted(matcher.find(data, starts[texts.offsets]).items()):
                     for i in range(texts.examples[text], texts.examples[text] + texts.spanned):

@@ -1,5 +1,6 @@
 """The `pack` stage: clean, split, mix and pack the examples of every source."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,20 +44,25 @@ def _plans(ctx: PlanContext) -> list[PackPlan]:
     return [PackPlan(config, ctx.entries("sources", MixConfig), ctx.names("tasks") if config.decontaminate else [])]
 
 
+def choose_examples(
+    plan: PackPlan, ctx: RunContext, tokenizer: Tokenizer, only: Container[str] | None = None
+) -> tuple[Corpus, dict[str, np.ndarray]]:
+    """Clean, split and mix the sources. Return each split's examples. Sources outside `only` are not decontaminated."""
+    corpus = _read_corpus(plan, ctx, tokenizer)
+    held_out = _brought_for_validation(plan, corpus)
+    if held_out.any():
+        corpus.keep_from_training(held_out)
+    else:
+        held_out = in_validation(corpus, plan.pack.val_fraction)
+    _clean(corpus, held_out, plan, ctx, tokenizer, plan.sources if only is None else only)
+    train = mix_sources(corpus, corpus.kept & ~held_out, list(plan.sources.values()), plan.pack.seed)
+    return corpus, {"train": train, "val": np.flatnonzero(corpus.kept & held_out)}
+
+
 def pack(plan: PackPlan, ctx: RunContext) -> None:
     """Write the training and validation splits to data/packed, with a record of every example left out."""
     settings, tokenizer = plan.pack, Tokenizer(ctx.input("tokenizer"))
-    corpus = _read_corpus(plan, ctx, tokenizer)
-    held_out = _brought_for_validation(plan, corpus)
-    if has_own := bool(held_out.any()):
-        corpus.keep_from_training(held_out)
-    else:
-        held_out = in_validation(corpus, settings.val_fraction)
-    _clean(corpus, held_out, plan, ctx, tokenizer)
-    chosen = {
-        "train": mix_sources(corpus, corpus.kept & ~held_out, list(plan.sources.values()), settings.seed),
-        "val": np.flatnonzero(corpus.kept & held_out),
-    }
+    corpus, chosen = choose_examples(plan, ctx, tokenizer)
     removed = corpus.removed_by_source()
     if plan.sources and not len(chosen["train"]):
         causes = "; ".join(f"{name} ({tally(counts)})" for name, counts in removed.items() if counts) or "nothing"
@@ -73,8 +79,8 @@ def pack(plan: PackPlan, ctx: RunContext) -> None:
                 tokens_hash=corpus.examples[number].tokens_hash,
                 dropped=removed[name],
                 truncated=int(corpus.truncated[corpus.source == number].sum()),
-                train=_count(corpus, chosen["train"], number),
-                val=_count(corpus, chosen["val"], number),
+                train=count_of(corpus, chosen["train"], number),
+                val=count_of(corpus, chosen["val"], number),
                 dropped_tokens=dict(corpus.dropped_tokens[name]) or UNSET,
             )
             for number, name in enumerate(corpus.names)
@@ -91,6 +97,7 @@ def pack(plan: PackPlan, ctx: RunContext) -> None:
         )
     for source, examples in zip(sources, corpus.examples, strict=True):
         _tell_losses(source, examples.manifest.tokens)
+    has_own = any(share.use == "val" for share in plan.sources.values())
     if plan.sources and not len(chosen["val"]) and (has_own or settings.val_fraction):
         remedy = (
             "Check what was dropped from it" if has_own else "Raise pack.val_fraction, or add a source with use: val"
@@ -120,7 +127,8 @@ def _brought_for_validation(plan: PackPlan, corpus: Corpus) -> np.ndarray:
     return np.array([share.use == "val" for share in plan.sources.values()], bool)[corpus.source]
 
 
-def _count(corpus: Corpus, picked: np.ndarray, source: int) -> Amount:
+def count_of(corpus: Corpus, picked: np.ndarray, source: int) -> Amount:
+    """Return how many of the `picked` examples belong to one source, and their tokens."""
     own = picked[corpus.source[picked] == source]
     return Amount(len(own), int(corpus.length[own].sum()))
 
@@ -134,7 +142,9 @@ def _read_corpus(plan: PackPlan, ctx: RunContext, tokenizer: Tokenizer) -> Corpu
     return Corpus(sources)
 
 
-def _clean(corpus: Corpus, held_out: np.ndarray, plan: PackPlan, ctx: RunContext, tokenizer: Tokenizer) -> None:
+def _clean(
+    corpus: Corpus, held_out: np.ndarray, plan: PackPlan, ctx: RunContext, tokenizer: Tokenizer, scanned: Container[str]
+) -> None:
     """Remove copies, quotes of tasks and long examples. No training example, and so no weight, affects `held_out`."""
     wanted = held_out | np.array([share.weight != 0 for share in plan.sources.values()], bool)[corpus.source]
     if plan.pack.dedup:
@@ -143,7 +153,7 @@ def _clean(corpus: Corpus, held_out: np.ndarray, plan: PackPlan, ctx: RunContext
         TaskItems(ctx.input("tasks", task)).array("ngrams.bin", decontamination.NGRAM_INDEX) for task in plan.tasks
     ]
     if matcher := decontamination.QuoteFinder(indexes):
-        corpus.decontaminate(matcher, plan.tasks, tokenizer)
+        corpus.decontaminate(matcher, plan.tasks, tokenizer, scanned)
     if plan.pack.strategy == "best_fit":
         corpus.limit(plan.pack)
     if plan.pack.near_dedup:

@@ -16,7 +16,7 @@ from tokenkiln.prepare.records import PACK_INDEX, PackedSplit, token_dtype
 _WRITE_TOKENS = 2**22
 
 
-def _lay_out(corpus: Corpus, picked: np.ndarray, settings: PackConfig) -> tuple[np.ndarray, np.ndarray, int]:
+def lay_out(corpus: Corpus, picked: np.ndarray, settings: PackConfig) -> tuple[np.ndarray, np.ndarray, int]:
     """Return the examples in their order on disk, where each one starts, and the length of the whole stream."""
     picked = picked.astype(np.min_scalar_type(len(corpus.length)))
     if settings.shuffle:
@@ -47,8 +47,8 @@ def write_split(
 ) -> PackedSplit:
     """Pack the `picked` examples of the corpus, write their tokens, mask and index, and return the totals."""
     if not len(picked):
-        return PackedSplit(examples=0, tokens=0, targets=0, rows=0, fill=0.0)
-    picked, starts, total = _lay_out(corpus, picked, settings)
+        return totals_of(corpus.length[:0], 0, 0, settings)
+    picked, starts, total = lay_out(corpus, picked, settings)
     offsets = [examples.copy_of("offsets.bin", "<i8") for examples in corpus.examples]
     cuts = np.unique([*np.searchsorted(starts, np.arange(0, total, _WRITE_TOKENS)), len(picked)])
     bounds, targets = [*starts[cuts[:-1]].tolist(), total], 0
@@ -59,13 +59,7 @@ def write_split(
         progress(f"pack {split}", total, "tokens") as advance,
     ):
         for first, last, base, end in zip(cuts, cuts[1:], bounds, bounds[1:], strict=False):
-            chosen, index = picked[first:last], np.empty(last - first, PACK_INDEX)
-            index["source"], index["start"], index["length"] = (
-                corpus.source[chosen],
-                starts[first:last],
-                corpus.length[chosen],
-            )
-            index["example"] = chosen - corpus.firsts[index["source"]]
+            index = index_of(corpus, picked[first:last], starts[first:last])
             tokens = np.full(end - base, tokenizer.pad_id, token_dtype(tokenizer.vocab_size))
             mask = np.zeros(end - base, np.uint8)
             for source in np.unique(index["source"]).tolist():
@@ -77,8 +71,21 @@ def write_split(
                 file.write(values.data)
             targets += int(np.count_nonzero(mask))
             advance(len(tokens))
-    real = int(corpus.length[picked].sum())
-    return PackedSplit(len(picked), real, targets, rows=math.ceil(total / settings.seq_len), fill=real / total)
+    return totals_of(corpus.length[picked], targets, total, settings)
+
+
+def index_of(corpus: Corpus, picked: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Return the entries of a split's index for examples that start at these places."""
+    index = np.empty(len(picked), PACK_INDEX)
+    index["source"], index["start"], index["length"] = corpus.source[picked], starts, corpus.length[picked]
+    index["example"] = picked - corpus.firsts[index["source"]]
+    return index
+
+
+def totals_of(lengths: np.ndarray, targets: int, total: int, settings: PackConfig) -> PackedSplit:
+    """Return the totals of a split whose examples have these lengths, in a stream of `total` tokens."""
+    real = int(lengths.sum())
+    return PackedSplit(len(lengths), real, targets, rows=math.ceil(total / settings.seq_len), fill=real / max(total, 1))
 
 
 def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 import msgspec
 import numpy as np
@@ -195,6 +195,19 @@ class ExampleWriter:
         self.tokens += int(block.lengths.sum())
         self.targets += int(np.count_nonzero(block.mask))
 
+    def manifest(self, rows: int, tokenizer: str) -> ExamplesManifest:
+        """Return a manifest for what has been written, with no drops. `tokenizer` is a fingerprint."""
+        return ExamplesManifest(
+            rows=rows,
+            examples=self.examples,
+            dropped={},
+            notes={},
+            tokens=self.tokens,
+            targets=self.targets,
+            dtype=self._dtype.name,
+            tokenizer=tokenizer,
+        )
+
 
 @contextmanager
 def example_writer(folder: Path, dtype: np.dtype) -> Iterator[ExampleWriter]:
@@ -253,6 +266,29 @@ class Removal(msgspec.Struct):
     reason: str
     detail: str
     tokens: int = 0
+
+
+class Stream(Protocol):
+    """A split's tokens or mask, back to back. It is read in slices."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, part: slice, /) -> np.ndarray: ...
+
+
+class PackedData(Protocol):
+    """Examples in packed sequences: the pack, or a mix that is laid out over the sources' own files."""
+
+    manifest: PackedManifest
+
+    def tokens(self, split: str) -> Stream:
+        """Return a split's tokens, padding included."""
+
+    def mask(self, split: str) -> Stream:
+        """Return 1 for each of a split's tokens that is a target, and 0 for the others."""
+
+    def index(self, split: str) -> np.ndarray:
+        """Return the source, index, start and length of each example in a split, in the stream's order."""
 
 
 class Packed(Artifact[PackedManifest]):

@@ -26,12 +26,13 @@ class Balance:
         weight, experts_per_token = setting("router_aux_loss_coef", "aux_loss_coef"), setting("num_experts_per_tok")
         return cls(weight, experts_per_token) if weight and experts_per_token else None
 
-    def __call__(self, router_logits: Sequence[Tensor] | None, is_real: Tensor) -> Tensor:
-        """Return the weighted loss of one batch, from each router's logits. `is_real` is false for padding.
+    def __call__(self, router_logits: Sequence[Tensor] | None, counts: Tensor) -> Tensor:
+        """Return the weighted loss of one batch, from each router's logits.
 
+        `counts` says how many examples have each token: 0 for padding, and more than 1 for a shared prefix.
         transformers' own function would count the padding of a packed sequence, which has no attention mask.
         """
-        real = is_real.flatten().float()
+        real = counts.flatten().float()
         layers = [logits.flatten(0, -2).to(real.device).float().softmax(1) for logits in router_logits or ()]
         if not layers:  # a model of such a family may have only dense layers
             return real.new_zeros(())

@@ -80,7 +80,7 @@ def _chunk(logits: Tensor, targets: Targets, objective: Objective, with_gradient
         inputs = [part.requires_grad_(with_gradient) for part in (picked, *others)]
         plain = torch.cat([picked.where(present, NEVER), others[0]], 1)
         tempered = torch.cat([(picked / temperature).where(present, NEVER), others[-1]], 1)
-        cross_entropy, kl = target_losses(plain, tempered, summed_up, objective.divergence)
+        cross_entropy, kl = target_losses(plain, tempered, summed_up, objective.divergence, objective.beta)
         total = objective.total(cross_entropy, kl, targets)
     if with_gradient:
         at_picked, *at_others = torch.autograd.grad(total, inputs, materialize_grads=True)
@@ -190,12 +190,20 @@ class ChunkedHead:
 
 def _forward(model: Any, batch: Batch, **options: bool) -> Any:
     inputs = {name: batch[name] for name in ("input_ids", "position_ids", "attention_mask") if name in batch}
+    if "node_ids" in batch:
+        inputs = {"input_ids": batch["node_ids"], "position_ids": batch["node_positions"]}
     return model(**inputs, use_cache=False, **options)
 
 
 def student_logits(model: Any, batch: Batch) -> Tensor:
     """Run a model on a batch in the ordinary way, and return all of its logits."""
-    return _forward(model, batch).logits
+    logits = _forward(model, batch).logits
+    return logits[0, batch["node_of_token"]] if "node_ids" in batch else logits
+
+
+def _places(batch: Batch, chosen: Tensor) -> Tensor:
+    """Return where the model computes the chosen tokens of a batch, as indices into its flattened output."""
+    return batch["node_of_token"][chosen] if "node_ids" in batch else chosen.flatten().nonzero()[:, 0]
 
 
 @contextmanager
@@ -261,24 +269,27 @@ class StudentPass:
         mixture of experts' balancing loss is added once for each target.
         """
         predicting, targets = targets_of(batch, with_teacher=objective.alpha > 0)
+        places = _places(batch, predicting)
         over = max(len(targets), 1) if divisor is None else divisor
         balance = self._balance if self._model.training else None
         run = partial(_forward, wrapped, batch, **({"output_router_logits": True} if balance else {}))
         if self._learnt:
-            output, loss, losses = self._in_chunks(run, predicting, targets, objective, over)
+            output, loss, losses = self._in_chunks(run, places, targets, objective, over)
         else:
             output = run()
-            logits = output.logits[predicting].float()
-            cross_entropy, kl = target_losses(logits, logits / targets.temperature, targets, objective.divergence)
+            logits = output.logits.flatten(0, 1).index_select(0, places).float()
+            tempered = logits / targets.temperature
+            cross_entropy, kl = target_losses(logits, tempered, targets, objective.divergence, objective.beta)
             losses = Losses(objective.total(cross_entropy, kl, targets), cross_entropy.detach(), kl.sum().detach())
             loss = losses.objective / over
         if balance:
             is_real = batch.get("is_real", batch.get("attention_mask", torch.ones_like(predicting)))
-            loss = loss + balance(output.get("router_logits"), is_real).to(loss.device) * len(targets) / over
+            counts = torch.bincount(_places(batch, is_real.bool()), minlength=batch.get("node_ids", is_real).numel())
+            loss = loss + balance(output.get("router_logits"), counts).to(loss.device) * len(targets) / over
         return BatchLoss(loss, losses.cross_entropy, losses.kl, targets.covered.sum())
 
     def _in_chunks(
-        self, run: Callable[[], Any], predicting: Tensor, targets: Targets, objective: Objective, over: float
+        self, run: Callable[[], Any], places: Tensor, targets: Targets, objective: Objective, over: float
     ) -> tuple[Any, Tensor, Losses]:
         """Call `run` with the loss in the place of the head. Return its output, the objective over `over`, and all."""
         assert self._learnt
@@ -286,7 +297,7 @@ class StudentPass:
         kept: dict[str, Any] = {}
 
         def loss_of(hidden: Tensor) -> Tensor:
-            chosen, own = hidden[predicting.to(hidden.device)], targets.to(hidden.device)
+            chosen, own = hidden.flatten(0, 1).index_select(0, places.to(hidden.device)), targets.to(hidden.device)
             kept["losses"] = losses = ChunkedHead(head, usual, transform, vocab_size).losses(chosen, own, objective)
             return (losses.objective / over).view(1, 1, 1).clone()  # FSDP warns of a view
 

@@ -7,17 +7,20 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
+from typing import Annotated
 
 from tokenkiln.chat.config import TemplateConfig, TokenizerPlan
 from tokenkiln.core.errors import KilnError, choose, nearest
 from tokenkiln.core.files import read_cached_json, user_cache, write_atomic
-from tokenkiln.core.settings import Count, Options, Share, require_one_origin
-from tokenkiln.distill.assign import AssignConfig
+from tokenkiln.core.settings import Count, Options, Range, Settings, Share, require_one_origin
+from tokenkiln.distill.config import LearnerConfig
+from tokenkiln.distill.plans import LogitsPlan
 from tokenkiln.evaluation.config import ScoredStudentConfig
 from tokenkiln.models.ref import ModelRef
-from tokenkiln.training.losses import LOSSES
+from tokenkiln.prepare.config import MixConfig, PackConfig
+from tokenkiln.training.losses import LOSSES, USUAL_ALPHA
 
 _SET_BY_THE_STAGE = (
     *("output_dir", "resume_from_checkpoint", "remove_unused_columns", "use_cpu"),
@@ -33,14 +36,33 @@ print(json.dumps([field.name for field in dataclasses.fields(kind) if field.init
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingConfig(AssignConfig):
+class OnPolicyConfig(Settings):
+    """A student's `on_policy`: how often it answers its sources' prompts, and how it samples."""
+
+    rounds: Annotated[int, Range(1, 100)] = 1
+    n: Annotated[int, Range(1, 1024)] = 1
+    temperature: Annotated[float, Range(0, 100)] = 1.0
+    top_p: Annotated[float, Range(0, 1, open_low=True)] = 1.0
+    top_k: Count | None = None
+    max_new_tokens: Count = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig(Settings):
     """A student's keys that say how it is trained."""
 
-    alpha: Share = 0.5
+    alpha: Share | None = None
     divergence: str = "forward"
+    beta: Share | None = None
+    on_policy: OnPolicyConfig | None = None
     lora: Options | None = None
     rows_per_step: Count | None = None
     args: Options = field(default_factory=dict)
+
+    @property
+    def teachers_share(self) -> float:
+        """Return `alpha`. Cross-entropy on a student's own samples would train its mistakes, so for those it is 1."""
+        return (1.0 if self.on_policy else USUAL_ALPHA) if self.alpha is None else self.alpha
 
     @property
     def batch_rows(self) -> int:
@@ -76,8 +98,25 @@ class TrainingConfig(AssignConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StudentConfig(ScoredStudentConfig, TrainingConfig):
+class StudentConfig(ScoredStudentConfig, TrainingConfig, LearnerConfig):
     """An entry of `students` in params.yaml."""
+
+
+@dataclass(frozen=True)
+class DataPlan:
+    """What one student learns from."""
+
+    mix: dict[str, MixConfig] | None = None  # its own sources, with those for validation. None: the pack
+    teachers: dict[str, str] = field(default_factory=dict)  # by source
+
+
+@dataclass(frozen=True)
+class RoundsPlan:
+    """What a student's on-policy rounds need beside its own settings."""
+
+    scorers: dict[str, LogitsPlan]  # for each source whose prompts it answers
+    pack: PackConfig
+    key: str  # a hash of all in `scorers` that changes the result
 
 
 @dataclass(frozen=True)
@@ -85,32 +124,66 @@ class TrainPlan:
     """The plan of the `train` stage for one student."""
 
     student: str
-    model: ModelRef
+    model: ModelRef  # the published one, from which the first student of its lineage starts
     tokenizer: TokenizerPlan | None
     training: TrainingConfig
     template: TemplateConfig
     base_name: str | None = None  # the base model's repo or path as given, which a saved adapter names
+    data: DataPlan = DataPlan()
+    saves_adapter: bool = False  # with `lora`, it is otherwise stored merged
+    start: "TrainPlan | None" = None  # of the student that it starts from
+    rounds: RoundsPlan | None = None
+    is_continued: bool = False  # only while it runs: `model` is now the trained student that it starts from
+
+    @property
+    def before(self) -> "TrainPlan | None":
+        """Return the plan of the weights that it starts from: its earlier rounds, or another student."""
+        if (on_policy := self.training.on_policy) and on_policy.rounds > 1:
+            return replace(
+                self, training=replace(self.training, on_policy=replace(on_policy, rounds=on_policy.rounds - 1))
+            )
+        return self.start
+
+    def nameless(self) -> "TrainPlan":
+        """Return a copy with only its own settings that decide its weights."""
+        model = replace(self.model, origin=replace(self.model.origin, key=""))
+        model = replace(model, base=model.base and replace(model.base, key=""))
+        rounds = self.rounds and RoundsPlan({}, self.rounds.pack, self.rounds.key)
+        named = sorted(set(self.data.teachers.values()))  # its manifest has their names
+        data = DataPlan(teachers=dict(zip(named, named, strict=True)))
+        return replace(self, student="", model=model, tokenizer=None, start=None, rounds=rounds, data=data)
 
 
 def validate_student(key: str, student: StudentConfig, is_a_model: bool) -> None:
     """Raise an error if a student's keys are unknown to the trainer, or contradict each other."""
-    require_one_origin(key, student, "repo", "path")
+    if student.from_ and (student.repo or student.path or student.revision):
+        raise KilnError(f"{key}: it starts from another student, so it takes no repo, path or revision.")
+    if not student.from_:
+        require_one_origin(key, student, "repo", "path")
+    if student.sources is not None and not any(weight != 0 for weight in student.weights.values()):
+        raise KilnError(f"{key}.sources: name a source with a weight above 0, or remove the key to train on the pack.")
     if is_a_model:
         raise KilnError(f"{key}: a model has this name too, and their scores would collide. Rename one.")
     _validate_training(key, student)
 
 
-def _validate_training(key: str, training: TrainingConfig) -> None:
+def _validate_training(key: str, training: StudentConfig) -> None:
     _validate_options(f"{key}.args", training.args, "transformers", "TrainingArguments")
     _validate_options(f"{key}.lora", training.peft_options, "peft", "LoraConfig", _QUANTIZE)
     if training.quantize not in (None, *_PRECISIONS):
         raise KilnError(f"{key}.lora.quantize: must be 4bit or 8bit, but is {training.quantize!r}.")
-    if not training.teacher and training.alpha not in (0, TrainingConfig().alpha):
+    if not training.teacher and training.alpha not in (None, 0, USUAL_ALPHA):
         raise KilnError(f"{key}.alpha: it is the share of a teacher's KL in the loss. Name a teacher, or remove it.")
-    if choose(f"{key}.divergence", training.divergence, LOSSES) != "forward" and not (
-        training.teacher and training.alpha
-    ):
-        raise KilnError(f"{key}.divergence: applies only with a teacher, and an alpha above 0.")
+    divergence = choose(f"{key}.divergence", training.divergence, LOSSES)
+    for name, is_set in (("divergence", divergence != "forward"), ("on_policy", training.on_policy)):
+        if is_set and not (training.teacher and training.teachers_share):
+            raise KilnError(f"{key}.{name}: applies only with a teacher, and an alpha above 0.")
+    if training.beta is not None and divergence != "jsd":
+        raise KilnError(f"{key}.beta: applies only with divergence: jsd.")
+    if training.on_policy and training.on_policy.n > 1 and not training.on_policy.temperature:
+        raise KilnError(
+            f"{key}.on_policy.temperature: at 0, a prompt's samples would all be the same. Raise it, or set n: 1."
+        )
     _validate_step(key, training)
 
 

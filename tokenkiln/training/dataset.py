@@ -1,6 +1,7 @@
 """Turn stored examples into tensors: the pack with its teacher's distributions, or one source in padded batches."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from tokenkiln.core.errors import KilnError, nearest
 from tokenkiln.core.json_values import as_text, cell, parse
 from tokenkiln.core.sampling import covering_subset, equal_lengths
 from tokenkiln.distill.shards import TeacherLogits
-from tokenkiln.prepare.records import Examples, Packed, RawRows
+from tokenkiln.prepare.records import Examples, PackedData, RawRows
+from tokenkiln.training.families import rows_of_families
 from tokenkiln.training.guard import TEACHER_IS_DROPPED, guard_collator
 from tokenkiln.training.loss import IGNORED
 from tokenkiln.training.teaching import unexpected_tokens
@@ -30,7 +32,8 @@ class PackedDataset(torch.utils.data.Dataset):
     """One split of the pack as a torch Dataset, of packed sequences or, without `packed`, of single examples.
 
     An item has `input_ids`, `labels`, `position_ids`, `boundaries` (each example's start, then the end) and `sources`
-    (each example's index in the dataset's `sources`). `logits` is the folder of a teacher. With it, an item also has
+    (each example's index in the dataset's `sources`). `logits` has the folder of a teacher's shards for each source
+    that has a teacher. With any, an item also has
     `teacher_mask`, which is true at each label that has a teacher distribution, and those distributions in order as
     `teacher_ids`, `teacher_logprobs` and `teacher_actual`. A control token that the teacher does not expect has none.
     `markup` has the ids of the tokenizer's control tokens. If a turn's end is spelt in `end_pieces` ordinary tokens,
@@ -39,9 +42,9 @@ class PackedDataset(torch.utils.data.Dataset):
 
     def __init__(
         self,
-        data: Packed,
+        data: PackedData,
         split: str,
-        logits: Path | None,
+        logits: Mapping[str, Path],
         *,
         packed: bool = True,
         shift_labels: bool = False,
@@ -54,21 +57,17 @@ class PackedDataset(torch.utils.data.Dataset):
         # Opening the files checks them, once here and not again in every DataLoader worker.
         data.tokens(split)
         data.mask(split)
-        self.teachers: list[TeacherLogits] = []  # one for each source
-        if logits:
-            for source in data.manifest.sources:
-                self.teachers.append(TeacherLogits(logits / source.name, verify))
-                self.teachers[-1].require_tokens(source.tokens_hash)
-        self.untaught = unexpected_tokens(data, self.teachers, markup)
-        self._untaught_ids, self._end_pieces = np.array(list(self.untaught), np.int64), end_pieces
-        if logits:
+        self.teachers: dict[int, TeacherLogits] = {}  # by their sources' places in the pack
+        for number, source in enumerate(data.manifest.sources):
+            if source.name in logits:
+                self.teachers[number] = TeacherLogits(logits[source.name], verify)
+                self.teachers[number].require_tokens(source.tokens_hash)
+        self.untaught = unexpected_tokens(data, self.teachers, markup)  # for each of those sources
+        self._untaught_ids = {source: np.array(list(own), np.int64) for source, own in self.untaught.items()}
+        self._end_pieces = end_pieces
+        if self.teachers:
             self._share_checks()
-        stored = [teacher.manifest for teacher in self.teachers if len(teacher)]
-        # A top_k above the vocabulary's size stores fewer entries, and a student's added tokens change that size.
-        widths, asked = {each.top_k for each in stored}, {each.asked_top_k or each.top_k for each in stored}
-        if min(len(widths), len(asked)) > 1 or len({each.temperature for each in stored}) > 1:
-            raise KilnError(f"{logits} mixes results of different settings. Run `dvc repro`, or `dvc pull` all of it.")
-        self.top_k, self.temperature = max(widths, default=1), float(stored[0].temperature) if stored else 1.0
+        self.top_k, self.temperature = _width_and_temperature(self.teachers.values())
         self.packed_length = data.manifest.seq_len if packed else 0
         self.sources = [source.name for source in data.manifest.sources]
         self.pad_id, self.vocab_size = data.manifest.pad_id, data.manifest.vocab_size
@@ -76,9 +75,9 @@ class PackedDataset(torch.utils.data.Dataset):
 
     def _share_checks(self) -> None:
         """Share one flag for each shard among DataLoader workers, so that only one of them checks its checksum."""
-        counts = [len(teacher.manifest.shards) for teacher in self.teachers]
+        counts = [len(teacher.manifest.shards) for teacher in self.teachers.values()]
         flags = torch.zeros(sum(counts), dtype=torch.bool).share_memory_()
-        for teacher, own in zip(self.teachers, flags.split(counts), strict=True):
+        for teacher, own in zip(self.teachers.values(), flags.split(counts), strict=True):
             teacher.checked = own.copy_(torch.from_numpy(teacher.checked))
 
     def __len__(self) -> int:
@@ -87,6 +86,14 @@ class PackedDataset(torch.utils.data.Dataset):
 
     def __iter__(self) -> Iterator[Tensors]:
         return map(self.__getitem__, range(len(self)))
+
+    def in_families(self) -> torch.utils.data.Dataset:
+        """Return the same examples in rows that keep those with a long shared prefix together, for tree attention."""
+        if not self._packed or (rows := rows_of_families(self._data, self._split)) is None:
+            return self
+        examples = copy.copy(self)
+        examples._packed = False
+        return _Rows(examples, rows)
 
     def __getitem__(self, index: int) -> Tensors:
         guard_collator(self._shift)
@@ -114,20 +121,19 @@ class PackedDataset(torch.utils.data.Dataset):
         if self.teachers:
             for _ in range(self._end_pieces):  # takes the last token off each run of targets
                 targets = targets & shifted(targets, False)
-            teachable = targets & ~np.isin(tokens, self._untaught_ids)
-            item |= self._teacher_distributions(entries, start, boundaries, teachable)
+            item |= self._teacher_distributions(entries, start, boundaries, tokens, targets)
         return {name: torch.from_numpy(array) for name, array in item.items()}
 
     def _teacher_distributions(
-        self, entries: np.ndarray, start: int, boundaries: np.ndarray, targets: np.ndarray
+        self, entries: np.ndarray, start: int, boundaries: np.ndarray, tokens: np.ndarray, targets: np.ndarray
     ) -> dict[str, np.ndarray]:
         taught = np.zeros(len(targets), bool)
         ids, logprobs = [np.empty((0, self.top_k), np.int64)], [np.empty((0, self.top_k), np.float32)]
         actual = [np.empty(0, np.float32)]
         for (source, example, first, _), (left, right) in zip(entries.tolist(), pairwise(boundaries), strict=True):
-            teacher = self.teachers[source]
-            if example < len(teacher):
+            if (teacher := self.teachers.get(source)) and example < len(teacher):
                 stored, places = teacher[example], np.flatnonzero(targets[left:right]) + left
+                places = places[(tokens[places, None] != self._untaught_ids[source]).all(1)]
                 described = teacher.row_positions(self._data.mask(self._split)[first : start + right])
                 rows = described.searchsorted(places + start - first)
                 taught[places] = stored.counts[rows] > 0
@@ -192,6 +198,35 @@ class PackedDataset(torch.utils.data.Dataset):
             spread.append({"boundaries": item["boundaries"], "sources": padded})
         parts = [item["sources"][span] for item, span in _sequences(spread, unpack)]
         return pad_sequence(parts, batch_first=True, padding_value=-1)
+
+
+class _Rows(torch.utils.data.Dataset):
+    """Rows of chosen examples, each with the keys of a packed sequence, and with no padding."""
+
+    def __init__(self, examples: PackedDataset, rows: list[np.ndarray]) -> None:
+        self._examples, self._rows = examples, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Tensors:
+        items = [self._examples[entry] for entry in self._rows[index].tolist()]
+        boundaries = torch.tensor([0, *(len(item["input_ids"]) for item in items)]).cumsum(0)
+        return {name: torch.cat([item[name] for item in items]) for name in items[0]} | {"boundaries": boundaries}
+
+
+def _width_and_temperature(teachers: Iterable[TeacherLogits]) -> tuple[int, float]:
+    """Return the most entries in a distribution, and the temperature, which a batch has only one of."""
+    stored = [teacher for teacher in teachers if len(teacher)]
+    for folder in {teacher.path.parent for teacher in stored}:
+        own = [teacher.manifest for teacher in stored if teacher.path.parent == folder]
+        # A top_k above the vocabulary's size stores fewer entries, and a student's added tokens change that size.
+        widths, asked = {each.top_k for each in own}, {each.asked_top_k or each.top_k for each in own}
+        if min(len(widths), len(asked)) > 1 or len({each.temperature for each in own}) > 1:
+            raise KilnError(f"{folder} mixes results of different settings. Run `dvc repro`, or `dvc pull` all of it.")
+    if len(temperatures := {float(teacher.manifest.temperature) for teacher in stored}) > 1:
+        raise KilnError("these teachers have different temperatures, and a batch has only one. Give them the same.")
+    return max((teacher.manifest.top_k for teacher in stored), default=1), min(temperatures, default=1.0)
 
 
 def _sequences(items: Sequence[Tensors], unpack: bool) -> list[tuple[Tensors, slice]]:

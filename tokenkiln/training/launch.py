@@ -32,12 +32,13 @@ from tokenkiln.core.terminal import progress, say
 from tokenkiln.models.loading import pick_dtype
 from tokenkiln.training.config import TrainPlan
 
+USUAL_SEED = 1337
 _DEFAULTS = {
     "per_device_train_batch_size": 1,
     "num_train_epochs": 1,
     "logging_steps": 1,
     "report_to": "none",
-    "seed": 1337,
+    "seed": USUAL_SEED,
 }
 _CURVE = {"eval_strategy": "steps", "eval_steps": 0.25, "eval_on_start": True}
 _LOGGERS = {"tensorboard": ("tensorboard", "tensorboardX"), "azure_ml": ("azureml",), "flyte": ("flytekit",)}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenkiln.core.errors import KilnError, choose
-from tokenkiln.training.losses import LOSSES, Buckets, load_loss
+from tokenkiln.training.losses import LOSSES, USUAL_BETA, Buckets, load_loss
 
 IGNORED = -100
 NEVER = -1e30  # the logit of a token that is not there. With -inf, gradients would be NaN
@@ -66,9 +66,11 @@ def targets_of(batch: Mapping[str, Tensor], with_teacher: bool = True) -> tuple[
     return predicting, Targets(labels, ids, logprobs, actual, float(batch.get("teacher_temperature", 1.0)))
 
 
-def sparse_kl(logits: Tensor, ids: Tensor, logprobs: Tensor, divergence: str = "forward") -> Tensor:
+def sparse_kl(
+    logits: Tensor, ids: Tensor, logprobs: Tensor, divergence: str = "forward", beta: float = USUAL_BETA
+) -> Tensor:
     """Return each target's divergence from the teacher's top k. `logprobs` is -inf where the teacher stored fewer."""
-    loss, student = load_loss(divergence), logits.float().log_softmax(-1)
+    loss, student = load_loss(divergence, beta), logits.float().log_softmax(-1)
     stored = logprobs > -torch.inf
     ids = torch.where(stored, ids, ids[:, :1])
     # Summing the others, rather than subtracting from 1, stays exact when the student's tail is tiny.
@@ -84,12 +86,13 @@ def sparse_kl(logits: Tensor, ids: Tensor, logprobs: Tensor, divergence: str = "
         teacher_probs=teacher / total,
         teacher_logprobs=(torch.cat([logprobs.float(), tail.log()], -1) - total.log()).masked_fill(~is_used, 0),
         is_used=is_used,
+        beta=beta,
     )
     return loss.divergence(buckets)
 
 
 def target_losses(
-    logits: Tensor, tempered: Tensor, targets: Targets, divergence: str = "forward"
+    logits: Tensor, tempered: Tensor, targets: Targets, divergence: str = "forward", beta: float = USUAL_BETA
 ) -> tuple[Tensor, Tensor]:
     """Return every target's cross-entropy, and each covered target's divergence. `tempered` is logits / T."""
     cross_entropy = torch.nn.functional.cross_entropy(logits, targets.labels, reduction="none")
@@ -98,10 +101,10 @@ def target_losses(
         return cross_entropy, cross_entropy[:0]
     taught = targets[covered]
     ids, logprobs = taught.ids, taught.logprobs
-    if load_loss(divergence).keeps_label:
+    if load_loss(divergence, beta).keeps_label:
         own = taught.actual.masked_fill(taught.label_is_stored | taught.actual.isnan(), -torch.inf)
         ids, logprobs = torch.cat([ids, taught.labels[:, None]], 1), torch.cat([logprobs, own[:, None]], 1)
-    return cross_entropy, sparse_kl(tempered[covered], ids, logprobs, divergence)
+    return cross_entropy, sparse_kl(tempered[covered], ids, logprobs, divergence, beta)
 
 
 @dataclass(frozen=True)
@@ -110,10 +113,12 @@ class Objective:
 
     alpha: float = 0.5
     divergence: str = "forward"
+    beta: float = USUAL_BETA
 
     def __post_init__(self) -> None:
-        if not 0 <= self.alpha <= 1:
-            raise KilnError(f"alpha: must be from 0 to 1, but is {self.alpha}.")
+        for name, value in (("alpha", self.alpha), ("beta", self.beta)):
+            if not 0 <= value <= 1:
+                raise KilnError(f"{name}: must be from 0 to 1, but is {value}.")
         object.__setattr__(self, "divergence", choose("divergence", self.divergence, LOSSES))
 
     def total(self, cross_entropy: Tensor, kl: Tensor, targets: Targets) -> Tensor:
@@ -128,15 +133,16 @@ def distillation_loss(
     alpha: float = 0.5,
     num_items: Tensor | int | None = None,
     divergence: str = "forward",
+    beta: float = USUAL_BETA,
 ) -> Tensor:
     """Return the mean over targets of alpha * T² * KL + (1 - alpha) * cross-entropy, at the teacher's temperature T.
 
     A target with no teacher distribution takes cross-entropy alone. `num_items` replaces the number of targets as the
     divisor, for gradient accumulation.
     """
-    objective = Objective(alpha, divergence)
+    objective = Objective(alpha, divergence, beta)
     predicting, targets = targets_of(batch, with_teacher=alpha > 0)
     chosen = logits[predicting].float()
     tempered = chosen if targets.temperature == 1 else chosen / targets.temperature
-    total = objective.total(*target_losses(chosen, tempered, targets, objective.divergence), targets)
+    total = objective.total(*target_losses(chosen, tempered, targets, objective.divergence, beta), targets)
     return total / (max(len(targets), 1) if num_items is None else num_items)

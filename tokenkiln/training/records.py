@@ -1,8 +1,12 @@
 """The artifact data/students/U: the trained student U, and how it did on the validation split."""
 
+from typing import Any
+
 import msgspec
 
 from tokenkiln.core.artifact import Artifact, Manifest
+
+METRICS = "metrics.json"
 
 
 class Validation(msgspec.Struct, omit_defaults=True):
@@ -14,13 +18,23 @@ class Validation(msgspec.Struct, omit_defaults=True):
 
 
 class Teaching(msgspec.Struct):
-    """What a student had from its teacher."""
+    """What a student had from its teachers."""
 
-    teacher: str
+    teacher: str  # their names
     top_k: int
     rows: str  # a hash of the teacher's shards. Two values of val_kl can be compared only if it is the same
     share: float  # of the training targets, those that have a teacher distribution
     untaught_tokens: list[str]  # control tokens that the teacher does not expect, and that only their labels train
+
+
+class Round(msgspec.Struct):
+    """The samples of one on-policy round."""
+
+    samples: int
+    mean_tokens: float
+    longest: int
+    cut_off: float  # a share of the samples
+    kl: float | None = None  # the student's divergence from its teacher, as a mean over the round's steps
 
 
 class StudentManifest(Manifest, kw_only=True, omit_defaults=True):
@@ -37,6 +51,20 @@ class StudentManifest(Manifest, kw_only=True, omit_defaults=True):
     base: str | None = None  # for an adapter, a hash of the model that it changes
     made_from: str = ""  # a hash of its settings and its data
     libraries: dict[str, str] = {}
+    sources: list[str] = []  # if it has its own. Its curve and val_kl then cover only their validation rows
+    measured_on: str = ""  # and then a hash of the pack's validation split, on which val_loss was measured
+    rounds: list[Round] = []
+
+    def metrics(self) -> dict[str, Any]:
+        """Return the content of metrics.json."""
+        figures = {
+            "steps": self.steps,
+            "val_loss": self.val_loss,
+            "val_kl": self.val_kl,
+            "top_k": self.teaching.top_k if self.teaching and self.val_kl is not None else None,
+            "val_loss_by_source": self.val_loss_by_source or None,
+        }
+        return {name: value for name, value in figures.items() if value is not None}
 
 
 class TrainedStudent(Artifact[StudentManifest]):

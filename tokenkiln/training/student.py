@@ -18,7 +18,7 @@ from tokenkiln.chat.turn_tokens import end_of_turn_ids
 from tokenkiln.core.context import RunContext
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.files import to_json
-from tokenkiln.models.generation import own_end_ids
+from tokenkiln.models.generation import model_end_ids, own_end_ids
 from tokenkiln.models.inference.model import context_length
 from tokenkiln.models.loading import (
     grow_vocabulary,
@@ -29,7 +29,7 @@ from tokenkiln.models.loading import (
     quantisation,
     with_adapter,
 )
-from tokenkiln.prepare.records import SPLITS, Packed
+from tokenkiln.prepare.records import SPLITS, PackedData
 from tokenkiln.training.config import TrainPlan
 from tokenkiln.training.lora import untrained_rows, with_earlier_adapter, with_new_adapter
 from tokenkiln.training.probes import find_towers
@@ -78,7 +78,7 @@ class Student:
                 raise KilnError(f"students.{self.plan.student}: it cannot be saved: {error}") from None
 
 
-def checked_config(plan: TrainPlan, ctx: RunContext, packed: Packed) -> Any:
+def checked_config(plan: TrainPlan, ctx: RunContext, packed: PackedData) -> Any:
     """Read the config of a student's starting model, and raise an error if it rules out this training."""
     key, training = plan.model.origin.key, plan.training
     config = load_config(plan.model, ctx.locate_model(plan.model.base or plan.model.origin, weights=False))
@@ -93,14 +93,16 @@ def checked_config(plan: TrainPlan, ctx: RunContext, packed: Packed) -> Any:
 
 
 def load_student(
-    plan: TrainPlan, ctx: RunContext, tokenizer: Tokenizer, packed: Packed, device: torch.device, is_sharded: bool
+    plan: TrainPlan, ctx: RunContext, tokenizer: Tokenizer, packed: PackedData, device: torch.device, is_sharded: bool
 ) -> Student:
     """Load the model to train, after checking that its tokenizer fits the packed data."""
     key, origin, training = plan.model.origin.key, plan.model.origin, plan.training
     folder = ctx.locate_model(plan.model.base or origin)
     config = load_config(plan.model, folder)
     published_size = config.get_text_config().vocab_size
-    own = require_same_tokenizer(tokenizer, plan.tokenizer, published_size, ctx, key)
+    own = (
+        tokenizer if plan.is_continued else require_same_tokenizer(tokenizer, plan.tokenizer, published_size, ctx, key)
+    )
     # Trained weights stay float32, or small updates would be rounded away. Frozen ones need not.
     dtype = torch.float32 if training.lora is None else pick_dtype(plan.model.loading.dtype, device)
     # Weights go straight to the GPU, so that the host need not hold a copy for each process. FSDP moves its own.
@@ -112,7 +114,7 @@ def load_student(
     if plan.model.base and training.lora is None:
         model = merge_adapter(with_adapter(key, model, ctx.locate_model(origin))).requires_grad_()
 
-    own_ends, turn_ends = own_end_ids(plan.model, plan.tokenizer, ctx), end_of_turn_ids(tokenizer, plan.template)
+    own_ends, turn_ends = starting_end_ids(plan, ctx), end_of_turn_ids(tokenizer, plan.template)
     generation = _set_ends(model, [*turn_ends, tokenizer.eos_id, *own_ends], tokenizer.pad_id)
     bare, towers = model, find_towers(model)
     if plan.model.base and training.lora is not None:
@@ -120,7 +122,8 @@ def load_student(
             raise KilnError(f"{key}: its starting adapter cannot take new tokens. Start from a merged model.")
         written = [token for token in _markup_in(packed, tokenizer, only_targets=True) if token < published_size]
         unseen = untrained_rows(model, written)
-        model = with_earlier_adapter(key, model, ctx.locate_model(origin), training.peft_options, unseen)
+        options = {} if plan.is_continued else training.peft_options  # planning has compared those
+        model = with_earlier_adapter(key, model, ctx.locate_model(origin), options, unseen)
     else:
         new = _add_tokens(key, model, tokenizer, own)
         if training.lora is not None:
@@ -133,6 +136,13 @@ def load_student(
     return Student(plan, model, tokenizer, generation, is_resized, towers)
 
 
+def starting_end_ids(plan: TrainPlan, ctx: RunContext) -> list[int]:
+    """Return the ids on which a student's starting model stops."""
+    if plan.is_continued:
+        return model_end_ids(ctx.locate_model(plan.model.origin))
+    return own_end_ids(plan.model, plan.tokenizer, ctx)
+
+
 def _keep_trainable_packing(model: Any) -> None:
     """Stop bitsandbytes from repacking 4-bit weights for inference, after which no gradient passes through them.
 
@@ -143,7 +153,7 @@ def _keep_trainable_packing(model: Any) -> None:
             module.support_avx512bf16_for_cpu = False
 
 
-def _markup_in(packed: Packed, tokenizer: Tokenizer, only_targets: bool) -> list[int]:
+def _markup_in(packed: PackedData, tokenizer: Tokenizer, only_targets: bool) -> list[int]:
     """Return the control tokens that the training examples hold, or that they have as targets."""
     tokens, mask, index = packed.tokens("train"), packed.mask("train"), packed.index("train")
     counts = np.zeros(tokenizer.vocab_size, np.int64)

@@ -5,23 +5,24 @@ halfway to that distribution ends only half of its turns. So a control token is 
 it, and is otherwise learnt from its label alone.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
 from tokenkiln.distill.shards import TeacherLogits
-from tokenkiln.prepare.records import SPLITS, Packed
+from tokenkiln.prepare.records import SPLITS, PackedData
 
 _EXAMPLES = 500  # of each source, from its first shards
 _LEAST_SHARE_OF_ENDS = 0.1  # a token that ends this share of a source's examples is a terminator
 _ENTRIES_AT_ONCE = 4096
 
 
-def taught_share(data: Packed, teachers: Sequence[TeacherLogits], split: str = "train") -> float:
-    """Return the share of a split's targets that have a teacher distribution. `teachers` has one for each source."""
+def taught_share(data: PackedData, teachers: Mapping[int, TeacherLogits], split: str = "train") -> float:
+    """Return the share of a split's targets that have a teacher distribution. `teachers` go by their sources."""
     index, mask = data.index(split), data.mask(split)
-    is_covered = index["example"] < np.array([len(teacher) for teacher in teachers])[index["source"]]
-    has_gaps = np.array([bool(teacher.manifest.without_row) for teacher in teachers])[index["source"]] & is_covered
+    each = [teachers.get(source) for source in range(len(data.manifest.sources))]
+    is_covered = index["example"] < np.array([len(teacher or ()) for teacher in each])[index["source"]]
+    has_gaps = is_covered & np.array([bool(own and own.manifest.without_row) for own in each])[index["source"]]
     if (is_covered.all() and not has_gaps.any()) or not is_covered.any():
         return float(is_covered.any())
     taught = total = 0
@@ -35,7 +36,21 @@ def taught_share(data: Packed, teachers: Sequence[TeacherLogits], split: str = "
     return taught / max(total, 1)
 
 
-def unexpected_tokens(data: Packed, teachers: Sequence[TeacherLogits], markup: Collection[int]) -> dict[int, bool]:
+def unexpected_tokens(
+    data: PackedData, teachers: Mapping[int, TeacherLogits], markup: Collection[int]
+) -> dict[int, dict[int, bool]]:
+    """Return for each source the control tokens that its teacher does not expect, on all that it teaches."""
+    by_teacher: dict[str, dict[int, TeacherLogits]] = {}  # by its weights and settings, whatever it is called
+    for source, teacher in teachers.items():
+        if len(teacher):
+            by_teacher.setdefault(teacher.own.manifest.salt, {})[source] = teacher
+    found = [(own, _unexpected_by_one(data, own, markup)) for own in by_teacher.values()]
+    return {source: tokens for own, tokens in found for source in own}
+
+
+def _unexpected_by_one(
+    data: PackedData, teachers: Mapping[int, TeacherLogits], markup: Collection[int]
+) -> dict[int, bool]:
     """Return the ids of the control tokens that a teacher does not expect, each with whether the sample holds it.
 
     The control tokens are `markup` and those that end the examples. One is expected if, where it is the target, the
@@ -43,7 +58,7 @@ def unexpected_tokens(data: Packed, teachers: Sequence[TeacherLogits], markup: C
     everything, since its figure for one token is mostly chance.
     """
     controls, labels, probs = set(markup), [], []
-    for source, teacher in enumerate(teachers):
+    for source, teacher in teachers.items():
         ends = []
         for own_labels, own_probs, last in _sample(data, source, teacher):
             labels.append(own_labels)
@@ -61,7 +76,7 @@ def unexpected_tokens(data: Packed, teachers: Sequence[TeacherLogits], markup: C
     return {token: token in seen for token in sorted(controls - expected)}
 
 
-def _sample(data: Packed, source: int, teacher: TeacherLogits) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
+def _sample(data: PackedData, source: int, teacher: TeacherLogits) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
     """Yield the taught targets of a source's first examples, their probabilities, and each example's last target."""
     covered = []
     for split in SPLITS:
@@ -71,8 +86,8 @@ def _sample(data: Packed, source: int, teacher: TeacherLogits) -> Iterator[tuple
         covered += [(example, split, start, length) for _, example, start, length in entries[firsts].tolist()]
     for example, split, start, length in sorted(covered)[:_EXAMPLES]:
         mask, stored = data.mask(split)[start : start + length], teacher[example]
-        places = np.flatnonzero(mask)
-        labels, rows = data.tokens(split)[start + places], teacher.row_positions(mask).searchsorted(places)
+        tokens, places = data.tokens(split)[start : start + length], np.flatnonzero(mask)
+        labels, rows = tokens[places], teacher.row_positions(mask).searchsorted(places)
         labels, rows = labels[stored.counts[rows] > 0], rows[stored.counts[rows] > 0]
         if stored.actual is not None and not np.isnan(stored.actual[rows]).any():
             probs = np.exp(stored.actual[rows])
@@ -80,4 +95,4 @@ def _sample(data: Packed, source: int, teacher: TeacherLogits) -> Iterator[tuple
             ids, logprobs = stored.dense(teacher.manifest.top_k)
             probs = (np.exp(logprobs[rows]) * (ids[rows] == labels[:, None])).sum(1)
         if len(labels):
-            yield labels, probs, int(data.tokens(split)[start + places[-1]])
+            yield labels, probs, int(tokens[places[-1]])

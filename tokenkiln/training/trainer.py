@@ -17,10 +17,10 @@ from tokenkiln.core.terminal import say, warn
 from tokenkiln.models.inference.routes import failure_of
 from tokenkiln.training.chunked_loss import Batch, StudentPass, student_logits
 from tokenkiln.training.loss import IGNORED, Objective, targets_of
-from tokenkiln.training.packed_attention import PackedAttention
+from tokenkiln.training.losses import USUAL_ALPHA, USUAL_BETA
 from tokenkiln.training.probes import why_examples_mix
+from tokenkiln.training.tree_attention import TreeAttention
 
-_USUAL_ALPHA = 0.5
 SOURCE_LOSS = "loss_of/"  # in a metric's name, before the source's
 KERNEL_DEVICES = ("cuda",)  # where variable-length attention is tried
 
@@ -51,15 +51,23 @@ def _own_dataset(dataset: Any) -> Any:
 class DistillationTrainer(Trainer):
     """A Trainer for datasets from `Workspace.dataset`, which takes Trainer's own arguments too.
 
-    `alpha` is the share of the KL in the loss: 0.5 by default, and 0 without a teacher. The logged `loss` is that mix.
+    `alpha` is the share of the KL in the loss: 0.5 by default, and 0 without a teacher. The logged `loss` is that mix,
+    and the logged `kl` its divergence alone.
     `eval_loss` is the cross-entropy alone and `eval_kl` the forward KL, both means over targets.
     `eval_loss_of/SOURCE` is the cross-entropy of one source's targets.
     """
 
+    train_dataset: Any
+
     def __init__(
-        self, *arguments: Any, alpha: float | None = None, divergence: str = "forward", **options: Any
+        self,
+        *arguments: Any,
+        alpha: float | None = None,
+        divergence: str = "forward",
+        beta: float = USUAL_BETA,
+        **options: Any,
     ) -> None:
-        self._objective = Objective(_USUAL_ALPHA if alpha is None else alpha, divergence)
+        self._objective = Objective(USUAL_ALPHA if alpha is None else alpha, divergence, beta)
         self._needs_teacher = bool(alpha) or self._objective.divergence != "forward"
         collator = arguments[2] if len(arguments) > 2 else options.get("data_collator")
         super().__init__(*arguments, **options)
@@ -73,6 +81,7 @@ class DistillationTrainer(Trainer):
             warn("one process trains on one GPU. To use all, start a process for each, as `accelerate launch` does.")
         self._pass, self._batch_in_step = StudentPass(self.model), 0
         self._sums, self._by_source = torch.zeros(4, dtype=torch.float64), torch.zeros(2, 0, dtype=torch.float64)
+        self._logged_kl = torch.zeros(2, device=self.args.device)  # its sum since the last log, and its targets
         if not self._pass.chunked:
             self._tell("this model's head cannot run apart from its layers, so the loss holds every position's logits.")
         why_unpacked = why_examples_mix(self.model, getattr(_whole(self.train_dataset), "packed_length", 0))
@@ -80,34 +89,40 @@ class DistillationTrainer(Trainer):
             self.data_collator = _Collator(None, unpack=bool(why_unpacked))
         if collator is None and why_unpacked:
             name = self.model.config.model_type
-            self._tell(f"this {name} model is trained unpacked, with padding, since {why_unpacked}.")
-        self.packed_attention: PackedAttention | None = None
-        if not why_unpacked and self.args.device.type in KERNEL_DEVICES:
-            if why := failure_of(lambda: self._use_kernel(self.model)):
-                self._tell(f"packed sequences get a dense mask, since variable-length attention is off: {why}.")
-            elif self.args.process_index == 0:
-                say("packed sequences use variable-length FlashAttention")
+            self._tell(
+                f"this {name} model is trained unpacked, with padding and no shared prefix, since {why_unpacked}."
+            )
+        self.tree_attention: TreeAttention | None = None
+        if not why_unpacked:
+            self._use_trees(self.model)
 
     def _tell(self, warning: str) -> None:
         if self.args.process_index == 0:
             warn(warning)
 
-    def _use_kernel(self, model: Any) -> None:
+    def _use_trees(self, model: Any) -> None:
+        """Train each batch as a prefix forest, with the kernel where that fits. Say what does not fit the model."""
+        self.tree_attention = None
+        if why := failure_of(lambda: setattr(self, "tree_attention", TreeAttention(model))):
+            self._tell(f"this {model.config.model_type} model's prefixes are not shared in training, since {why}.")
+        if not (attention := self.tree_attention) or self.args.device.type not in KERNEL_DEVICES:
+            return
         dtype = torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else model.dtype
-        self.packed_attention = PackedAttention(model, self.args.device, dtype)
+        if why := failure_of(lambda: attention.use_kernel(self.args.device, dtype)):
+            self._tell(f"attention is computed in blocks, since variable-length attention is off: {why}.")
+        elif self.args.process_index == 0:
+            say("training uses variable-length FlashAttention")
 
-    def _attending(self, batch: Batch) -> AbstractContextManager[None]:
-        """Return a context in which the model takes the kernel for this batch, if it is packed and the kernel fits."""
-        if not self.packed_attention or "position_ids" not in batch or "attention_mask" in batch:
-            return nullcontext()
-        return self.packed_attention.over(batch["position_ids"].to(self.args.device))
+    def _as_forest(self, batch: Batch) -> AbstractContextManager[Batch]:
+        """Return a context that gives the batch with its forest, and in which the model attends over that."""
+        return self.tree_attention.over(batch) if self.tree_attention else nullcontext(batch)
 
     def call_model_init(self, trial: Any = None) -> Any:
         """Make a new model with `model_init`, and set the loss up for that model."""
         model = super().call_model_init(trial)
         self._pass = StudentPass(model)
-        if getattr(self, "packed_attention", None):  # Trainer's __init__ calls this too
-            self._use_kernel(model)
+        if getattr(self, "tree_attention", None):  # Trainer's __init__ calls this too
+            self._use_trees(model)
         return model
 
     @contextmanager
@@ -122,9 +137,15 @@ class DistillationTrainer(Trainer):
             self.data_collator = usual
 
     def get_train_dataloader(self) -> Any:
-        """Return the training data's loader, which makes batches with that dataset's `collate`."""
-        with self._collating(self.train_dataset):
-            return super().get_train_dataloader()
+        """Return the training data's loader. Where prefixes are shared, its rows keep such examples together."""
+        given = self.train_dataset
+        try:
+            with self._collating(given):
+                if self.tree_attention and isinstance(self.data_collator, _Collator) and hasattr(given, "in_families"):
+                    self.train_dataset = given.in_families()
+                return super().get_train_dataloader()
+        finally:
+            self.train_dataset = given
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """Return the validation data's loader, which makes batches with that dataset's `collate`."""
@@ -170,8 +191,8 @@ class DistillationTrainer(Trainer):
         place = np.random.SeedSequence([self.args.seed, self.state.global_step, self._batch_in_step])
         torch.manual_seed(int(place.generate_state(1)[0]))
         self._batch_in_step += self.args.world_size
-        with self._attending(inputs):
-            return super().training_step(model, inputs, *arguments, **options)
+        with self._as_forest(inputs) as batch:
+            return super().training_step(model, batch, *arguments, **options)
 
     def compute_loss(
         self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Tensor | None = None
@@ -183,14 +204,24 @@ class DistillationTrainer(Trainer):
             )
         # Gradients are averaged over the processes, and should be summed.
         divisor = None if num_items_in_batch is None else float(num_items_in_batch) / self.args.world_size
-        loss = self._pass(model, inputs, self._objective, divisor).loss
-        return (loss, {"logits": student_logits(model, inputs)}) if return_outputs else loss
+        result = self._pass(model, inputs, self._objective, divisor)
+        self._logged_kl += torch.stack([result.kl, result.taught]).to(self._logged_kl)
+        return (result.loss, {"logits": student_logits(model, inputs)}) if return_outputs else result.loss
+
+    def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
+        """Log as Trainer does, with the mean divergence since the last entry beside a training loss."""
+        if "loss" in logs:
+            total, targets = self.accelerator.reduce(self._logged_kl, "sum").tolist()
+            self._logged_kl.zero_()
+            if targets:
+                logs["kl"] = total / targets
+        super().log(logs, *arguments, **options)
 
     @torch.no_grad()
     def prediction_step(self, model: Any, inputs: Batch, prediction_loss_only: bool, ignore_keys: Any = None) -> Any:
         """Add a validation batch's losses to the running sums, and return its logits only if they are asked for."""
-        batch = self._without_repeats(self._prepare_inputs(inputs))
-        with self.compute_loss_context_manager(), self._attending(batch):
+        given = self._without_repeats(self._prepare_inputs(inputs))
+        with self.compute_loss_context_manager(), self._as_forest(given) as batch:
             result = self._pass(model, batch, Objective(), None)
             logits = None if prediction_loss_only else student_logits(model, batch)
         losses = result.cross_entropy.cpu().double()

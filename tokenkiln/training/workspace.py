@@ -1,7 +1,7 @@
 """`Workspace`, through which a user's own code reads what the pipeline has made."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -58,16 +58,26 @@ class Workspace:
         return logits
 
     def dataset(
-        self, split: str = "train", teacher: str | None = None, *, packed: bool = True, shift_labels: bool = False
+        self,
+        split: str = "train",
+        teacher: str | Mapping[str, str] | None = None,
+        *,
+        packed: bool = True,
+        shift_labels: bool = False,
     ) -> "PackedDataset":
         """Return a torch Dataset of packed sequences or single examples. It needs only data/packed and data/logits.
 
-        With a teacher, it also reads data/tokenizer if that is there, to know the control tokens inside an answer.
+        `teacher` is one for all sources, or one for each source that has any. With a teacher, it also reads
+        data/tokenizer if that is there, to know the control tokens inside an answer.
         """
         from tokenkiln.training.dataset import PackedDataset
 
         data = Packed(self._folder("packed"), self._verify)
-        logits = self._folder("logits", teacher) if teacher else None
+        names = [source.name for source in data.manifest.sources]
+        teachers = dict.fromkeys(names, teacher) if isinstance(teacher, str) else teacher or {}
+        logits = {
+            choose("teacher", source, names): self._folder("logits", own) / source for source, own in teachers.items()
+        }
         split = choose("split", split, SPLITS)
         markup = self._tokenizer.markup if teacher and (self.root / "data/tokenizer" / MANIFEST).exists() else ()
         return PackedDataset(

@@ -11,7 +11,7 @@ from support.scoring import DEVICES, assert_scores_match, sequences
 from tokenkiln.core.errors import KilnError
 from tokenkiln.models.inference import attention as blocks
 from tokenkiln.models.inference import kernels
-from tokenkiln.models.inference.attention import _BLOCK_TOKENS, Call
+from tokenkiln.models.inference.attention import BlockAttention, Call
 from tokenkiln.models.inference.budget import Budget
 from tokenkiln.models.inference.decoding import Generator
 from tokenkiln.models.inference.kv_cache import KVCache
@@ -118,7 +118,7 @@ def llama():
 def test_any_forest_scores_each_sequence_as_if_alone(any_reach, lists, budget):
     model, reference = any_reach
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(_BLOCK_TOKENS, "cpu", 5)
+        patch.setitem(BlockAttention.block_tokens, "cpu", 5)
         assert_scores_match(
             ScoringPass(model, Budget(model, budget)), reference, [np.array(tokens) for tokens in lists]
         )

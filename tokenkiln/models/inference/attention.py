@@ -23,7 +23,6 @@ KeysValues = list[tuple[Tensor, Tensor]]  # for each layer, two tensors of [key 
 
 _NAME = "tokenkiln"
 
-_BLOCK_TOKENS = {"cuda": 512, "cpu": 96}  # a GPU pays more for each call, and a CPU for each masked score
 _KEPT_MASK_CELLS = 2**24
 _LONG_TOKENS = 2048  # past this, a sequence on its own is quicker without masks
 
@@ -36,11 +35,12 @@ class Call:
     layer: Layer
     scale: float
     sinks: Tensor | None = None  # [heads]
+    dropout: float = 0.0  # of the weights, in training
 
     def capped(self, scores: Tensor) -> Tensor:
-        """Apply the layer's soft cap, if it has one, to attention scores in place."""
+        """Apply the layer's soft cap, if it has one, to attention scores, which it may overwrite."""
         cap = self.layer.softcap
-        return scores.div_(cap).tanh_().mul_(cap) if cap else scores
+        return scores.div_(cap).tanh_().mul(cap) if cap else scores
 
     def softmax(self, scores: Tensor) -> Tensor:
         """Turn float32 scores of [..., key heads, heads for each, queries, keys] into weights, allowing for sinks."""
@@ -159,6 +159,7 @@ class BlockAttention(ForestAttention):
     """Forest attention with torch's own operations, a short run of queries at a time."""
 
     name = "attention in blocks"
+    block_tokens = {"cuda": 512, "cpu": 96}  # a GPU pays more for each call, and a CPU for each masked score
 
     def __init__(self, forest: Forest, past: KeysValues | None = None, record: bool = False) -> None:
         super().__init__(forest, past, record)
@@ -185,7 +186,7 @@ class BlockAttention(ForestAttention):
         forest = self.forest
         positions = np.concatenate([np.arange(forest.past), forest.positions])
         start, cells = forest.past, 0
-        for ancestors, size in _runs(forest, _BLOCK_TOKENS.get(like.device.type, _BLOCK_TOKENS["cpu"])):
+        for ancestors, size in _runs(forest, self.block_tokens.get(like.device.type, self.block_tokens["cpu"])):
             own = np.arange(start, start + size)
             keys = np.concatenate([ancestors[reach.first(positions[own]).min() :], own])
             span = slice(int(keys[0]), start + size) if keys[0] + len(keys) == start + size else None
@@ -222,6 +223,7 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, call:
         key[None],
         value[None],
         mask,
+        dropout_p=call.dropout,
         is_causal=mask is None,
         scale=call.scale,
         enable_gqa=len(key) != len(query),
@@ -233,5 +235,5 @@ def _written_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, call: 
     heads, size, _ = query.shape
     grouped = (query.float() * call.scale).reshape(len(key), -1, query.shape[2])
     scores = call.capped(grouped @ key.float().transpose(1, 2)).unflatten(1, (-1, size)).add_(mask)
-    weights = call.softmax(scores).to(value.dtype)
+    weights = torch.nn.functional.dropout(call.softmax(scores), call.dropout).to(value.dtype)
     return (weights.flatten(1, 2) @ value).view(heads, size, -1)

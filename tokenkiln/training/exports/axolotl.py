@@ -41,7 +41,7 @@ def export(selection: Selection) -> Table:
             if not filled.any():
                 warnings.add("examples that the teacher does not cover have no teacher distributions.")
             if not stored[filled].all():
-                warnings.add("kd_normalize_topk counts the filler of short distributions. Store with min_prob: 0.")
+                warnings.add("kd_normalize_topk counts the filler of short distributions, as min_prob makes them.")
             logprobs[filled] -= np.logaddexp.reduce(logprobs[filled], axis=1, keepdims=True)
             values = {
                 "target_logprobs": np.maximum(logprobs, NO_PROBABILITY),

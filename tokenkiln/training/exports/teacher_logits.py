@@ -36,6 +36,8 @@ def export(selection: Selection) -> Table:
     warnings = set()
     if len(logits) < len(examples):
         warnings.add(f"only the {len(logits):,} examples that the teacher covers are written.")
+    if logits.manifest.without_row:
+        warnings.add("a target that has no row gets all the probability at its own position.")
     stored = "any position but the last" if logits.manifest.positions == "all" else "positions that predict a target"
     warnings.add(
         f"logits are stored for {stored}; all other cells, such as those below min_prob, hold {NO_PROBABILITY:g}."
@@ -49,6 +51,8 @@ def export(selection: Selection) -> Table:
         values, positions = np.full(shape, NO_PROBABILITY, np.float32), np.zeros(shape, np.int32)
         raw = logits.manifest.temperature * (logprobs + rows.logsumexp[:, None])
         values[0, at], positions[0, at] = np.maximum(raw, NO_PROBABILITY), ids
+        untaught = at[rows.counts == 0]
+        values[0, untaught, 0], positions[0, untaught, 0] = 0, example.tokens[untaught + 1]
         return {
             "input_ids": example.tokens.astype(np.int32),
             "labels_logits_values": values,

@@ -11,7 +11,9 @@ if TYPE_CHECKING:  # `configure` checks a name against the list, and must not im
 LOSSES = (
     "forward",
     "reverse",
+    "jsd",
 )
+USUAL_ALPHA = USUAL_BETA = 0.5
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Buckets:
     teacher_probs: "Tensor"
     teacher_logprobs: "Tensor"  # 0 in an unused bucket
     is_used: "Tensor"  # false where the teacher stored fewer than k tokens, or left none out
+    beta: float = USUAL_BETA  # the teacher's share in a mixture of both
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,10 @@ class Loss:
     divergence: Callable[[Buckets], "Tensor"]  # gives one value for each target
     least_tail: float = 0  # for the teacher's last bucket, which rounding for storage can leave at 0
     keeps_label: bool = False  # gives the target's own token a bucket, where the teacher's top k lack it
+    at_ends: tuple[str, str] | None = None  # the losses that take its place at beta 0 and 1, if it takes a beta
 
 
-def load_loss(name: str) -> Loss:
+def load_loss(name: str, beta: float = USUAL_BETA) -> Loss:
     """Return the loss of a name in `LOSSES`."""
-    return import_module(f"{__name__}.{name}").LOSS
+    loss: Loss = import_module(f"{__name__}.{name}").LOSS
+    return load_loss(loss.at_ends[int(beta)]) if loss.at_ends and beta in (0, 1) else loss

@@ -11,7 +11,8 @@ from benchmarks.gpu_training import packed_batch
 from tokenkiln import DistillationTrainer
 from tokenkiln.models.inference import flash
 from tokenkiln.models.inference.layers import Unsupported
-from tokenkiln.training.packed_attention import PackedAttention
+from tokenkiln.training.chunked_loss import student_logits
+from tokenkiln.training.tree_attention import TreeAttention
 
 CPU = torch.device("cpu")
 
@@ -29,19 +30,21 @@ def calls(monkeypatch):
 def test_gradients_equal_those_of_the_examples_one_at_a_time(calls, name):
     changes = {"attn_temperature_tuning": False} if name == "llama4" else {}
     model, batch = build(name, initializer_range=0.1, **changes), packed_batch(2, [21, 2, 11], VOCAB, 4)
+    batch["input_ids"] = batch["input_ids"].where(batch["position_ids"] >= 9, batch["position_ids"] + 2)  # shared
     weights, ids, positions = list(model.parameters()), batch["input_ids"], batch["position_ids"]
     examples = ids.flatten().tensor_split((positions.flatten() == 0).nonzero()[1:, 0].tolist())
     expected = torch.cat([model(input_ids=each[None]).logits[0] for each in examples])
-    attention = PackedAttention(model, CPU, torch.float16)
+    attention = TreeAttention(model)
+    attention.use_kernel(CPU, torch.float16)
     model.train().gradient_checkpointing_enable()
-    with attention.over(positions):
-        logits = model(input_ids=ids, position_ids=positions, use_cache=False).logits.flatten(0, 1)
+    with attention.over(batch) as forest:
+        logits = student_logits(model, forest).flatten(0, 1)
         found = torch.autograd.grad(logits.sin().sum(), weights, materialize_grads=True)
     torch.testing.assert_close(logits, expected, atol=2e-2, rtol=0)
     wanted = torch.autograd.grad(expected.sin().sum(), weights, materialize_grads=True)
     found, wanted = (torch.cat([part.flatten() for part in parts]) for parts in (found, wanted))
     assert (found - wanted).norm() < 3e-2 * wanted.norm()
-    assert [0, 21, 23, 34, 36, 47, 68] in calls
+    assert calls[-1][-1] == forest["node_ids"].numel() < 68 - 27
 
 
 def trainer_for(model, tmp_path, **options):
@@ -56,7 +59,9 @@ def test_the_trainer_takes_the_kernel_and_gives_the_model_back_as_it_was(calls, 
     calls.clear()
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, abs=0.02)
     trainer.train()
-    assert calls == [[0, 5, 12]] * 2 * 3  # in each layer: to evaluate, to train, and again in the backward pass
+    assert [(len(call), call[-1]) for call in calls] == [
+        (3, 12)
+    ] * 2 * 3  # in each layer: to evaluate, to train, and again in the backward pass
     assert model.config._attn_implementation == "eager"
 
 
@@ -68,14 +73,14 @@ def test_the_trainer_takes_the_kernel_and_gives_the_model_back_as_it_was(calls, 
         ("gpt2", True, "dropout"),
     ],
 )
-def test_a_model_that_the_kernel_does_not_fit_keeps_its_mask(calls, tmp_path, capsys, name, bf16, why):
-    assert trainer_for(build(name), tmp_path, bf16=bf16).packed_attention is None
+def test_a_model_that_the_kernel_does_not_fit_attends_in_blocks(calls, tmp_path, capsys, name, bf16, why):
+    assert trainer_for(build(name), tmp_path, bf16=bf16).tree_attention.kernel_dtype is None
     assert why in capsys.readouterr().err
 
 
-def test_sinks_keep_their_mask_since_the_kernel_would_not_train_them(calls):
+def test_sinks_are_computed_in_blocks_since_the_kernel_would_not_train_them(calls):
     with pytest.raises(Unsupported, match="attention sinks"):
-        PackedAttention(build("gpt_oss"), CPU, torch.bfloat16)
+        TreeAttention(build("gpt_oss")).use_kernel(CPU, torch.bfloat16)
 
 
 def test_a_kernel_with_wrong_gradients_is_not_used(calls, tmp_path, capsys, monkeypatch):
@@ -83,7 +88,7 @@ def test_a_kernel_with_wrong_gradients_is_not_used(calls, tmp_path, capsys, monk
         return flash_stand_in(query, 2 * key - key.detach(), *rest, **options)
 
     monkeypatch.setattr(flash, "varlen_attn", wrong)
-    assert trainer_for(build(), tmp_path, bf16=True).packed_attention is None
+    assert trainer_for(build(), tmp_path, bf16=True).tree_attention.kernel_dtype is None
     assert "gradient is off by" in capsys.readouterr().err
 
 
