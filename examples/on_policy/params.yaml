@@ -1,30 +1,43 @@
-# On-policy distillation: the student writes answers, and learns from its teacher's predictions along them.
-# Copy this file over a workspace's params.yaml and run `dvc repro`, then `dvc metrics show`.
+# A recipe in three steps: fine-tune, distil, and then let the student answer while its teacher corrects it. Beside it,
+# plain fine-tuning goes on for as many steps. Copy this file into a workspace with the two .jsonl files of
+# examples/handbook, and run `dvc repro`.
 
 tokenizer: {repo: HuggingFaceTB/SmolLM2-135M-Instruct}
 template: chat
 
 sources:
-  own:
-    synthetic: {n: 100, families: [sum], depths: [1], seed: 1}
-    format: prompt_answer
-    generate: {repo: HuggingFaceTB/SmolLM2-135M-Instruct, n: 3, temperature: 0.8, max_new_tokens: 40}
+  handbook:
+    path: handbook.jsonl
+    format: context_qa
+    system: &system Answer briefly.
+    teacher_only: {context: true}
+    generate: {repo: &teacher HuggingFaceTB/SmolLM2-360M-Instruct, max_new_tokens: 32}
+    check: {score: exact_match, extract: &last_word '(\w+)\W*$', ignore_case: true}
 
-pack: {seq_len: 256, val_fraction: 0.1}
+pack: {seq_len: 256, val_fraction: 0}
 
 teachers:
-  smol: {repo: HuggingFaceTB/SmolLM2-360M-Instruct, top_k: 64}
+  reader: {repo: *teacher}
 
 tasks:
-  sums: {synthetic: {n: 100, families: [sum], depths: [1], seed: 2}, score: number, max_new_tokens: 40}
+  exam: {path: exam.jsonl, system: *system, extract: *last_word, ignore_case: true, max_new_tokens: 32}
 
-# The samples may be wrong, so alpha is 1: the student learns only from the teacher, and not from their tokens.
 students:
-  untrained: {repo: HuggingFaceTB/SmolLM2-135M-Instruct, teacher: smol, args: {max_steps: 0}}
-  distilled:
+  tuned:
     repo: HuggingFaceTB/SmolLM2-135M-Instruct
-    teacher: smol
-    alpha: 1
-    divergence: reverse
     rows_per_step: 1
-    args: {max_steps: 40, learning_rate: 1.0e-4, warmup_steps: 4}
+    args: {max_steps: 52, learning_rate: 2.0e-4, warmup_steps: 5, seed: 0}
+  distilled:
+    from: tuned
+    teacher: reader
+    rows_per_step: 1
+    args: &more {max_steps: 26, learning_rate: 1.0e-4, warmup_steps: 3, seed: 0}
+  corrected:
+    from: distilled
+    teacher: reader
+    on_policy: {rounds: 1, max_new_tokens: 24}
+    rows_per_step: 1
+    args: *more
+
+  tuned_twice: {from: tuned, rows_per_step: 1, args: *more}
+  tuned_thrice: {from: tuned_twice, rows_per_step: 1, args: *more}

@@ -15,6 +15,7 @@ import tokenkiln
 from tokenkiln.cli import scaffold
 from tokenkiln.cli.main import app
 from tokenkiln.cli.verify import verify_workspace
+from tokenkiln.core.settings import key_of
 from tokenkiln.pipeline.params import Params
 
 # Written once, by the first release, and never to be made again: see its README.
@@ -23,7 +24,7 @@ VERSION_1 = REPO / "tests/fixtures/format_1"
 
 def params_keys(kind=Params, prefix=""):
     for name, hint in typing.get_type_hints(kind).items():
-        yield prefix + name
+        yield prefix + key_of(name)
         for inner in (hint, *typing.get_args(hint)):
             if dataclasses.is_dataclass(inner):
                 yield from params_keys(inner, f"{prefix}{name}.")

@@ -11,6 +11,7 @@ from support.teachers import CHATML, Plain, as_matrix, bpe, save_teacher
 from support.vllm import Vllm
 
 from tokenkiln import KilnError
+from tokenkiln.cli.verify import verify_workspace
 from tokenkiln.distill.compute import ShardMaker
 from tokenkiln.distill.shards import TeacherLogits
 from tokenkiln.models import local, resident
@@ -130,11 +131,32 @@ def test_a_served_teacher_with_another_tokenizer_gets_the_samples_very_bytes(kil
 def test_a_source_without_a_teacher_keeps_its_own_answers(kiln, student, teacher, rounds):
     both = params(kiln, student, teacher)
     both["sources"]["plain"] = kiln.source([{"text": "The kiln dries the clay."}], "text", "plain.jsonl")
-    with pytest.raises(KilnError, match="sources.plain has no prompts to answer"):
+    with pytest.raises(KilnError, match=r"sources.plain has no prompts to answer"):
         kiln.run(both)
     both["students"]["u"]["teacher"] = {"s": "t"}
     kiln.run(both)
     assert np.bincount(rounds[0]["mix"].index("train")["source"]).tolist() == [10, 1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows"),
+    [
+        ("prompt_answer", [{"prompt": "Say 1"}, {"prompt": "Say it, since the old kiln dries its wet clay slowly"}]),
+        ("messages", [{"messages": chat("Hi", "Yes?", "Say 1")}]),
+    ],
+)
+def test_a_source_may_have_only_prompts_and_no_one_else_trains_on_it(kiln, student, teacher, rounds, kind, rows):
+    settings = params(kiln, student, teacher, of_teacher={"sources": None})
+    settings["sources"]["s"] = kiln.source(rows, kind)
+    quiz = kiln.write("quiz.jsonl", [{"prompt": "Say it, since the old kiln dries its wet clay slowly", "answer": "a"}])
+    kiln.run(
+        settings | {"tasks": {"k": {"path": quiz, "max_new_tokens": 2}}},
+        "tokenizer download format task pack logits assign train",
+    )
+    assert (len(kiln.ws.dataset("train")), len(kiln.ws.teacher("t", "s"))) == (0, 0)
+    prompts = {kiln.ws.decode(sample.tokens[sample.mask == 0]) for sample in rounds[0]["samples"]}
+    assert prompts == {kiln.ws.decode(Plain(student).prompt(rows[0].get("messages", chat("Say 1"))))}
+    assert verify_workspace(kiln.root, 0)
 
 
 def test_one_model_is_loaded_at_a_time(kiln, student, teacher, monkeypatch):

@@ -1,4 +1,4 @@
-"""The `teachers` keys of params.yaml and their rules, and the keys by which a student names its teachers.
+"""The `teachers` keys of params.yaml and their rules.
 
 docs/params.md explains each key.
 """
@@ -11,11 +11,9 @@ from tokenkiln.core.settings import (
     Choice,
     Count,
     Many,
-    OneOrByName,
     Options,
     Range,
     Settings,
-    Weighted,
     require_one_origin,
 )
 from tokenkiln.models.config import WeightsConfig, validate_serving
@@ -41,24 +39,6 @@ class TeacherConfig(WeightsConfig, TopKConfig):
     shard_rows: Annotated[int, Range(2)] = 100
     mode: Choice[Literal["auto", "train"]] = "auto"
     template_args: Options = field(default_factory=dict)
-
-
-@dataclass(frozen=True, kw_only=True)
-class LearnerConfig(Settings):
-    """The keys of a student's entry that say what it learns from: its own sources, and their teachers."""
-
-    sources: Weighted | None = None
-    teacher: OneOrByName | None = None
-
-    @property
-    def weights(self) -> dict[str, float | None]:
-        """Return each of its own sources with its weight. None stands for the source's own."""
-        return dict(self.sources) if isinstance(self.sources, dict) else dict.fromkeys(self.sources or ())
-
-    def teachers_of(self, sources: list[str]) -> dict[str, str]:
-        """Return the teacher of each of these sources that has one."""
-        named = dict.fromkeys(sources, self.teacher) if isinstance(self.teacher, str) else self.teacher or {}
-        return {source: named[source] for source in sources if source in named}
 
 
 def validate_teacher(key: str, teacher: TeacherConfig) -> None:

@@ -43,7 +43,9 @@ def _saved_rate(model: ModelRef, runtime: RuntimeConfig) -> float | None:
 def estimate_pass(plan: LogitsPlan, ctx: RunContext) -> str:
     """Say how many rows, tokens and bytes the teacher would compute, and about how long that takes."""
     assert plan.scoring
-    with teachers_view(plan, ctx, Examples(ctx.input("formatted", plan.source))) as viewing:
+    if (examples := Examples(ctx.input("formatted", plan.source))).manifest.is_only_prompts:
+        return "no teacher pass, since the source has no answers"
+    with teachers_view(plan, ctx, examples) as viewing:
         reuse = ShardReuse(plan, ctx, viewing)
         reuse.look()
         inputs, needed, storing = reuse.inputs, reuse.missing(), viewing.plan.storing

@@ -26,7 +26,7 @@ from tokenkiln.core.files import link_or_copy
 from tokenkiln.core.settings import select_keys
 from tokenkiln.core.stage import PlanContext, Stage, for_each
 from tokenkiln.core.terminal import counted, progress, say, size, tally, warn
-from tokenkiln.distill.config import LearnerConfig, TeacherConfig, TopKConfig
+from tokenkiln.distill.config import TeacherConfig, TopKConfig
 from tokenkiln.distill.estimate import estimate_pass, save_rate
 from tokenkiln.distill.plans import LogitsPlan, TeacherPlan
 from tokenkiln.distill.projecting import ShardProjection, take_earlier
@@ -41,7 +41,7 @@ from tokenkiln.models.engine import Engine, Probe
 from tokenkiln.models.open import open_engine
 from tokenkiln.models.pinning import as_first_pinned, own_tokenizer, pin_model
 from tokenkiln.models.versions import installed_versions
-from tokenkiln.prepare.config import CheckConfig, FormatPlan, MixConfig
+from tokenkiln.prepare.config import CheckConfig, FormatPlan, LearnerConfig, MixConfig
 from tokenkiln.prepare.records import Examples
 
 
@@ -90,12 +90,11 @@ def formatting_for(scoring: TeacherPlan, plan: FormatPlan) -> FormatPlan | None:
 def store_logits(plan: LogitsPlan, ctx: RunContext, render: Render | None = None) -> None:
     """Gather or compute every shard of one teacher for one source, and write them. `render` is for `teachers_view`."""
     parts, label = ("logits", plan.teacher, plan.source), f"logits {plan.teacher}-{plan.source}"
-    if not plan.scoring:
+    if not plan.scoring or (examples := Examples(ctx.input("formatted", plan.source))).manifest.is_only_prompts:
         with write_artifact(ctx, *parts) as draft:
             draft.manifest = LeftOutManifest()
         say(f"{label}: this teacher leaves the source out → {ctx.shown(*parts)}")
         return
-    examples = Examples(ctx.input("formatted", plan.source))
     with teachers_view(plan, ctx, examples, render) as viewing:
         reuse = ShardReuse(plan, ctx, viewing)
         reuse.partial_shards.begin(viewing.plan.storing)

@@ -5,7 +5,7 @@ docs/params.md explains each key.
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from tokenkiln.chat.config import TemplateConfig, TokenizerPlan
 from tokenkiln.core.errors import KilnError, choose
@@ -14,15 +14,18 @@ from tokenkiln.core.settings import (
     Count,
     Many,
     Natural,
+    OneOrByName,
     Options,
     Range,
     Settings,
     Share,
     Weight,
+    Weighted,
     require_name,
     require_one_origin,
     select_keys,
 )
+from tokenkiln.core.stage import PlanContext
 from tokenkiln.data.config import RowsConfig, validate_rows
 from tokenkiln.data.filters import FilterConfig
 from tokenkiln.data.formats import FORMATS
@@ -120,6 +123,36 @@ class SourceConfig(RowsConfig, FormattingConfig, MixConfig, FilterConfig):
         return formatting
 
 
+@dataclass(frozen=True, kw_only=True)
+class LearnerConfig(Settings):
+    """The keys of a student's entry that say what it learns from: its own sources, and their teachers."""
+
+    sources: Weighted | None = None
+    teacher: OneOrByName | None = None
+    on_policy: Any = None  # `TrainingConfig` gives it its keys
+
+    @property
+    def weights(self) -> dict[str, float | None]:
+        """Return each of its own sources with its weight. None stands for the source's own."""
+        return dict(self.sources) if isinstance(self.sources, dict) else dict.fromkeys(self.sources or ())
+
+    def teachers_of(self, sources: list[str]) -> dict[str, str]:
+        """Return the teacher of each of these sources that has one."""
+        named = dict.fromkeys(sources, self.teacher) if isinstance(self.teacher, str) else self.teacher or {}
+        return {source: named[source] for source in sources if source in named}
+
+    def asks(self, source: str) -> bool:
+        """Say whether the student answers a source's prompts itself."""
+        is_own = self.sources is None or self.weights.get(source, 0) != 0
+        return bool(self.on_policy and is_own and self.teachers_of([source]))
+
+
+def may_lack_answers(name: str, source: SourceConfig, ctx: PlanContext) -> bool:
+    """Say whether a source's rows may be prompts alone, since a student answers them on-policy."""
+    can_be_asked = FORMATS[source.formatting.format].answer_fields is not None and not source.generate
+    return can_be_asked and any(student.asks(name) for student in ctx.entries("students", LearnerConfig).values())
+
+
 @dataclass(frozen=True)
 class WriterPlan:
     """All that decides a source's generated samples."""
@@ -143,6 +176,7 @@ class FormatPlan:
     check: CheckConfig | None = None  # None unless a model writes the answers
     check_code: str | None = None
     seq_len: int | None = None  # set only where it makes a document's pieces shorter than `format.max_tokens` does
+    may_lack_answers: bool = False
 
     @property
     def makes_chats(self) -> bool:

@@ -15,7 +15,7 @@ from tokenkiln.data.filters import RowFilter
 from tokenkiln.data.formats import FORMATS
 from tokenkiln.data.formats.converter import teachers_system_prompt
 from tokenkiln.data.reader import read_rows
-from tokenkiln.prepare.config import SourceConfig
+from tokenkiln.prepare.config import SourceConfig, may_lack_answers
 from tokenkiln.prepare.records import RawManifest
 
 
@@ -29,6 +29,7 @@ class DownloadPlan:
 
 def _plan(name: str, source: SourceConfig, ctx: PlanContext) -> Iterator[DownloadPlan]:
     key, needs_no_answer = f"sources.{name}", bool(source.generate) and not (source.check and source.check.score)
+    needs_no_answer |= may_lack_answers(name, source, ctx)
     columns = FORMATS[source.formatting.format].required_columns(source.fields, answer_optional=needs_no_answer)
     rows, row_filter = plan_rows(key, source, columns, source.fields, ctx), RowFilter(key, source)
     rows = dataclasses.replace(rows, in_where=row_filter.columns, keys_in_where=row_filter.keys)

@@ -24,8 +24,8 @@ from tokenkiln.core.terminal import counted, printable, progress, say, tally, wa
 from tokenkiln.core.user_code import require_module, targets_hash
 from tokenkiln.data.filters import FilterConfig, RowFilter
 from tokenkiln.data.formats.labels import UnreadLabels, require_no_class_dropped
-from tokenkiln.prepare.config import CheckConfig, FormatConfig, FormatPlan, PackConfig, SourceConfig
-from tokenkiln.prepare.formatter import FormatInput, format_input
+from tokenkiln.prepare.config import CheckConfig, FormatConfig, FormatPlan, PackConfig, SourceConfig, may_lack_answers
+from tokenkiln.prepare.formatter import STAND_IN, FormatInput, format_input
 from tokenkiln.prepare.records import (
     ASKED_FOR,
     CUT_OFF,
@@ -58,6 +58,7 @@ def _plan(name: str, source: SourceConfig, ctx: PlanContext) -> Iterator[FormatP
         filters=select_keys(FilterConfig, source),
         check=check,
         check_code=check_code,
+        may_lack_answers=may_lack_answers(name, source, ctx),
     )
     yield dataclasses.replace(plan, seq_len=_limiting_seq_len(plan, ctx.section("pack", PackConfig)))
 
@@ -84,6 +85,10 @@ def format_source(plan: FormatPlan, ctx: RunContext) -> None:
         f"format {plan.source}: {counted(made.examples, 'example')} from {counted(made.rows, 'row')}, "
         f"{counted(made.tokens, 'token')}, {counted(made.targets, 'target')} → {ctx.shown('formatted', plan.source)}"
     )
+    if made.is_only_prompts:
+        say(
+            f"format {plan.source}: no row has an answer, so only on-policy students use it. {STAND_IN} marks the place"
+        )
     _tell_losses(plan.source, made)
     if made.unread:
         warn(
@@ -184,6 +189,7 @@ def _write(
             tokenizer=tokenizer.fingerprint,
             unread=_most_common(unread),
             train_on=plan.formatting.train_on,
+            is_only_prompts=given.is_only_prompts or UNSET,
         )
         if verdicts:
             verdicts.write(draft.path)

@@ -3,7 +3,7 @@
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from tokenkiln.chat.audit import FAILED_AUDIT, Audit, MaskClaim
 from tokenkiln.chat.codec import ChatCodec, MarkedChat
 from tokenkiln.chat.examples import TOO_LONG, TurnSplitter
 from tokenkiln.chat.masking import Encoded, MarkedText, encode_all, plain_text
-from tokenkiln.chat.messages import Chat, SizedDrop
+from tokenkiln.chat.messages import Chat, SizedDrop, as_question
 from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.core.context import RunContext
 from tokenkiln.core.errors import DroppedRow, KilnError
@@ -32,6 +32,8 @@ from tokenkiln.prepare.drops import DropList
 from tokenkiln.prepare.records import SPLIT, TRUNCATED, Block, Drop, RawRows, token_dtype
 from tokenkiln.prepare.samples import Generated, read_answered
 
+STAND_IN = "?"  # for the answer to a prompt that a student will answer itself
+
 Numbered = tuple[int, Sample]  # with its row
 Rendered = tuple[int, Sample, MarkedText | DroppedRow]  # an example's row, its sample and its text
 
@@ -44,6 +46,7 @@ class FormatInput:
     rows: int
     limit: TokenLimit | None = None  # on a generated sample's tokens
     rejected: frozenset[str] = frozenset()  # the keys of the samples that the source's `check` function rejected
+    is_only_prompts: bool = False
 
 
 @contextmanager
@@ -51,7 +54,8 @@ def format_input(plan: FormatPlan, ctx: RunContext) -> Iterator[FormatInput]:
     """Yield a source's raw rows or, if a model writes its answers, a temporary file with all of those."""
     raw = RawRows(ctx.input("raw", plan.source))
     if not plan.check:
-        yield FormatInput(raw.file("rows.jsonl"), raw.manifest.rows)
+        is_only_prompts = plan.may_lack_answers and not _has_answers(plan, raw.file("rows.jsonl"))
+        yield FormatInput(raw.file("rows.jsonl"), raw.manifest.rows, is_only_prompts=is_only_prompts)
         return
     generated = Generated(ctx.input("generated", plan.source))
     if not generated.manifest.writer:
@@ -61,6 +65,29 @@ def format_input(plan: FormatPlan, ctx: RunContext) -> Iterator[FormatInput]:
         with (joined := Path(folder) / "answers.jsonl").open("wb") as file:
             file.writelines(generated.row_lines())
         yield FormatInput(joined, raw.manifest.rows, generated.manifest.limit)
+
+
+def _has_answers(plan: FormatPlan, file: Path) -> bool:
+    """Say whether any row of a file ends with an answer."""
+    convert = Converter(plan.formatting, answer_optional=True)
+    with file.open("rb") as lines:
+        for line in lines:
+            with suppress(KilnError, DroppedRow):  # formatting reports those
+                if any(isinstance(chat, Chat) and as_question(chat, None)[1] for chat in convert(parse(line))[0]):
+                    return True
+    return False
+
+
+def _with_stand_in(sample: Sample) -> Sample:
+    """Make a prompt an example, so that it is rendered, cleaned and mixed as any other."""
+    if not isinstance(sample, Chat):
+        return sample
+    try:
+        chat = as_question(sample, None)[0]
+    except DroppedRow as dropped:
+        return dropped
+    earlier = [message | {"weight": 0} if message["role"] == "assistant" else message for message in chat.messages]
+    return replace(chat, messages=[*earlier, {"role": "assistant", "content": STAND_IN}])
 
 
 @dataclass
@@ -107,7 +134,8 @@ class Formatter:
     ) -> None:
         self._thorough_audit = thorough_audit
         self._plan, self._options, self._tokenizer = plan, plan.formatting, tokenizer
-        self._dtype, self._convert = token_dtype(tokenizer.vocab_size), Converter(plan.formatting, bool(plan.check))
+        self._dtype, self._is_only_prompts = token_dtype(tokenizer.vocab_size), bool(given and given.is_only_prompts)
+        self._convert = Converter(plan.formatting, answer_optional=bool(plan.check) or self._is_only_prompts)
         self._row_filter = RowFilter(f"sources.{plan.source}", plan.filters, plan.formatting.ignore_columns)
         self._has_filter = plan.filters != FilterConfig()
         self._splits_turns = bool(plan.formatting.split_turns) and plan.formatting.train_on != "all"
@@ -283,6 +311,8 @@ class Formatter:
             samples, unread = self._convert(row)
         except KilnError as error:
             raise KilnError(f"sources.{self._plan.source}: row {number}: {error}") from None
+        if self._is_only_prompts:
+            samples = list(map(_with_stand_in, samples))
         return row, list(self._checker.fill(number, answered, samples)) if self._checker else samples, unread
 
     def _render(self, row: int, sample: Sample) -> list[Rendered]:

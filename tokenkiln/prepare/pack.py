@@ -1,7 +1,7 @@
 """The `pack` stage: clean, split, mix and pack the examples of every source."""
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from msgspec import UNSET
@@ -45,17 +45,31 @@ def _plans(ctx: PlanContext) -> list[PackPlan]:
 
 
 def choose_examples(
-    plan: PackPlan, ctx: RunContext, tokenizer: Tokenizer, only: Container[str] | None = None
+    plan: PackPlan,
+    ctx: RunContext,
+    tokenizer: Tokenizer,
+    only: Container[str] | None = None,
+    asked: Container[str] = (),
 ) -> tuple[Corpus, dict[str, np.ndarray]]:
-    """Clean, split and mix the sources. Return each split's examples. Sources outside `only` are not decontaminated."""
+    """Clean, split and mix the sources. Return each split's examples.
+
+    Sources outside `only` are not decontaminated. One that has only prompts is left out, unless it is `asked`.
+    """
     corpus = _read_corpus(plan, ctx, tokenizer)
     held_out = _brought_for_validation(plan, corpus)
     if held_out.any():
         corpus.keep_from_training(held_out)
     else:
         held_out = in_validation(corpus, plan.pack.val_fraction)
-    _clean(corpus, held_out, plan, ctx, tokenizer, plan.sources if only is None else only)
-    train = mix_sources(corpus, corpus.kept & ~held_out, list(plan.sources.values()), plan.pack.seed)
+    unanswered = [number for number, examples in enumerate(corpus.examples) if examples.manifest.is_only_prompts]
+    shares = {
+        name: MixConfig(weight=0) if number in unanswered and name not in asked else share
+        for number, (name, share) in enumerate(plan.sources.items())
+    }
+    for number in unanswered:
+        held_out[corpus.firsts[number] : corpus.firsts[number + 1]] = False
+    _clean(corpus, held_out, replace(plan, sources=shares), ctx, tokenizer, plan.sources if only is None else only)
+    train = mix_sources(corpus, corpus.kept & ~held_out, list(shares.values()), plan.pack.seed)
     return corpus, {"train": train, "val": np.flatnonzero(corpus.kept & held_out)}
 
 
@@ -64,7 +78,8 @@ def pack(plan: PackPlan, ctx: RunContext) -> None:
     settings, tokenizer = plan.pack, Tokenizer(ctx.input("tokenizer"))
     corpus, chosen = choose_examples(plan, ctx, tokenizer)
     removed = corpus.removed_by_source()
-    if plan.sources and not len(chosen["train"]):
+    has_prompts = any(examples.manifest.is_only_prompts for examples in corpus.examples)
+    if plan.sources and not (len(chosen["train"]) or has_prompts):
         causes = "; ".join(f"{name} ({tally(counts)})" for name, counts in removed.items() if counts) or "nothing"
         raise KilnError(
             f"pack: no training example is left. Removed: {causes}. Held out: {len(chosen['val']):,}. "

@@ -99,6 +99,7 @@ class ExamplesManifest(Manifest, kw_only=True):
     unread: dict[str, int] | UnsetType = UNSET  # a column or a key that nothing used → the kept rows that have it
     train_on: str | UnsetType = UNSET
     checked_by: CheckedBy | UnsetType = UNSET  # only with a `check` function
+    is_only_prompts: bool | UnsetType = UNSET  # each example ends in a stand-in for an answer, which is never trained
 
 
 class Drop(msgspec.Struct):

@@ -85,14 +85,17 @@ class Assigned(Artifact[AssignedManifest]):
 def plan_data(student: StudentConfig, ctx: PlanContext) -> DataPlan:
     """Return a student's sources, and the teacher of each."""
     sources = ctx.entries("sources", MixConfig)
-    mix = None
+    mix = sources if student.on_policy else None  # the pack lacks any source that has only prompts
     if student.sources is not None:
         mix = {name: share for name, share in sources.items() if share.use == "val"}
         for name, weight in student.weights.items():
-            usual = sources[name] if sources[name].weight != 0 else MixConfig()
-            mix[name] = usual if weight is None else MixConfig(weight=weight)
+            usual = sources.get(name, MixConfig())  # a source with a mistake has no entry
+            mix[name] = MixConfig(weight=weight) if weight is not None or usual.weight == 0 else usual
         mix = {name: mix[name] for name in sources if name in mix}
-    return DataPlan(mix, student.teachers_of(list(mix or sources)))
+    asked = [
+        name for name, share in (mix or {}).items() if student.asks(name) and share.use == "train" and share.weight != 0
+    ]
+    return DataPlan(mix, student.teachers_of(list(mix or sources)), asked)
 
 
 def _plan(name: str, student: StudentConfig, ctx: PlanContext) -> Iterator[AssignPlan]:
@@ -133,7 +136,7 @@ def assign(plan: AssignPlan, ctx: RunContext) -> None:
             for student, data in plan.data.items():
                 if data.mix:
                     assert plan.pack
-                    mix = _own_mix(f"students.{student}", data.mix, plan.pack, ctx)
+                    mix = _own_mix(f"students.{student}", data.mix, data.asked, plan.pack, ctx)
                     index = np.concatenate([mix.index(split) for split in SPLITS]).tobytes()
                     key = digest([msgspec.to_builtins(mix.manifest), sha256(index).hexdigest()])
                     manifest.mixes[student] = StoredMix(data.mix, mix.manifest, file.tell() // PACK_INDEX.itemsize, key)
@@ -147,11 +150,11 @@ def assign(plan: AssignPlan, ctx: RunContext) -> None:
     say(f"assign {plan.student}: {said} → {ctx.shown('assigned', plan.student)}")
 
 
-def _own_mix(key: str, shares: dict[str, MixConfig], pack: PackPlan, ctx: RunContext) -> Mix:
+def _own_mix(key: str, shares: dict[str, MixConfig], asked: list[str], pack: PackPlan, ctx: RunContext) -> Mix:
     """Clean, split and mix as `pack` does, with every other source at weight 0. That moves no validation row."""
     tokenizer = Tokenizer(ctx.input("tokenizer"))
     plan = dataclasses.replace(pack, sources={name: shares.get(name, MixConfig(weight=0)) for name in pack.sources})
-    corpus, chosen = choose_examples(plan, ctx, tokenizer, only=shares)
+    corpus, chosen = choose_examples(plan, ctx, tokenizer, only=shares, asked=asked)
     if not len(chosen["train"]):
         raise KilnError(f"{key}.sources: no training example is left. See `tokenkiln show --dropped`, and its weights.")
     is_own = np.array([name in shares for name in corpus.names])[corpus.source]

@@ -15,11 +15,10 @@ from tokenkiln.chat.config import TemplateConfig, TokenizerPlan
 from tokenkiln.core.errors import KilnError, choose, nearest
 from tokenkiln.core.files import read_cached_json, user_cache, write_atomic
 from tokenkiln.core.settings import Count, Options, Range, Settings, Share, require_one_origin
-from tokenkiln.distill.config import LearnerConfig
 from tokenkiln.distill.plans import LogitsPlan
 from tokenkiln.evaluation.config import ScoredStudentConfig
 from tokenkiln.models.ref import ModelRef
-from tokenkiln.prepare.config import MixConfig, PackConfig
+from tokenkiln.prepare.config import LearnerConfig, MixConfig, PackConfig
 from tokenkiln.training.losses import LOSSES, USUAL_ALPHA
 
 _SET_BY_THE_STAGE = (
@@ -108,6 +107,7 @@ class DataPlan:
 
     mix: dict[str, MixConfig] | None = None  # its own sources, with those for validation. None: the pack
     teachers: dict[str, str] = field(default_factory=dict)  # by source
+    asked: list[str] = field(default_factory=list)  # the sources whose prompts it answers itself
 
 
 @dataclass(frozen=True)

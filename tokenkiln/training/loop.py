@@ -115,8 +115,10 @@ def train(
 
 def measure(
     plan: TrainPlan, ctx: RunContext, trained: TrainedStudent, packed: Packed
-) -> tuple[float, dict[str, float]]:
+) -> tuple[float | None, dict[str, float]]:
     """Return a trained student's loss on the pack's validation split, and on each source's part of that."""
+    if not packed.manifest.splits["val"].examples:
+        return None, {}
     training = replace(plan.training, lora=plan.training.lora if plan.saves_adapter else None)
     plan, ctx = starting_from(replace(plan, training=training), trained.path / "model", ctx)
     resident.unload()

@@ -105,6 +105,6 @@ def _manifest(
         base=plan.model.base_key() if plan.saves_adapter else None,
         made_from=result.made_from,
         libraries=installed_versions(),
-        sources=[name for name, share in (plan.data.mix or {}).items() if share.use != "val"],
+        sources=[name for name, share in (plan.data.mix or {}).items() if share.use != "val" and share.weight != 0],
         rounds=rounds,
     )

@@ -60,7 +60,7 @@ def _plan(name: str, student: StudentConfig, ctx: PlanContext) -> Iterator[Train
             data=data,
             saves_adapter=saves_adapter(so_far),
             start=plan,
-            rounds=plan_rounds(f"students.{each}", training, data, ctx) if training.on_policy else None,
+            rounds=plan_rounds(f"students.{each}", data, plan, ctx) if training.on_policy else None,
         )
     assert plan
     yield plan
@@ -100,6 +100,12 @@ class _Lineage:
         """Return the folder for a trained student that is not yet in its place."""
         return self._ctx.work / "resume" / _KEPT / key[:32]
 
+    def forget(self, key: str) -> None:
+        """Delete a `kept` student."""
+        shutil.rmtree(self.kept(key))
+        with suppress(OSError):  # it holds others
+            self.kept(key).parent.rmdir()
+
     def fetch(self, key: str) -> bool:
         """Put the student with this hash into its `kept` folder, if any workspace, cache or remote has it."""
         if _is_whole(self.kept(key), key):
@@ -134,7 +140,7 @@ class _Lineage:
         yield TrainedStudent(self.kept(key))
         is_awaited = earlier.student != plan.student and (was_kept or not is_found)  # by that student's own stage
         if not is_awaited:
-            shutil.rmtree(self.kept(key))
+            self.forget(key)
 
 
 def _is_whole(folder: Path, key: str) -> bool:
@@ -160,8 +166,8 @@ def _run(plan: TrainPlan, ctx: RunContext) -> None:
     was_trained = _is_whole(students.kept(key), key) or (not is_asked_again and students.fetch(key))
     if not was_trained:
         students.train(plan)
-    manifest = _put_in_place(plan, TrainedStudent(students.kept(key)), ctx)
-    shutil.rmtree(students.kept(key))
+    manifest = _put_in_place(plan, students.data_of(plan), TrainedStudent(students.kept(key)), ctx)
+    students.forget(key)
     figures = manifest.metrics()
     said = f"steps {manifest.steps:,}, sequences a step {manifest.rows_per_step:,}"
     said += "".join(f", {name} {figures[name]:.4g}" for name in ("val_loss", "val_kl", "top_k") if name in figures)
@@ -169,14 +175,11 @@ def _run(plan: TrainPlan, ctx: RunContext) -> None:
     say(f"train {plan.student}: {before}{said} → {ctx.shown('students', plan.student)}")
 
 
-def _put_in_place(plan: TrainPlan, trained: TrainedStudent, ctx: RunContext) -> StudentManifest:
+def _put_in_place(plan: TrainPlan, data: PackedData, trained: TrainedStudent, ctx: RunContext) -> StudentManifest:
     """Write a trained student's artifact. One with its own mix is first measured on every source's validation rows."""
     manifest, packed = trained.manifest, Packed(ctx.input("packed"))
-    if (
-        plan.data.mix
-        and packed.manifest.splits["val"].examples
-        and manifest.measured_on != hash_of_split(packed, "val")
-    ):
+    lacks_rows = data.manifest.splits["val"].examples < packed.manifest.splits["val"].examples
+    if (lacks_rows or manifest.measured_on) and manifest.measured_on != hash_of_split(packed, "val"):
         from tokenkiln.training.loop import measure
 
         manifest.val_loss, manifest.val_loss_by_source = measure(plan, ctx, trained, packed)
