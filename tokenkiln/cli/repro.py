@@ -31,7 +31,7 @@ _SKIPPED = re.compile(r"(?:Stage )?'(.*)' didn't change, skipping")
 _ROUTINE = re.compile(
     r"To track the changes with git.*|\tgit add .*|To enable auto staging.*"
     r"|\tdvc config core.autostage true|Data and pipelines are up to date\.|Pulling data for .*"
-    r"|WARNING: 'data/(?:formatted|tasks|packed)/.*' is empty\."
+    r"|WARNING: 'data/(?:formatted|tasks|packed|assigned)/.*' is empty\."
 )
 # These may follow a stage's unfinished line.
 _CLOSING = re.compile(r"(.*)(?:(?:Updating|Generating) lock file '.*'|Use `dvc push` .*)")

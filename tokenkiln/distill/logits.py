@@ -115,7 +115,7 @@ def store_logits(plan: LogitsPlan, ctx: RunContext, render: Render | None = None
     say(
         f"{label}: {counted(made.targets, 'target')} in {counted(len(reuse.inputs), 'shard')} ({len(computed)} "
         f"computed), mass covered {made.mass:.2%}, teacher's loss {made.loss:.3f}, "
-        f"{n_bytes / max(made.targets, 1):.1f} bytes a target, {size(n_bytes)} → {ctx.shown(*parts)}"
+        f"{made.shard_bytes_per_target:.1f} bytes a target, {size(n_bytes)} → {ctx.shown(*parts)}"
     )
     if made.without_row:
         share = 1 - made.taught_targets / made.targets
