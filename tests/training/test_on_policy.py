@@ -159,6 +159,12 @@ def test_a_source_may_have_only_prompts_and_no_one_else_trains_on_it(kiln, stude
     assert verify_workspace(kiln.root, 0)
 
 
+def test_the_report_points_at_a_round_whose_samples_are_mostly_cut_off(kiln, student, teacher):
+    settings = params(kiln, student, teacher, on_policy={"max_new_tokens": 1})
+    kiln.run(settings, "tokenizer download format pack logits assign train report")
+    assert "of the samples of round 1 were cut off" in (kiln.data / "report/index.html").read_text()
+
+
 def test_one_model_is_loaded_at_a_time(kiln, student, teacher, monkeypatch):
     def alone(load):
         return lambda *given: pytest.fail("two models are loaded") if resident.holds_model() else load(*given)

@@ -181,6 +181,7 @@ def test_an_edit_trains_that_step_and_those_after_it_in_any_order_of_stages(kiln
     chain(kiln, tiny, last=0.2)
     assert {"train@a", "train@b"}.isdisjoint(kiln.repro())
     chain(kiln, tiny, first=0.2, last=0.2)
+    assert "from b: from a: learning_rate: 0.1 → 0.2" in kiln.cli("status")
     kiln.repro()
     assert trained[3:] == ["c", "a", "b", "c"]
     assert not list(kiln.data.glob(".work/resume/**/*.safetensors"))

@@ -81,6 +81,9 @@ def plan_differences(key: str, old: object, new: object) -> Iterator[str]:
                 yield from (f"task {name}: {change}" for change in plan_differences("", old[name], new[name]))
             elif key == "tasks":
                 yield f"task {name} is {'new' if name in new else 'gone'}"
+            elif name == "start" and old.get(name) and new.get(name):
+                earlier = plan_differences("", old[name], new[name])
+                yield from (f"from {new[name]['student']}: {change}" for change in earlier)
             elif key != "files":
                 yield from plan_differences(name, old.get(name), new.get(name))
             elif name not in old:

@@ -87,7 +87,8 @@ def format_source(plan: FormatPlan, ctx: RunContext) -> None:
     )
     if made.is_only_prompts:
         say(
-            f"format {plan.source}: no row has an answer, so only on-policy students use it. {STAND_IN} marks the place"
+            f"format {plan.source}: no row has an answer, so only on-policy students use it. "
+            f'Its targets are a stand-in, "{STAND_IN}", which is never trained.'
         )
     _tell_losses(plan.source, made)
     if made.unread:

@@ -225,12 +225,16 @@ def count_losses(mix: list[SourceSummary]) -> list[Counted]:
 
 
 def find_warnings(facts: Facts) -> Iterator[Warned]:
-    """Yield every warning that a stage stored, and one for each task with outputs that were cut off."""
+    """Yield every warning that a stage stored, and one for each task or round with outputs that were cut off."""
     if facts.sources and not facts.packed.manifest.splits["val"].examples and facts.students:
         yield Warned("pack", "the validation split is empty, so no student has a validation loss")
     for name, generated in facts.generated.items():
         for note, count in generated.manifest.notes.items():
             yield Warned(f"source {name}", f"{note}, in {count:,} of the prompts that a model answered")
+    for name, student in facts.students.items():
+        for number, each in enumerate(student.rounds, 1):
+            if each.cut_off > 0.5:
+                yield Warned(f"student {name}", f"{each.cut_off:.0%} of the samples of round {number} were cut off")
     for name, task in facts.tasks.items():
         yield from (Warned(f"task {name}", text) for text in task.manifest.warnings)
     for score in facts.scores():

@@ -144,6 +144,8 @@ def count_processes(plan: TrainPlan, runtime: RuntimeConfig, device: torch.devic
             count, cause = 1, f"args.{name} would give them other batches"
     if count < offered:
         say(f"train {plan.student}: it uses {count} of {offered} processes (runtime.train_processes), since {cause}")
+    elif count > 1:
+        say(f"train {plan.student}: it uses {count} processes")
     return count
 
 

@@ -226,8 +226,8 @@ def _teaching(
 
 def _say_teaching(plan: TrainPlan, teaching: Teaching, validation_share: float) -> None:
     rest = ", and the rest take cross-entropy alone" if teaching.share < 1 else ""
-    say(f"train {plan.student}: {teaching.share:.1%} of its targets have a row of teacher {teaching.teacher}{rest}")
-    if validation_share < 1:
+    say(f"train {plan.student}: {teaching.share:.1%} of its targets have a row from {teaching.teacher}{rest}")
+    if 0 < validation_share < 1:
         say(f"train {plan.student}: val_kl covers only the {validation_share:.1%} of validation targets that have one")
     if teaching.untaught_tokens:
         tokens = ", ".join(map(repr, teaching.untaught_tokens))
