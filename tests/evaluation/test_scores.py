@@ -13,7 +13,8 @@ from support.lm_eval import ROWS, by_lm_eval, write_tasks
 from support.models import char_ids, digit_writer, save_tiny, scripted
 
 from tokenkiln import KilnError
-from tokenkiln.evaluation.records import Outcome, Prediction, TaskItem
+from tokenkiln.evaluation.records import Prediction, TaskItem
+from tokenkiln.evaluation.results import Outcome
 from tokenkiln.evaluation.scorers.base import ScoringConfig
 from tokenkiln.evaluation.statistics import mean_of, paired_difference, pass_at
 from tokenkiln.evaluation.summary import summarize

@@ -12,7 +12,8 @@ from tokenkiln.core.terminal import one_line, say, tally, warn
 from tokenkiln.evaluation.config import LmEvalPlan
 from tokenkiln.evaluation.lm_eval.results import group_responses, replay_responses, summarize_lm_eval
 from tokenkiln.evaluation.planning import EvaluatePlan
-from tokenkiln.evaluation.records import Accuracy, Prediction, Predictions, ResultsManifest, TaskItems
+from tokenkiln.evaluation.records import Prediction, Predictions, TaskItems
+from tokenkiln.evaluation.results import Accuracy, ResultsManifest
 from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.evaluation.statistics import reasoning_lengths
 from tokenkiln.evaluation.summary import Summary, describe_endings, score_line, summarize

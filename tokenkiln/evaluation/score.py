@@ -31,7 +31,8 @@ from tokenkiln.core.stage import Stage
 from tokenkiln.core.terminal import counted, say
 from tokenkiln.evaluation import evaluate, predict, pretokenize
 from tokenkiln.evaluation.planning import EvaluatePlan, PredictPlan, PretokenizePlan, ScorePlan, plan_scoring
-from tokenkiln.evaluation.records import Predictions, Results
+from tokenkiln.evaluation.records import Predictions
+from tokenkiln.evaluation.results import Results
 from tokenkiln.models import resident
 
 StepFiles = dict[str, str]  # a file's name → its MD5, under which DVC stores it

@@ -11,15 +11,8 @@ from statistics import fmean, median, variance
 import msgspec
 
 from tokenkiln.core.errors import KilnError
-from tokenkiln.evaluation.records import (
-    Accuracy,
-    Outcome,
-    Prediction,
-    ReasoningLengths,
-    Results,
-    ScoredItem,
-    ScoredSample,
-)
+from tokenkiln.evaluation.records import Prediction
+from tokenkiln.evaluation.results import Accuracy, Outcome, ReasoningLengths, Results, ScoredItem, ScoredSample
 
 _LARGEST_EXPONENT = 700
 

@@ -7,7 +7,8 @@ from statistics import fmean
 
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.terminal import counted, quoted
-from tokenkiln.evaluation.records import Accuracy, Headline, Outcome, Prediction, ScoredItem, TaskItem
+from tokenkiln.evaluation.records import Prediction, TaskItem
+from tokenkiln.evaluation.results import Accuracy, Headline, Outcome, ScoredItem
 from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.evaluation.scorers.base import ScoringConfig, Unscorable
 from tokenkiln.evaluation.statistics import combine_samples, mean_of, summarize_samples

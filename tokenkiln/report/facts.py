@@ -8,7 +8,8 @@ import numpy as np
 
 from tokenkiln.core.context import RunContext
 from tokenkiln.distill.shards import TeacherLogits, TeacherManifest
-from tokenkiln.evaluation.records import Headline, Results, ResultsManifest, TaskItems
+from tokenkiln.evaluation.records import TaskItems
+from tokenkiln.evaluation.results import Headline, Results, ResultsManifest
 from tokenkiln.evaluation.statistics import Comparison, compare
 from tokenkiln.evaluation.summary import describe_endings
 from tokenkiln.prepare.records import ASKED_FOR, Examples, ExamplesManifest, Packed, PackedSource

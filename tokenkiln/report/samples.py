@@ -13,7 +13,8 @@ from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.core.json_values import to_json_text
 from tokenkiln.core.terminal import printable
 from tokenkiln.evaluation.decontamination import QuoteFinder
-from tokenkiln.evaluation.records import Results, ScoredItem, TaskItem, TaskItems
+from tokenkiln.evaluation.records import TaskItem, TaskItems
+from tokenkiln.evaluation.results import Results, ScoredItem
 from tokenkiln.prepare.records import NOT_KEPT, REJECTED_BY_CHECK, Drop, Example, Examples
 from tokenkiln.prepare.samples import Answer, Generated, GeneratedManifest, read_answered
 from tokenkiln.report.facts import Facts

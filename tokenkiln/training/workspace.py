@@ -11,7 +11,8 @@ from tokenkiln.core.errors import KilnError, choose, nearest
 from tokenkiln.core.ownership import MANIFEST
 from tokenkiln.core.terminal import warn
 from tokenkiln.distill.shards import TeacherLogits
-from tokenkiln.evaluation.records import Prompts, Results
+from tokenkiln.evaluation.records import Prompts
+from tokenkiln.evaluation.results import Results
 from tokenkiln.evaluation.statistics import compare
 from tokenkiln.prepare.records import SPLITS, Examples, Packed, RawRows
 

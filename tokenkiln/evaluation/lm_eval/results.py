@@ -21,7 +21,8 @@ from tokenkiln.core.terminal import one_line
 from tokenkiln.evaluation.config import LmEvalPlan
 from tokenkiln.evaluation.lm_eval.requests import REQUEST_TYPES
 from tokenkiln.evaluation.lm_eval.tasks import loaded_tasks
-from tokenkiln.evaluation.records import Headline, Job, LmEvalRequest, Prediction, ScoredItem, TaskItem
+from tokenkiln.evaluation.records import Job, LmEvalRequest, Prediction, TaskItem
+from tokenkiln.evaluation.results import Headline, ScoredItem
 from tokenkiln.evaluation.statistics import mean_of
 from tokenkiln.evaluation.summary import Summary
 

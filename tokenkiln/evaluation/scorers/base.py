@@ -8,7 +8,8 @@ from typing import Literal
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.limits import find_matches
 from tokenkiln.core.settings import Choice, Many, Settings
-from tokenkiln.evaluation.records import Prediction, RequestKind, ScoredItem, TaskItem
+from tokenkiln.evaluation.records import Prediction, RequestKind, TaskItem
+from tokenkiln.evaluation.results import ScoredItem
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,8 @@
 
 from statistics import fmean
 
-from tokenkiln.evaluation.records import Prediction, ScoredItem, TaskItem
+from tokenkiln.evaluation.records import Prediction, TaskItem
+from tokenkiln.evaluation.results import ScoredItem
 from tokenkiln.evaluation.scorers.base import Scorer, ScoringConfig
 
 

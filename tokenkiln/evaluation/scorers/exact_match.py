@@ -4,7 +4,8 @@ import string
 from dataclasses import replace
 
 from tokenkiln.core.limits import remove_matches
-from tokenkiln.evaluation.records import Prediction, ScoredItem, TaskItem
+from tokenkiln.evaluation.records import Prediction, TaskItem
+from tokenkiln.evaluation.results import ScoredItem
 from tokenkiln.evaluation.scorers.base import Scorer, ScoringConfig, extracted
 from tokenkiln.evaluation.scorers.number import numbers_in
 

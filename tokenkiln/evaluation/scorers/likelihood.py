@@ -1,6 +1,7 @@
 """Whether greedy decoding would give a gold answer, and how likely the best one is."""
 
-from tokenkiln.evaluation.records import Prediction, ScoredItem, TaskItem
+from tokenkiln.evaluation.records import Prediction, TaskItem
+from tokenkiln.evaluation.results import ScoredItem
 from tokenkiln.evaluation.scorers.base import Scorer, ScoringConfig
 from tokenkiln.evaluation.statistics import perplexity
 

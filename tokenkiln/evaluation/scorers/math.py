@@ -1,6 +1,7 @@
 """The output's final answer is mathematically equal to the gold one, however each is written."""
 
-from tokenkiln.evaluation.records import Prediction, ScoredItem, TaskItem
+from tokenkiln.evaluation.records import Prediction, TaskItem
+from tokenkiln.evaluation.results import ScoredItem
 from tokenkiln.evaluation.scorers.base import Scorer, ScoringConfig, Unscorable, extracted
 
 

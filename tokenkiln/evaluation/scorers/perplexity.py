@@ -3,7 +3,8 @@
 import math
 import re
 
-from tokenkiln.evaluation.records import Prediction, ScoredItem, TaskItem
+from tokenkiln.evaluation.records import Prediction, TaskItem
+from tokenkiln.evaluation.results import ScoredItem
 from tokenkiln.evaluation.scorers.base import Scorer, ScoringConfig
 from tokenkiln.evaluation.statistics import perplexity
 

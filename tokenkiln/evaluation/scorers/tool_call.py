@@ -5,7 +5,8 @@ from statistics import fmean
 
 from tokenkiln.chat.reading import ANY_MODEL
 from tokenkiln.evaluation.alternatives import calls_fit
-from tokenkiln.evaluation.records import Objects, Prediction, ScoredItem, TaskItem
+from tokenkiln.evaluation.records import Objects, Prediction, TaskItem
+from tokenkiln.evaluation.results import ScoredItem
 from tokenkiln.evaluation.scorers.base import Scorer, ScoringConfig
 
 
