@@ -169,12 +169,15 @@ stages:
     outs:
       - data/students/${item.student}/model
       - data/students/${item.student}/manifest.json
+      - data/students/${item.student}/reference.jsonl
     metrics:
       - data/students/${item.student}/metrics.json
     plots:
       - data/students/${item.student}/loss.csv: {x: step, y: loss}
       - data/students/${item.student}/val_loss.csv: {x: step, y: val_loss}
       - data/students/${item.student}/val_kl.csv: {x: step, y: val_kl}
+      - data/students/${item.student}/margin.csv: {x: step, y: margin}
+      - data/students/${item.student}/val_accuracy.csv: {x: step, y: val_accuracy}
 
   score_student:
     matrix:

@@ -7,6 +7,7 @@ from support.kiln import SMOL
 
 from benchmarks import vllm_peer
 from tokenkiln.core import hub
+from tokenkiln.models.vllm import VllmEngine
 
 pytestmark = [
     pytest.mark.peers,
@@ -71,6 +72,21 @@ def test_rows_and_predictions_agree_with_the_local_ones(kiln, shared, url):
             np.testing.assert_allclose(ours.pop("logprobs", []), theirs.pop("logprobs", []), atol=1e-3)
             assert ours == theirs
     kiln.cli("verify", "--recompute", "2")
+
+
+def test_a_judge_gives_the_local_scores_from_one_request_each(kiln, url, monkeypatch):
+    score_on, scored = VllmEngine._score_on, []
+    monkeypatch.setattr(VllmEngine, "_score_on", lambda *given: scored.extend(given[1]) or score_on(*given))
+    rubric = {"prompt": "Is this true? {{ output }} Say Yes or No.", "options": {"No": 0, "Yes": 1, "Q": 9}}
+    judges = {"local": SMOL | {"dtype": "float32"}, "served": SMOL | {"dtype": "float32", "engine": "vllm"}}
+    rows = [{"text": text} for text in ("Paris is in France.", "Fish can fly to the moon.")]
+    checks = {name: {"score": "judge", "judge": entry | rubric, "min_score": 0} for name, entry in judges.items()}
+    sources = {name: kiln.source(rows, "text", check=check) for name, check in checks.items()}
+    kiln.run({"tokenizer": SMOL, "sources": sources, "runtime": {"servers": [url]}})
+    for ours, theirs in zip(*(kiln.lines(f"formatted/{name}/verdicts.jsonl") for name in judges), strict=True):
+        assert theirs["probs"] == pytest.approx(ours["probs"], rel=1e-3)
+        assert theirs["said"] == ours["said"]
+    assert all(len(request.at) > 1 for request in scored)  # only probes
 
 
 def test_a_thought_goes_on_past_a_stop_string_and_the_short_limit(kiln, url):

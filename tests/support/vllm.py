@@ -21,7 +21,7 @@ class Vllm(ThreadingHTTPServer):
         self.max_logprobs, self.max_model_len = max_logprobs, max_model_len
         self.before = lambda body: None  # may return an HTTP status, "drop", "cut" or "abort" in place of the answer
         self.normalise = lambda logits: logits.log_softmax(1)
-        self.adapters = []
+        self.adapters, self.knows_token_ids = [], True
         self.bodies, self.keys, self.delay = [], set(), 0
         self.running = self.most_running = 0
         self.lock = threading.Lock()
@@ -71,6 +71,10 @@ class Vllm(ThreadingHTTPServer):
 
     def _tokens(self, prompt, body):
         assert body["repetition_penalty"] == 1
+        if "logprobs" in body:
+            row = self.normalise(plain_logits(self.model, prompt)[-1:])[0]
+            ids = body["logprob_token_ids"] if self.knows_token_ids else row.topk(body["logprobs"]).indices.tolist()
+            return {"logprobs": {"top_logprobs": [{f"token_id:{i}": float(row[i]) for i in [int(row.argmax()), *ids]}]}}
         tokens, seeded = [], torch.Generator().manual_seed(body.get("seed", 0))
         while len(tokens) < body["max_tokens"] and not set(tokens) & set(body["stop_token_ids"]):
             logits = plain_logits(self.model, prompt + tokens)[-1]

@@ -43,6 +43,8 @@ class Chat:
     cut: bool = False  # the last answer is incomplete, so no terminator may follow it
     trained: Sequence[int] = ()  # the messages to train. A format leaves this to `choose_trained`
     teacher_only: TeacherOnly = TeacherOnly()
+    pair: int = 0  # which of its row's preference pairs it is a half of, counted from 1
+    is_rejected: bool = False
 
 
 class SizedDrop(DroppedRow):

@@ -46,6 +46,11 @@ def read_call(given: JsonObject, unread: set[str]) -> JsonObject:
     return named | {"type": "function", "function": {"name": name, "arguments": arguments or {}}}
 
 
+def calls_of(message: JsonObject) -> list[JsonObject]:
+    """Return the name and the arguments of each call in a message that has been read."""
+    return [call["function"] for call in message.get("tool_calls", ())]
+
+
 def split_calls(value: object) -> tuple[str, list[JsonObject]]:
     """Split the content of a turn that holds calls as JSON into the text before the calls, and the calls."""
     if not isinstance(value, str):

@@ -48,11 +48,13 @@ def show_sources(
             raise KilnError(f"{name} has only {counted(examples.manifest.rows, 'row')}.")
         if not dropped:
             teachers = _teachers_of(root, examples)
-            chosen = np.flatnonzero(examples.rows == row)[:limit] if row else range(min(limit or 2, len(examples)))
-            for index in chosen:
+            chosen = np.flatnonzero(examples.rows == row) if row else range(len(examples))
+            count = limit or (len(chosen) if row else 2)
+            for index in chosen[: 2 * count if examples.manifest.has_pairs else count]:
                 example = examples[index]
                 targets = counted(example.mask.sum(), "target")
-                say(f"── {name}, row {example.row}: {len(example.tokens):,} tokens, {targets}")
+                half = (", rejected" if example.is_rejected else ", chosen") if examples.manifest.has_pairs else ""
+                say(f"── {name}, row {example.row}{half}: {len(example.tokens):,} tokens, {targets}")
                 show(tokenizer.token_texts(example.tokens), example.mask)
                 for teacher, logits in teachers.items():
                     _show_view(teacher, logits, examples, index, tokenizer, show)

@@ -18,12 +18,15 @@ from tokenkiln.core.context import RunContext, with_environment
 from tokenkiln.core.dvc_files import read_stages
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.terminal import say
-from tokenkiln.evaluation.planning import PredictPlan
+from tokenkiln.evaluation.planning import EvaluatePlan, PredictPlan
 from tokenkiln.evaluation.records import Predictions
+from tokenkiln.evaluation.results import Results
 from tokenkiln.models.usage import describe_usage
 from tokenkiln.pipeline.configure import plan_run
 from tokenkiln.pipeline.registry import is_built_in, stage_of
+from tokenkiln.prepare.config import FormatPlan
 from tokenkiln.prepare.generate import GeneratePlan
+from tokenkiln.prepare.records import Examples
 from tokenkiln.prepare.samples import Generated
 
 _NEVER_RAN = "it has not run yet"
@@ -61,6 +64,13 @@ def _show_usage(plans: Iterable[object], ctx: RunContext) -> None:
                 made = reader(ctx.output(*stage.output(plan))).manifest
                 if made.route == "server" and (made.prompt_tokens or made.tokens or made.extra_tokens):
                     say(f"{ctx.shown(*stage.output(plan))}: {describe_usage(made)}")
+        elif isinstance(plan, FormatPlan | EvaluatePlan) and plan.judge and plan.judge.model.serving:
+            parts = stage_of(plan).output(plan)
+            with contextlib.suppress(KilnError):
+                if judged := (Examples if isinstance(plan, FormatPlan) else Results)(
+                    ctx.output(*parts)
+                ).manifest.judged_by:
+                    say(f"{ctx.shown(*parts)}: its judge took {describe_usage(judged)}")
 
 
 def _cost(address: str, stale: dict[str, Any], upstream: dict[str, list[str]], ctx: RunContext) -> str | None:

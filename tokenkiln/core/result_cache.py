@@ -17,7 +17,7 @@ from typing import Generic
 
 import msgspec
 
-from tokenkiln.core.artifact import FileSum, SomeManifest, private_files_folder, put_in_place
+from tokenkiln.core.artifact import FileSum, Line, SomeManifest, private_files_folder, put_in_place
 from tokenkiln.core.context import RunContext
 from tokenkiln.core.dvc_files import Recorded, committed_runs, run_cache_runs, runs_seen
 from tokenkiln.core.dvc_store import DvcStore, RemoteUnreachable, open_store
@@ -44,6 +44,13 @@ class CachedResult(Generic[SomeManifest]):
             return _copy_from_disk(private_files_folder(private), name, target) and FileSum.of(target) == private[name]
         expected = self.manifest.files.get(name)
         return expected is not None and self._copy(name, target) and FileSum.of(target) == expected
+
+    def lines(self, name: str, kind: type[Line], scratch: Path) -> Iterator[Line]:
+        """Yield the records of one of its JSON Lines files, or none if that is missing or damaged."""
+        with tempfile.TemporaryDirectory(dir=scratch) as temporary:
+            if self.fetch(name, file := Path(temporary) / "lines"):
+                with file.open("rb") as lines:
+                    yield from (msgspec.convert(json.loads(line), kind) for line in lines)
 
     def inner(self, folder: str, scratch: Path) -> "CachedResult[SomeManifest] | None":
         """Return an artifact of the same kind that lies in one of this one's folders, or None if there is none."""

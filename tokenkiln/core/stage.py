@@ -99,7 +99,7 @@ class Stage(Generic[Plan]):
     user_code: Callable[[Plan], str | None] = lambda plan: None  # the key in params.yaml of a user's code that it runs
     verify: Callable[[Path, RunContext], Iterable[str]] = lambda folder, ctx: ()  # faults that checksums cannot show
     is_costly: Callable[[Plan], bool] = lambda plan: False  # `status` never tries such a run, and asks `estimate`
-    estimate: Callable[[Plan, RunContext], str] | None = None
+    estimate: Callable[[Plan, RunContext], str | None] | None = None
     needs_own_process: Callable[[Plan, RunContext], bool] = lambda plan, ctx: False  # the worker ends after such a run
 
     @property

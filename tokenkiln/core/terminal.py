@@ -30,6 +30,11 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
+def shortened(text: str, most: int) -> str:
+    """Return a text's start and its end, about `most` characters in all, with its control characters spelt out."""
+    return printable(text if len(text) <= most else f"{text[: most // 2]} […] {text[-most // 2 :]}")
+
+
 def counted(number: int, noun: str) -> str:
     """Write a number with its noun, such as "1 shard" or "1,200 shards"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

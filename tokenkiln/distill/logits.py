@@ -41,7 +41,7 @@ from tokenkiln.models.engine import Engine, Probe
 from tokenkiln.models.open import open_engine
 from tokenkiln.models.pinning import as_first_pinned, own_tokenizer, pin_model
 from tokenkiln.models.versions import installed_versions
-from tokenkiln.prepare.config import CheckConfig, FormatPlan, LearnerConfig, MixConfig
+from tokenkiln.prepare.config import FormatPlan, LearnerConfig, MixConfig
 from tokenkiln.prepare.records import Examples
 
 
@@ -83,8 +83,7 @@ def formatting_for(scoring: TeacherPlan, plan: FormatPlan) -> FormatPlan | None:
         )
     if not (scoring.has_own_view or plan.formatting.has_teacher_only):
         return None
-    # Every sample that could have been kept is formatted, so that no user's function is called.
-    return dataclasses.replace(plan, check=plan.check and CheckConfig(), check_code=None)
+    return plan.unchecked()
 
 
 def store_logits(plan: LogitsPlan, ctx: RunContext, render: Render | None = None) -> None:

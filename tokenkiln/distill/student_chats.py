@@ -16,7 +16,8 @@ from tokenkiln.core.errors import KilnError
 from tokenkiln.distill.alignment import Turn
 from tokenkiln.distill.vocabularies import Spelling
 from tokenkiln.prepare.config import FormatPlan
-from tokenkiln.prepare.formatter import Candidate, Formatter, format_input
+from tokenkiln.prepare.format_input import format_input
+from tokenkiln.prepare.formatter import Candidate, Formatter
 from tokenkiln.prepare.records import Example, Examples
 from tokenkiln.prepare.workers import CHUNK_BYTES
 

@@ -29,10 +29,13 @@ class OwnLimits:
     stop: list[str] = field(default_factory=list)
     final_only: bool = False  # of a worked solution, only the result
     ignore: list[str] = field(default_factory=list)
+    is_judged: bool = False  # so a good output need not hold a gold answer
 
     @classmethod
     def of(cls, task: TaskConfig, score: str) -> "OwnLimits":
         """Return the task's own limits."""
+        if score == "judge":
+            return cls(is_judged=True)
         key = next((key for key in ("max_new_tokens", "max_plain_tokens") if getattr(task, key)), None)
         if not (key or task.stop):
             return cls()

@@ -23,6 +23,7 @@ from tokenkiln.core.settings import (
 )
 from tokenkiln.core.stage import PlanContext
 from tokenkiln.data.config import RowsConfig, RowsPlan, validate_rows
+from tokenkiln.evaluation.judges.config import JudgeConfig, validate_judge
 from tokenkiln.evaluation.records import RequestKind
 from tokenkiln.evaluation.scorers import SCORERS, require_scorer_installed
 from tokenkiln.evaluation.scorers.base import ScoringConfig, validate_scoring
@@ -99,6 +100,7 @@ class TaskConfig(RowsConfig, ItemsConfig, DecodingConfig, ScoringConfig, Samplin
     answer_prefix: str | None = None
     template_args: Options = field(default_factory=dict)
     private: bool = False
+    judge: JudgeConfig | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,6 +188,7 @@ class TaskPlan:
     lm_eval: LmEvalPlan | None = None
     chat: bool = False  # some model needs lm-eval's requests as conversations
     answers: RowsPlan | None = None  # BFCL's possible answers, where they are not in the task's own rows
+    for_judge: dict[str, str] | None = None  # the columns that its judge reads, by their names in the judge's prompt
 
 
 def validate_task(key: str, task: TaskConfig) -> None:
@@ -206,6 +209,7 @@ def validate_task(key: str, task: TaskConfig) -> None:
             raise KilnError(f"{key}.answers_from: names BFCL's possible answers, so it needs score: tool_call.")
     require_scorer_installed(f"{key}.score", score)
     validate_scoring(key, task)
+    validate_judge(key, score, task.judge)
     request = SCORERS[score].request
     if request != "generate" and (task.samples > 1 or task.temperature):
         raise KilnError(f"{key}: score {score} generates nothing, so samples and temperature do not apply.")

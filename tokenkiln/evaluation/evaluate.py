@@ -10,9 +10,12 @@ from tokenkiln.core.files import to_json
 from tokenkiln.core.stage import Stage
 from tokenkiln.core.terminal import one_line, say, tally, warn
 from tokenkiln.evaluation.config import LmEvalPlan
+from tokenkiln.evaluation.judged import JudgedAnswers
+from tokenkiln.evaluation.judges.judging import Judging
+from tokenkiln.evaluation.judges.records import VERDICTS
 from tokenkiln.evaluation.lm_eval.results import group_responses, replay_responses, summarize_lm_eval
 from tokenkiln.evaluation.planning import EvaluatePlan
-from tokenkiln.evaluation.records import Prediction, Predictions, TaskItems
+from tokenkiln.evaluation.records import Prediction, Predictions, PredictionsManifest, TaskItems
 from tokenkiln.evaluation.results import Accuracy, ResultsManifest
 from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.evaluation.statistics import reasoning_lengths
@@ -23,15 +26,32 @@ _WARNINGS_KEPT = 5  # how many of lm-eval's warnings are kept
 
 def evaluate(plan: EvaluatePlan, ctx: RunContext) -> None:
     """Score the stored predictions, and write the task's metrics and a record for each item."""
-    label, task = f"evaluate {plan.model}-{plan.task}", TaskItems(ctx.input("tasks", plan.task))
+    task = TaskItems(ctx.input("tasks", plan.task))
     predicted = Predictions(ctx.input("predictions", plan.model, plan.task))
     made, predictions = predicted.manifest, predicted.read()
     if plan.lm_eval:
         summary = _by_lm_eval(plan, plan.lm_eval, ctx, task, predictions, chat=made.mode != "raw")
+        _write(plan, ctx, made, predictions, summary)
     elif task.manifest.items * made.samples != made.count or made.request != SCORERS[plan.scoring.score].request:
         raise KilnError(f"{predicted.path} was made for other items or another score. Run `dvc repro`.")
+    elif plan.judge:
+        with Judging(plan.judge, ctx, STAGE.output(plan), plan.private) as judging:
+            summary = JudgedAnswers(plan.judge, task.read(), predictions).summarize(judging)
+            _write(plan, ctx, made, predictions, summary, judging)
     else:
         summary = summarize(f"tasks.{plan.task}", plan.scoring, task.read(), predictions, made.samples)
+        _write(plan, ctx, made, predictions, summary)
+
+
+def _write(
+    plan: EvaluatePlan,
+    ctx: RunContext,
+    made: PredictionsManifest,
+    predictions: list[Prediction],
+    summary: Summary,
+    judging: Judging | None = None,
+) -> None:
+    label = f"evaluate {plan.model}-{plan.task}"
     breakdowns, reasoning = summary.breakdowns(), reasoning_lengths(predictions)
     faults = dict(sorted(Counter[str](each.fault for each in predictions if each.fault).items()))
     metrics = _metrics(plan, summary, breakdowns)
@@ -52,17 +72,20 @@ def evaluate(plan: EvaluatePlan, ctx: RunContext) -> None:
             (draft.path / "records.jsonl").write_bytes(json_lines(outcomes))
         else:
             (draft.path / "records.jsonl").write_bytes(json_lines(summary.records))
+        if judging:
+            judging.write(draft.path)
         draft.manifest = ResultsManifest(
             score="lm_eval" if plan.lm_eval else plan.scoring.score,
-            ended=predicted.manifest.ended,
+            ended=made.ended,
             breakdowns=breakdowns,
             headline=summary.headline,
             others=summary.others,
-            warnings=[*predicted.manifest.warnings, *summary.warnings],
+            warnings=[*made.warnings, *summary.warnings],
             faults=faults,
             reasoning=reasoning,
             prompt_tokens=made.prompt_tokens if made.route == "server" else 0,
             tokens=made.tokens if made.route == "server" else 0,
+            judged_by=summary.judged_by,
         )
     if faults:
         warn(f"{label}: some outputs give no answer, and count as wrong ({describe_endings(faults)}).")
@@ -98,4 +121,12 @@ def _metrics(plan: EvaluatePlan, summary: Summary, breakdowns: dict[str, dict[st
     return metrics
 
 
-STAGE = Stage(name="evaluate", version=2, folder="eval", per=("model", "task"), plan_type=EvaluatePlan, run=evaluate)
+STAGE: Stage[EvaluatePlan] = Stage(
+    name="evaluate",
+    version=2,
+    folder="eval",
+    per=("model", "task"),
+    plan_type=EvaluatePlan,
+    run=evaluate,
+    model_work=(VERDICTS,),
+)

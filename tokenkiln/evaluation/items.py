@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 
 from tokenkiln.chat.messages import Chat, Message, as_question
 from tokenkiln.chat.reasoning import split_inline_thought
-from tokenkiln.chat.tools import read_call, split_calls
+from tokenkiln.chat.tools import calls_of, read_call, split_calls
 from tokenkiln.core.errors import DroppedRow, KilnError
 from tokenkiln.core.json_values import EXACT_DECODER, Row, as_text, cell, find_column, is_empty, objects, to_json_text
 from tokenkiln.core.terminal import quoted
@@ -20,6 +20,7 @@ from tokenkiln.data.reader import ReadRow
 from tokenkiln.data.row_template import RowTemplate
 from tokenkiln.evaluation import bfcl
 from tokenkiln.evaluation.config import ItemsConfig, TaskPlan
+from tokenkiln.evaluation.judges.prompt import output_of, values_in
 from tokenkiln.evaluation.records import RequestKind, TaskItem
 
 # The fields that make a task's row a conversation.
@@ -57,12 +58,14 @@ def _may_be_bfcl(items: ItemsConfig) -> bool:
     return not (has_templates or items.fields.keys() & {"prompt", "answer", "messages", "tools"})
 
 
-def required_columns(key: str, items: ItemsConfig, request: RequestKind, calls: bool) -> list[list[str]]:
+def required_columns(
+    key: str, items: ItemsConfig, request: RequestKind, calls: bool, for_judge: dict[str, str] | None = None
+) -> list[list[str]]:
     """Return each set of columns that is enough for a task's row, the usual set first. `calls` is for `tool_call`."""
     templates = row_templates(key, items, request)
     used = {name: column for template in templates.values() for name, column in template.columns.items()}
     for name in items.fields:
-        if name not in {*used, "id", "family", *items.group_by, *CHAT_FIELDS}:
+        if name not in {*used, "id", "family", *items.group_by, *CHAT_FIELDS, *(for_judge or ())}:
             raise KilnError(f"{key}.fields.{name}: no template uses it. They use: {', '.join(used)}.")
 
     def columns(*unneeded: str) -> list[str]:
@@ -73,7 +76,13 @@ def required_columns(key: str, items: ItemsConfig, request: RequestKind, calls: 
     others = columns("prompt", "answer") if items.answer == ItemsConfig.answer else columns("prompt")
     chats = [] if request == "documents" else [[column, *others] for column in conversation_columns(items)]
     published = [[*own, *others] for own in bfcl.BFCL_COLUMNS] if calls and _may_be_bfcl(items) else []
-    return [columns(), *chats, *published]
+    usual = columns() if _needs_answers(items, for_judge) else columns("answer")
+    return [usual, *chats, *published]
+
+
+def _needs_answers(items: ItemsConfig, for_judge: dict[str, str] | None) -> bool:
+    """Say whether each item must have a gold answer. A judge can do without."""
+    return for_judge is None or items.answer != ItemsConfig.answer or bool(items.fewshot)
 
 
 class ItemMaker:
@@ -136,6 +145,7 @@ class ItemMaker:
                 answers=[],
                 tools=chat.tools or [],
                 variables=chat.variables,
+                columns=values_in(read.row, self._plan.for_judge or {}),
             )
             if chat.messages[0]["role"] == "system":
                 item.system = chat.messages.pop(0)["content"]
@@ -205,16 +215,19 @@ class ItemMaker:
             item.calls = calls_in(answer)
             item.answers = [to_json_text(item.calls)]
             return
+        is_judged = self._plan.for_judge is not None
         if gold and is_own:
-            if "tool_calls" in gold:
+            if "tool_calls" in gold and not is_judged:
                 raise KilnError(f"its answer is a tool call. Set {self._key}.score: tool_call.")
-            answer = gold["content"]
-        elif "choices" not in self._templates:  # there the choices show what is meant
+            answer = output_of(gold["content"], calls_of(gold)) if is_judged else gold["content"]
+        elif "choices" not in self._templates and not is_judged:  # there the choices show what is meant
             self._refuse_list_in_text(answer)
         listed = answer if isinstance(answer, list) else [answer]
         texts = [each.get("content") if isinstance(each, dict) and "role" in each else each for each in listed]
         answers = (split_inline_thought(_text(each, "the answer"))[1] for each in texts)
         item.answers = list(filter(str.strip, answers))
+        if not (item.answers or _needs_answers(self._settings, self._plan.for_judge)):
+            item.answers = [""]
         if not item.answers:
             has_column = find_column(read.row, self._settings.fields.get("answer", "answer")) or not item.messages
             raise KilnError(

@@ -26,6 +26,8 @@ from tokenkiln.evaluation.config import (
     saves_adapter,
 )
 from tokenkiln.evaluation.items import required_columns
+from tokenkiln.evaluation.judges.config import JudgePlan, plan_judge, require_private_allowed
+from tokenkiln.evaluation.judges.prompt import columns_of
 from tokenkiln.evaluation.lm_eval.planning import plan_lm_eval
 from tokenkiln.evaluation.records import Job, RequestKind
 from tokenkiln.evaluation.scorers import SCORERS
@@ -81,6 +83,7 @@ class EvaluatePlan:
     private: bool
     lm_eval: LmEvalPlan | None = None
     metric: str | None = None
+    judge: JudgePlan | None = None
 
 
 @dataclass(frozen=True)
@@ -126,13 +129,24 @@ def plan_task(name: str, task: TaskConfig, ctx: PlanContext) -> Iterator[TaskPla
     score = choose("score", task.score, SCORERS)
     request = SCORERS[score].request
     calls = score == "tool_call"
-    columns, shots, answers = required_columns(key, items, request, calls), None, None
+    judge = _judge(name, task, ctx)
+    for_judge = columns_of(judge) if judge else None
+    columns, shots, answers = required_columns(key, items, request, calls, for_judge), None, None
     if task.fewshot and task.fewshot_from:
         shots = plan_rows(f"{key}.fewshot_from", task.fewshot_from, columns, {}, ctx)
     if task.answers_from:
         answers = plan_rows(f"{key}.answers_from", task.answers_from, [["id"]], {}, ctx)
     rows = plan_rows(key, task, columns, task.fields, ctx)
-    yield TaskPlan(name, rows, shots, items, request, task.private, calls=calls, answers=answers)
+    yield TaskPlan(name, rows, shots, items, request, task.private, calls=calls, answers=answers, for_judge=for_judge)
+
+
+def _judge(name: str, task: TaskConfig, ctx: PlanContext) -> JudgePlan | None:
+    if not task.judge:
+        return None
+    judge = plan_judge(f"tasks.{name}", task.judge, task.fields, ctx)
+    if task.private:
+        require_private_allowed(judge, ctx.run_context.runtime)
+    return judge
 
 
 def plan_scoring(ctx: PlanContext) -> Iterator[object]:
@@ -249,6 +263,6 @@ def _steps(model: EvaluatedModel, task: TaskConfig, plan: TaskPlan, ctx: PlanCon
         own_sampling=task.chosen if model.settings.engine == "openai" else [],
     )
     scoring = dataclasses.replace(select_keys(ScoringConfig, task), score=score)
-    return TaskSteps(
-        pretokenize, predict, EvaluatePlan(model.name, plan.task, scoring, task.private, plan.lm_eval, task.metric)
-    )
+    judge = _judge(plan.task, task, ctx)
+    evaluate = EvaluatePlan(model.name, plan.task, scoring, task.private, plan.lm_eval, task.metric, judge)
+    return TaskSteps(pretokenize, predict, evaluate)

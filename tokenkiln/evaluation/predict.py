@@ -290,7 +290,8 @@ def predict(plan: PredictPlan, ctx: RunContext) -> None:
         (draft.secret / PREDICTIONS).write_bytes(json_lines(predictions))
         (draft.secret / KEYS).write_bytes(json_lines(Made(key=each.key, limit=each.limit) for each in finished))
         draft.manifest = manifest
-    journal.remove(stored=distinct)
+    if not ctx.scratch:  # otherwise the model's own stage is still to store them
+        journal.remove(stored=distinct)
 
     if endings["max_new_tokens"]:
         limits = sorted(

@@ -343,7 +343,7 @@ def _tell(plan: PretokenizePlan, ctx: RunContext, manifest: PromptsManifest, det
 
 def _room_for_answers(plan: PretokenizePlan, items: list[TaskItem], tokenizer: Tokenizer | None) -> int | None:
     """Return the limit that replaces a default which is too short. Refuse such a limit of the user's own."""
-    if not plan.max_new_tokens:
+    if not plan.max_new_tokens or plan.own_limits.is_judged:
         return None
     require_no_stop_inside(f"tasks.{plan.task}", items, plan.own_limits)
     if not plan.own_limits.key:

@@ -82,6 +82,7 @@ class TaskItem(msgspec.Struct, kw_only=True, omit_defaults=True):
     calls: Objects = []  # the right ones, each with a name and arguments
     alternatives: Objects = []  # for each of `calls`, all right values of each argument, where a row lists them
     any_call: bool = False  # it is right to call anything, and wrong to call nothing
+    columns: dict[str, Any] = {}  # the row's values that a judge's prompt names
 
     asks: list[LmEvalRequest] = []  # what lm-eval asks about it without a chat template
     chat_asks: list[LmEvalRequest] = []  # lm-eval's requests with a chat template
@@ -261,9 +262,14 @@ class Prediction(msgspec.Struct, kw_only=True, omit_defaults=True):
     truncated: bool = False  # the prompt lost its start, as `too_long: truncate` allows
 
     @property
+    def is_answered(self) -> bool:
+        """Say whether the output is an answer, and can be read."""
+        return not (self.fault or self.ended in UNANSWERED)
+
+    @property
     def answer(self) -> str:
         """Return the text that may be scored, which is empty if the output is no answer or cannot be read."""
-        return "" if self.fault or self.ended in UNANSWERED else self.text or ""
+        return (self.text or "") if self.is_answered else ""
 
 
 class Predictions(Artifact[PredictionsManifest]):

@@ -1,6 +1,7 @@
 """The records of data/eval/M/K, which has the score of a model M on each item of a task K, and on the whole task."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -8,6 +9,7 @@ from msgspec import UNSET, UnsetType
 
 from tokenkiln.chat.reading import Fault
 from tokenkiln.core.artifact import Artifact, Manifest
+from tokenkiln.evaluation.judges.records import JudgedBy
 from tokenkiln.evaluation.records import Prediction, TaskItem
 from tokenkiln.models.completions import Ended
 
@@ -58,6 +60,7 @@ class ResultsManifest(Manifest, kw_only=True, omit_defaults=True):
     reasoning: ReasoningLengths | None = None
     prompt_tokens: int = 0  # like the next, what the predictions cost on a server
     tokens: int = 0
+    judged_by: JudgedBy | None = None
 
 
 class Outcome(msgspec.Struct, omit_defaults=True):
@@ -66,7 +69,7 @@ class Outcome(msgspec.Struct, omit_defaults=True):
     id: str
     correct: bool
     value: float | None = None  # the main metric's value, where `correct` does not say it all
-    weight: float = 1  # in the task's mean
+    weight: float = 1  # in the task's mean. 0 if a judge gave no verdict
 
     @property
     def score(self) -> float:
@@ -83,6 +86,7 @@ class ScoredSample(msgspec.Struct, kw_only=True, omit_defaults=True):
     ended: Ended | None = None
     reasoning: str | None = None
     fault: Fault | None = None
+    score: float | UnsetType | None = UNSET
 
 
 class ScoredItem(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -103,6 +107,8 @@ class ScoredItem(msgspec.Struct, kw_only=True, omit_defaults=True):
     correct_name: bool | None = None
     counts: dict[str, int] | None = None  # a document's tokens, words and bytes
     metrics: dict[str, Any] | None = None  # lm-eval's
+    score: float | UnsetType | None = UNSET  # a judge's. None if it gave no verdict
+    mass: float | None = None  # the probability that it put on its options
     warning: str | None = None
 
     # What the stage adds from the item and its predictions.
@@ -126,6 +132,13 @@ class ScoredItem(msgspec.Struct, kw_only=True, omit_defaults=True):
         """Add how the output ended, its reasoning, and why it cannot be read."""
         self.ended, self.cause, self.fault = prediction.ended, prediction.cause, prediction.fault
         self.reasoning, self.reasoning_tokens = prediction.reasoning, prediction.reasoning_tokens
+
+    def with_samples(self, samples: Sequence["ScoredItem"]) -> "ScoredItem":
+        """Return a copy that lists the records of all the item's samples."""
+        listed = [
+            ScoredSample(**{name: getattr(each, name) for name in ScoredSample.__struct_fields__}) for each in samples
+        ]
+        return msgspec.structs.replace(self, samples=listed)
 
     def outcome(self, name: str | None = None) -> Outcome:
         """Return the item's score without its text, under its own id or under `name`."""

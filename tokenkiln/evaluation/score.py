@@ -1,65 +1,40 @@
 """The `score` stage: score one model on all tasks, with one load of the model.
 
-For each task it has three steps: `pretokenize`, `predict` and `evaluate`. A step runs only if its plan, code or inputs
-have changed. DVC deletes all of a model's results before it runs the stage, but they stay in DVC's cache and on its
-remote. So the manifest of data/scores/M lists each step's files by their hashes, and a later run restores them from
-there.
+For each task it has three steps: `pretokenize`, `predict` and `evaluate`. `steps.py` runs only those that have changed.
 """
 
-import os
-import shutil
-import subprocess
-import sys
 import tempfile
-from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from tokenkiln.core.artifact import AnyArtifact, Manifest, put_in_place, write_artifact
+from tokenkiln.core.artifact import write_artifact
 from tokenkiln.core.context import RunContext
-from tokenkiln.core.dvc_run import STAGE_VARIABLE
-from tokenkiln.core.dvc_store import DvcStore, file_md5, is_intact, open_store
 from tokenkiln.core.errors import KilnError
-from tokenkiln.core.files import digest, to_json
-from tokenkiln.core.ownership import keep_folder, named_files
-from tokenkiln.core.result_cache import cached_results, fetch_stored, keeping_history
-from tokenkiln.core.retired import retire
-from tokenkiln.core.scripts import has_edits
-from tokenkiln.core.stage import Stage
+from tokenkiln.core.files import to_json
+from tokenkiln.core.ownership import keep_folder
+from tokenkiln.core.result_cache import keeping_history
+from tokenkiln.core.stage import Stage, read_plan
 from tokenkiln.core.terminal import counted, say
 from tokenkiln.evaluation import evaluate, predict, pretokenize
-from tokenkiln.evaluation.planning import EvaluatePlan, PredictPlan, PretokenizePlan, ScorePlan, plan_scoring
-from tokenkiln.evaluation.records import Predictions
+from tokenkiln.evaluation.planning import EvaluatePlan, ScorePlan, plan_scoring
 from tokenkiln.evaluation.results import Results
+from tokenkiln.evaluation.steps import ScoresManifest, Steps, is_edited
 from tokenkiln.models import resident
-
-StepFiles = dict[str, str]  # a file's name → its MD5, under which DVC stores it
-
-StepPlan = PretokenizePlan | PredictPlan | EvaluatePlan
-
-
-class ScoresManifest(Manifest, kw_only=True):
-    """The manifest of data/scores/M, which says where each step's files are found in DVC's cache."""
-
-    steps: dict[str, StepFiles]  # by a hash of the step's plan, code and inputs
 
 
 def score(plan: ScorePlan, ctx: RunContext) -> None:
     """Run or restore every step for one model, and write its main metric on each task."""
     tasks, steps = plan.tasks.values(), Steps(plan.model, ctx)
-    with keeping_history(ctx):
-        # All prompts come first, so that a mistake in the last task shows before the model is loaded.
+    with keeping_history(ctx), resident.keeping_models():
+        _predict_all(plan, steps)
         for task in tasks:
-            steps.make(pretokenize.STAGE, task.pretokenize)
-        with resident.keeping_models():
-            for task in tasks:
-                steps.make(predict.STAGE, task.predict)
-        if any(_may_load_a_model(task.evaluate) for task in tasks):
-            resident.unload()
-        for task in tasks:
-            steps.make(evaluate.STAGE, task.evaluate)
+            if _may_load_a_model(task.evaluate):
+                resident.unload()
+            if not task.evaluate.judge:
+                steps.make(evaluate.STAGE, task.evaluate)
+        _judge_all(plan, steps, ctx)
 
     for step in STAGE.steps:  # DVC needs each of these folders, and warns about an empty one
         if not (tasks or ctx.scratch):
@@ -72,6 +47,56 @@ def score(plan: ScorePlan, ctx: RunContext) -> None:
     say(f"score {plan.model}: {summary} → {ctx.shown('eval', plan.model)}")
 
 
+def _predict_all(plan: ScorePlan, steps: Steps) -> None:
+    """Make all prompts first, so that a mistake in the last task shows before the model is loaded."""
+    for task in plan.tasks.values():
+        steps.make(pretokenize.STAGE, task.pretokenize)
+    for task in plan.tasks.values():
+        steps.make(predict.STAGE, task.predict)
+
+
+def _judge_all(plan: ScorePlan, steps: Steps, ctx: RunContext) -> None:
+    """Evaluate the tasks that have a judge, with one load of each judge for this model and for those after it.
+
+    The later models predict and are judged in a scratch folder. Their own stages then find all that in journals.
+    """
+    judges = {name: task.evaluate.judge for name, task in plan.tasks.items() if task.evaluate.judge}
+    loads_judge = any(
+        not (
+            judge.model.runs_elsewhere(ctx.runtime.servers)
+            or steps.is_stored(evaluate.STAGE, plan.tasks[name].evaluate)
+        )
+        for name, judge in judges.items()
+    )
+    with tempfile.TemporaryDirectory(dir=ctx.work) as scratch:
+        ready = []
+        for later in _later_models(plan, ctx) if loads_judge else ():
+            say(f"score {plan.model}: {later.model} predicts now, so that the judge is loaded once")
+            with suppress(KilnError):  # its own stage will meet the same fault, and report it
+                _predict_all(later, ahead := Steps(later.model, replace(ctx, scratch=Path(scratch))))
+                ready.append((later, ahead))
+        for name in sorted(judges, key=lambda name: repr(judges[name].model.identity)):
+            steps.make(evaluate.STAGE, plan.tasks[name].evaluate)
+            for later, ahead in ready:
+                with suppress(KilnError):
+                    ahead.make(evaluate.STAGE, later.tasks[name].evaluate)
+
+
+def _later_models(current: ScorePlan, ctx: RunContext) -> Iterator[ScorePlan]:
+    """Yield the plans of the models that this run scores after the current one. No student is trained before them."""
+    run, names = ctx.dvc_run, [each.removeprefix("score@") for each in ctx.planned if each.startswith("score@")]
+    if not run or not run.is_whole or run.repeats_work or any(is_edited(step, ctx) for step in STAGE.steps):
+        return
+    for name in names[names.index(current.model) + 1 :]:
+        later = read_plan(ctx.root, "score", name, ScorePlan)
+        if _is_student(later) == _is_student(current) and not _needs_own_process(later, ctx):
+            yield later
+
+
+def _is_student(plan: ScorePlan) -> bool:
+    return any(task.predict.weights and task.predict.weights.output for task in plan.tasks.values())
+
+
 def _may_load_a_model(plan: EvaluatePlan) -> bool:
     """Say whether a task's metric may be a model of its own, as BLEURT is, and so may need the GPU."""
     return bool(plan.lm_eval and (plan.lm_eval.own_folder or plan.lm_eval.allow_code))
@@ -81,116 +106,6 @@ def _main_metrics(plan: ScorePlan, ctx: RunContext) -> dict[str, dict[str, float
     """Return one figure for each task, since each figure is a column of `dvc exp show`."""
     headlines = {task: Results(ctx.output("eval", plan.model, task)).headline() for task in plan.tasks}
     return {task: {headline.column: headline.value} for task, headline in headlines.items()}
-
-
-class Steps:
-    """The steps of one model's `score` stage, each of which is restored from an earlier run if possible."""
-
-    def __init__(self, model: str, ctx: RunContext) -> None:
-        self._model, self._ctx = model, ctx
-        self.made: dict[str, StepFiles] = {}
-        self.computed = Counter[str]()  # how often each step was run
-        self._set_aside: list[Path] = []
-        self._known: dict[str, StepFiles] = {}
-        self._earlier = iter(()) if ctx.dvc_run and ctx.dvc_run.repeats_work else self._earlier_manifests()
-
-    def make(self, stage: Stage[Any], plan: StepPlan) -> None:
-        """Put the step's result in its place under data/."""
-        ctx = self._ctx
-        inputs = [AnyArtifact(ctx.input(*parts)).manifest.checksum for parts in _inputs(plan)]
-
-        def key() -> str:
-            return digest([stage.stored_plan(plan, ctx.root), inputs])[:32]
-
-        files = self._find(key())
-        if not (files and self._restore(stage, plan, files)):
-            self._run(stage, plan)
-            self.computed[stage.name] += 1
-            folder = ctx.output(*stage.output(plan))
-            files = {name: file_md5(folder / name) for name in sorted(named_files(folder))}
-            if stage.model_work and not ctx.scratch:  # DVC stores nothing of a stage whose later step fails
-                self._set_aside.append(retire(ctx, folder, stage.model_work))
-            if isinstance(plan, PredictPlan) and "failed" in Predictions(folder).manifest.ended:
-                return  # so that the next run asks again for what a server did not answer
-        self.made[key()] = files  # the plan may have gained files that a user's generator has read
-
-    def _run(self, stage: Stage[Any], plan: StepPlan) -> None:
-        """Run the step here or, if the user has edited its script, by that script."""
-        ctx = self._ctx
-        if ctx.scratch or not has_edits(ctx.root / "stages" / f"{stage.name}.py"):
-            stage.execute(plan, ctx)
-            return
-        resident.unload()
-        command = [sys.executable, "-m", f"stages.{stage.name}", stage.run_name(plan)]
-        # Without DVC's variable, the script leaves the run's worker alone. This may be that worker.
-        environment = {name: value for name, value in os.environ.items() if name != STAGE_VARIABLE}
-        if subprocess.run(command, cwd=ctx.root, env=environment, check=False).returncode:
-            raise KilnError(f"`python {' '.join(command[1:])}` failed. It runs by itself, since it has your edits.")
-
-    def finish(self) -> None:
-        """Delete the copies that a failed stage would have resumed from."""
-        for folder in self._set_aside:
-            shutil.rmtree(folder, ignore_errors=True)
-
-    def _find(self, key: str) -> StepFiles | None:
-        while key not in self._known and (manifest := next(self._earlier, None)):
-            self._known = manifest.steps | self._known
-        return self._known.get(key)
-
-    def _earlier_manifests(self) -> Iterator[ScoresManifest]:
-        for earlier in cached_results(self._ctx, ("scores", self._model), ScoresManifest, any_name=False):
-            yield earlier.manifest
-
-    def _restore(self, stage: Stage[Any], plan: StepPlan, files: StepFiles) -> bool:
-        """Put a step's stored files in place. Return False if any of them cannot be found."""
-        parts = stage.output(plan)
-        with tempfile.TemporaryDirectory(dir=self._ctx.work) as scratch:
-            folder = Path(scratch) / "restored"
-            folder.mkdir()
-            for name, md5 in files.items():
-                if "/" in name or not self._fetch(md5, self._ctx.data.joinpath(*parts, name), folder / name):
-                    return False
-            # With a private task's text at hand, the results' own text can be made again where it is missing.
-            if plan.private and _has_text(self._ctx.input("tasks", plan.task)) and not _has_text(folder):
-                return False
-            put_in_place(self._ctx, parts, folder)
-        return True
-
-    def _fetch(self, md5: str, usual_place: Path, target: Path) -> bool:
-        if is_intact(usual_place, md5):
-            shutil.copyfile(usual_place, target)
-            return True
-        return self._store is not None and fetch_stored(self._store, md5, target, self._ctx.runtime.reuse == "remote")
-
-    @cached_property
-    def _store(self) -> DvcStore | None:
-        return open_store(self._ctx.root)
-
-
-def _inputs(plan: StepPlan) -> Iterator[tuple[str, ...]]:
-    """Yield each artifact that the step reads, as the parts of its path below data/."""
-    if isinstance(plan, PretokenizePlan):
-        yield "tasks", plan.task
-        if not (plan.tokenizer or plan.as_messages):
-            yield ("tokenizer",)
-    elif isinstance(plan, PredictPlan):
-        yield "prompts", plan.model, plan.task
-        if plan.weights and plan.weights.output:
-            yield tuple(plan.weights.output)
-    else:
-        yield "tasks", plan.task
-        yield "predictions", plan.model, plan.task
-
-
-def _has_text(folder: Path) -> bool:
-    """Say whether this user's cache holds the private files of the artifact."""
-    artifact = AnyArtifact(folder)
-    try:
-        for name in artifact.manifest.private_files or ():
-            artifact.file(name)
-    except KilnError:
-        return False
-    return True
 
 
 def _needs_own_process(plan: ScorePlan, ctx: RunContext) -> bool:

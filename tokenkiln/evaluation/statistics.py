@@ -8,11 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median, variance
 
-import msgspec
-
 from tokenkiln.core.errors import KilnError
 from tokenkiln.evaluation.records import Prediction
-from tokenkiln.evaluation.results import Accuracy, Outcome, ReasoningLengths, Results, ScoredItem, ScoredSample
+from tokenkiln.evaluation.results import Accuracy, Outcome, ReasoningLengths, Results, ScoredItem
 
 _LARGEST_EXPONENT = 700
 
@@ -44,17 +42,19 @@ def _weighted(values: Sequence[float], weights: Sequence[float]) -> tuple[float,
 
 
 def mean_of(outcomes: Sequence[Outcome]) -> Accuracy:
-    """Return the weighted mean of items' scores, with its standard error."""
+    """Return the weighted mean of items' scores, with its standard error. Items without weight do not count."""
+    outcomes = [each for each in outcomes if each.weight]
     mean, error = _weighted([each.score for each in outcomes], [each.weight for each in outcomes])
     return Accuracy(accuracy=mean, stderr=error, n=len(outcomes))
 
 
 def paired_difference(first: Sequence[Outcome], second: Sequence[Outcome]) -> PairedDifference:
     """Subtract the second model's scores from the first's. Pairing keeps the items' difficulty out of the error."""
-    if [(each.id, each.weight) for each in first] != [(each.id, each.weight) for each in second]:
+    pairs = [(a, b) for a, b in zip(first, second, strict=False) if a.weight and b.weight]
+    if [each.id for each in first] != [each.id for each in second] or any(a.weight != b.weight for a, b in pairs):
         raise KilnError("the two models were scored on different items. Run `dvc repro`.")
-    differences = [a.score - b.score for a, b in zip(first, second, strict=True)]
-    return PairedDifference(*_weighted(differences, [each.weight for each in first]), len(differences))
+    differences = [a.score - b.score for a, b in pairs]
+    return PairedDifference(*_weighted(differences, [a.weight for a, _ in pairs]), len(differences))
 
 
 def pass_at(k: int, right: int, samples: int) -> float:
@@ -76,22 +76,9 @@ def reasoning_lengths(predictions: Sequence[Prediction]) -> ReasoningLengths | N
 
 def combine_samples(samples: Sequence[ScoredItem], agree: Callable[[ScoredItem, ScoredItem], bool]) -> ScoredItem:
     """Merge the records of an item's samples into one, whose value is the share of right samples."""
-    return msgspec.structs.replace(
-        samples[0],
-        value=fmean(each.correct for each in samples),
-        majority=_majority(samples, agree),
-        samples=[
-            ScoredSample(
-                prediction=each.prediction,
-                correct=each.correct,
-                extracted=each.extracted,
-                ended=each.ended,
-                reasoning=each.reasoning,
-                fault=each.fault,
-            )
-            for each in samples
-        ],
-    )
+    record = samples[0].with_samples(samples)
+    record.value, record.majority = fmean(each.correct for each in samples), _majority(samples, agree)
+    return record
 
 
 def _majority(samples: Sequence[ScoredItem], agree: Callable[[ScoredItem, ScoredItem], bool]) -> float:
@@ -140,7 +127,10 @@ def compare(task: str, first: str, second: str, a: Results, b: Results) -> Compa
     headline = a.headline()
     if not (headline.pairs and b.headline().pairs and headline.metric == b.headline().metric):
         return None
-    paired = paired_difference(a.outcomes(), b.outcomes())
+    outcomes = a.outcomes(), b.outcomes()
+    if not any(own.weight and other.weight for own, other in zip(*outcomes, strict=False)):
+        return None
+    paired = paired_difference(*outcomes)
     ours, theirs = a.manifest.warnings, b.manifest.warnings
     warnings = [f"both: {text}" if text in theirs else f"{first}: {text}" for text in ours]
     warnings += [f"{second}: {text}" for text in theirs if text not in ours]

@@ -7,12 +7,12 @@ from statistics import fmean
 
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.terminal import counted, quoted
+from tokenkiln.evaluation.judges.records import JudgedBy
 from tokenkiln.evaluation.records import Prediction, TaskItem
 from tokenkiln.evaluation.results import Accuracy, Headline, Outcome, ScoredItem
 from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.evaluation.scorers.base import ScoringConfig, Unscorable
 from tokenkiln.evaluation.statistics import combine_samples, mean_of, summarize_samples
-from tokenkiln.models.completions import UNANSWERED
 
 _ENDINGS = {
     "end_token": "ended by themselves",
@@ -42,12 +42,13 @@ class Summary:
     others: dict[str, float]  # the few of them that the report shows
     numbers: dict[str, float] = field(default_factory=dict)  # means of those that a user's generator gave
     warnings: list[str] = field(default_factory=list)
+    judged_by: JudgedBy | None = None
 
     def breakdowns(self) -> dict[str, dict[str, Accuracy]]:
         """Return the main metric for each value of each group, such as for each family."""
         found: defaultdict[str, defaultdict[str, list[Outcome]]] = defaultdict(lambda: defaultdict(list))
         for record in self.records if self.headline.pairs else ():
-            for name, value in (record.groups or {}).items():
+            for name, value in (record.groups or {}).items() if record.weight else ():
                 found[name][value].append(record.outcome())
         return {name: {value: mean_of(groups[value]) for value in sorted(groups)} for name, groups in found.items()}
 
@@ -57,7 +58,7 @@ def summarize(
 ) -> Summary:
     """Score every prediction, and compute the task's metrics. `predictions` has each item's samples in turn."""
     scorer = SCORERS[scoring.score]
-    each = [_score(key, scoring, items[i // samples], prediction) for i, prediction in enumerate(predictions)]
+    each = score_each(key, scoring, items, predictions)
     by_item = [each[start : start + samples] for start in range(0, len(each), samples)]
     records, extras = each, scorer.summarize(each)
     if samples > 1:
@@ -77,13 +78,21 @@ def summarize(
         for name, value in extras.items()
         if value is not None and name not in hidden and not name.endswith("_stderr")
     }
-    return Summary(records, headline, dict(extras), others, _mean_numbers(each), warnings)
+    return Summary(records, headline, dict(extras), others, mean_numbers(each), warnings)
+
+
+def score_each(
+    key: str, scoring: ScoringConfig, items: Sequence[TaskItem], predictions: Sequence[Prediction]
+) -> list[ScoredItem]:
+    """Return a record for each prediction. `predictions` has each item's samples in turn."""
+    samples = len(predictions) // len(items)
+    return [_score(key, scoring, items[i // samples], prediction) for i, prediction in enumerate(predictions)]
 
 
 def _score(key: str, scoring: ScoringConfig, item: TaskItem, prediction: Prediction) -> ScoredItem:
     if prediction.ended == "too_long":
         scored = ScoredItem.of(item, "", correct=False)
-    elif prediction.fault or prediction.ended in UNANSWERED:
+    elif not prediction.is_answered:
         scored = ScoredItem.of(item, (prediction.text or "").strip(), correct=False)
         scored.extracted = None  # so it has no vote
     else:
@@ -98,7 +107,8 @@ def _score(key: str, scoring: ScoringConfig, item: TaskItem, prediction: Predict
     return scored
 
 
-def _mean_numbers(scored: list[ScoredItem]) -> dict[str, float]:
+def mean_numbers(scored: list[ScoredItem]) -> dict[str, float]:
+    """Return the mean of each number that a user's generator gave."""
     numbers: defaultdict[str, list[float]] = defaultdict(list)
     for item in scored:
         for name, number in (item.numbers or {}).items():

@@ -16,6 +16,7 @@ from tokenkiln.evaluation.bfcl import PossibleAnswers
 from tokenkiln.evaluation.config import TaskConfig, TaskPlan
 from tokenkiln.evaluation.decontamination import build_index
 from tokenkiln.evaluation.items import ItemMaker
+from tokenkiln.evaluation.judges.prompt import require_columns
 from tokenkiln.evaluation.lm_eval.tasks import prepare_lm_eval_task
 from tokenkiln.evaluation.planning import plan_task
 from tokenkiln.evaluation.records import PreparedTask, TaskItem, TaskManifest, choose_subset
@@ -50,7 +51,9 @@ def _prepare_from_rows(plan: TaskPlan, ctx: RunContext) -> PreparedTask:
     if plan.answers:
         answers = read_rows(plan.answers, ctx, for_training=False)
         given = map(PossibleAnswers(f"{key}.answers_from", answers, settings.fields.get("id", "id")), given)
-    found, rows = _make_items(given, make)
+    found, rows, columns = _make_items(given, make)
+    if plan.for_judge:
+        require_columns(f"{key}.judge", plan.for_judge, columns, any(any(each.item.answers) for each in found))
     if not found:
         raise KilnError(f"{key}: every document is empty.")
     _require_distinct_ids(key, found)
@@ -71,12 +74,14 @@ def _prepare_from_rows(plan: TaskPlan, ctx: RunContext) -> PreparedTask:
     return PreparedTask(scored, [each.questions for each in found], [item.answers for item in items], manifest)
 
 
-def _make_items(rows: Iterable[ReadRow], make: ItemMaker) -> tuple[list[_Found], int]:
-    found, number = [], 0
+def _make_items(rows: Iterable[ReadRow], make: ItemMaker) -> tuple[list[_Found], int, set[str]]:
+    """Return the items, the number of rows, and the names of their columns."""
+    found, number, columns = [], 0, set[str]()
     for number, read in enumerate(rows, 1):
+        columns.update(read.row)
         place = f"{read.file} {read.place}"
         found += [_Found(item, place, make.question_texts(read, item)) for item in make(read, number)]
-    return found, number
+    return found, number, columns
 
 
 def _require_distinct_ids(key: str, found: list[_Found]) -> None:

@@ -1,7 +1,7 @@
 """What every engine is given for one generation, and what it gives back."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
@@ -45,6 +45,13 @@ class GenerationPrompt:
         return len(repr([self.chat.messages, self.chat.tools]).encode())
 
 
+class WrittenToken(NamedTuple):
+    """A token of a hosted model's output, and the log-probabilities of the likeliest tokens in its place."""
+
+    text: str
+    alternatives: list[tuple[str, float]]
+
+
 @dataclass(frozen=True)
 class Completion:
     """What a model wrote after one prompt, and why it stopped."""
@@ -58,6 +65,7 @@ class Completion:
     cause: str = ""  # the server's own word, if it ended as "filtered", "unfinished" or "failed"
     error: str = ""  # what the server said, if it "failed"
     left_out: tuple[str, ...] = ()  # fields of the request that the server refused
+    written: tuple[WrittenToken, ...] = ()  # if alternatives were asked for, and the server gives them
 
     @classmethod
     def failed(cls, cause: str, error: str) -> "Completion":

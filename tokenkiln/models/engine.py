@@ -88,6 +88,7 @@ class GenerationSettings:
     reader: TokenReader | None  # None for a hosted model, which answers in text
     own_keys: dict[str, str] = field(default_factory=dict)  # a field that the user has set → its key in params.yaml
     ledger: Ledger | None = None  # an engine asks for no more than it allows, and may so leave prompts unanswered
+    alternatives: int = 0  # how many to ask a hosted model for, in the place of each token that it writes
 
 
 class Engine(ABC):
@@ -123,6 +124,10 @@ class Engine(ABC):
         Ids from `vocab_size` on get no probability.
         """
         raise KilnError(f"{self.key}: its engine gives no log-probabilities for given text.")
+
+    def next_tokens(self, prompts: Sequence[np.ndarray], wanted: Sequence[int]) -> list[dict[int, float]]:
+        """Return the log-probabilities of the token after each prompt, for the `wanted` ids and the likeliest."""
+        raise KilnError(f"{self.key}: its engine gives no log-probabilities for given tokens.")
 
     def positions_for(self, length: int) -> int:
         """Return how many positions of the context are needed to score the last of `length` tokens."""

@@ -5,7 +5,7 @@ A journal is a file with a line for each record: a checksum, a space and the rec
 
 import json
 import os
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 from typing import Generic, Self, TypeVar
 
@@ -87,6 +87,14 @@ class Journal(Generic[Record]):
         self._offsets[record.key] = self._file.seek(0, os.SEEK_END) + 1
         self._file.write(b"\n%b %b" % (xxh3_64_hexdigest(content).encode(), content))
         self._file.flush()
+
+    def take(self, missing: set[str], found: Iterable[Record]) -> None:
+        """Add the records with `missing` keys, and remove those keys. `found` is read only while some are missing."""
+        records = iter(found)
+        while missing and (record := next(records, None)):
+            if record.key in missing:
+                missing.remove(record.key)
+                self.add(record)
 
     def note(self, libraries: Versions) -> None:
         """Add the versions that computed some of the records."""

@@ -138,6 +138,12 @@ class LocalEngine(TokenEngine):
         """
         return ScoringPass(self.model, self.budget, vocab_size, self._trunk).submit(requests, k, temperature)
 
+    def next_tokens(self, prompts: Sequence[np.ndarray], wanted: Sequence[int]) -> list[dict[int, float]]:
+        """Return the log-probabilities of the token after each prompt, for the `wanted` ids and the likeliest."""
+        requests = [Request.after(prompt, wanted[0]) for prompt in prompts]
+        scores = ScoringPass(self.model, self.budget, trunk=self._trunk, wanted=wanted).submit(requests, 1)()
+        return [dict(zip(*row, strict=True)) for row in zip(scores.ids.tolist(), scores.logprobs.tolist(), strict=True)]
+
     def generate(
         self,
         prompts: Sequence[np.ndarray],

@@ -50,7 +50,7 @@ def open_engine(
 
     assert tokenizer
     vocab_size = load_config(plan, locate(False)).get_text_config().vocab_size
-    if plan.serving.url or ctx.runtime.servers:
+    if plan.runs_elsewhere(ctx.runtime.servers):
         return VllmEngine(plan, ctx, tokenizer, vocab_size)
 
     def start_server() -> AbstractContextManager[OwnServer]:

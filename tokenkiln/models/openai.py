@@ -19,7 +19,7 @@ _REQUESTS_AT_ONCE = 16  # on each server
 
 
 class OpenAIEngine(Engine):
-    """A hosted model. It takes chats, and gives neither ids nor log-probabilities."""
+    """A hosted model. It takes chats, and gives no ids, and no log-probabilities for given text."""
 
     context = sys.maxsize  # only the server can count a chat's tokens
 

@@ -9,7 +9,7 @@ from tokenkiln.chat.reading import ANY_MODEL, BROKEN_CHARACTER, Reply
 from tokenkiln.chat.tools import Tools, read_call
 from tokenkiln.core.errors import DroppedRow
 from tokenkiln.core.json_values import JsonObject, objects
-from tokenkiln.models.completions import Completion, Ended
+from tokenkiln.models.completions import Completion, Ended, WrittenToken
 from tokenkiln.models.generation import share_of_reasoning
 from tokenkiln.models.http_errors import TransientError, as_word
 
@@ -70,7 +70,17 @@ def read_completion(completion: JsonObject, tools: Tools, stops: Sequence[str], 
     if (reply.reasoning or usage.reasoning) and not (has_answer or cause):
         reply = replace(reply, fault="unfinished_thought")
     in_thought = usage.reasoning or share_of_reasoning(reply, tokens)
-    return Completion(reply, "stop" if is_stopped and not cause else ended, tokens, in_thought, cause=cause)
+    ended = "stop" if is_stopped and not cause else ended
+    return Completion(reply, ended, tokens, in_thought, cause=cause, written=_written_tokens(choice))
+
+
+def _written_tokens(choice: JsonObject) -> tuple[WrittenToken, ...]:
+    entries = (choice.get("logprobs") or {}).get("content") or ()
+    return tuple(
+        WrittenToken(entry["token"], [(each["token"], float(each["logprob"])) for each in entry["top_logprobs"]])
+        for entry in entries
+        if entry.get("top_logprobs")
+    )
 
 
 def _ending(choice: JsonObject, usage: Usage, limit: int) -> tuple[Ended, str]:

@@ -12,7 +12,7 @@ from tokenkiln.models.http_errors import Complaint
 
 _SENT_KEYS = ("role", "content", "name", "tool_call_id", "tool_calls", "reasoning_content")
 _MOST_STOPS = 4  # OpenAI accepts no more stop strings
-_OPTIONAL = ("temperature", "top_p", "top_k", "seed", "stop")
+_OPTIONAL = ("temperature", "top_p", "top_k", "seed", "stop", "logprobs", "top_logprobs")
 _NOT_TAKEN = re.compile(
     r"unsupported|(not|n't) (be )?(support|allow|permit|accept|available)|unknown|unrecogni[sz]ed|unexpected|"
     r"extra.(forbidden|input|param|field|arg)|invalid|must be|deprecated",
@@ -53,6 +53,8 @@ def request_body(
         body["stop"] = list(settings.stop[:_MOST_STOPS])
     if not (dialect.refuses_room and limit > settings.limit.plain):
         body[dialect.limit_name] = limit
+    if settings.alternatives and dialect.left_out.isdisjoint(("logprobs", "top_logprobs")):
+        body |= {"logprobs": True, "top_logprobs": settings.alternatives}
     if chat.tools:
         body["tools"] = [tool if "function" in tool else {"type": "function", "function": tool} for tool in chat.tools]
     body = {name: value for name, value in body.items() if name not in dialect.left_out} | extra
@@ -84,6 +86,13 @@ def adapt(
     for name in blamed:
         if name in own_keys:
             raise KilnError(f"{own_keys[name]}: the server refuses it ({complaint}). Change it, or remove it.")
+    # Providers word this refusal in many ways, and a judge can do without.
+    if (
+        settings.alternatives
+        and "logprobs" in body.keys() - own_keys.keys()
+        and "logprobs" in complaint.message.lower()
+    ):
+        blamed.append("logprobs")
     if optional := frozenset(blamed) & frozenset(_OPTIONAL):
         return replace(dialect, left_out=dialect.left_out | optional)
     if "max_tokens" in body and (

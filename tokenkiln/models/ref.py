@@ -1,5 +1,6 @@
 """`ModelRef`: a pinned model, and the keys under which its results are stored."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 
@@ -50,6 +51,10 @@ class ModelRef:
     def identity(self) -> list[object]:
         """Return a value that is equal for all entries that can share one loaded model. It is never stored."""
         return [self.origin.repo, self.loading, self.output, *self.deciding().key_parts]
+
+    def runs_elsewhere(self, servers: Sequence[str]) -> bool:
+        """Say whether it is on a server that the run does not start itself. `servers` is `runtime.servers`."""
+        return bool(self.serving and (self.serving.engine == "openai" or self.serving.url or servers))
 
     def probe_key(self) -> str:
         """Return the key that a server's probes are stored under."""

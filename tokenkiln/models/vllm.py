@@ -31,7 +31,7 @@ from tokenkiln.models.interrupts import WAKE_EVERY_S, finishing_on_interrupt
 from tokenkiln.models.ref import ModelRef
 from tokenkiln.models.versions import Versions, combine_versions, installed_versions
 from tokenkiln.models.vllm_process import OwnServer
-from tokenkiln.models.vllm_replies import BadReply, read_scores, read_spellings, read_tokens
+from tokenkiln.models.vllm_replies import BadReply, read_next_token, read_scores, read_spellings, read_tokens
 
 T = TypeVar("T")
 
@@ -213,6 +213,22 @@ class VllmEngine(TokenEngine):
             return Scores(np.concatenate(ids), np.concatenate(logprobs), None, np.concatenate(actual))
 
         return wait
+
+    def next_tokens(self, prompts: Sequence[np.ndarray], wanted: Sequence[int]) -> list[dict[int, float]]:
+        """Have the servers write one token after each prompt. Unlike scoring, that uses their prefix cache."""
+        self._pool.set_limit(self._generating_limit)
+        jobs = [partial(self._next_token_on, prompt, wanted) for prompt in prompts]
+        return self._client.submit(self._pool.run(jobs)).result()
+
+    async def _next_token_on(self, prompt: np.ndarray, wanted: Sequence[int], server: pool.Server) -> dict[int, float]:
+        body: dict[str, object] = {**_GREEDY, "prompt": [prompt.tolist()], "max_tokens": 1, "logprobs": len(wanted)}
+        body |= {"logprob_token_ids": list(wanted), "return_tokens_as_token_ids": True}
+        found = await self._complete(server, body, read_next_token)
+        if missing := [token for token in wanted if token not in found]:  # an older vLLM gives only its top k
+            requests = [Request.after(prompt, token) for token in missing]
+            scores = await self._score_on(requests, 1, self.vocab_size, server)
+            found |= dict(zip(missing, scores.actual.tolist(), strict=True))
+        return found
 
     def generate(
         self,

@@ -3,6 +3,7 @@
 With top_k 100, each position of a prompt is 7 kB of JSON, so only the positions that are asked for are parsed.
 """
 
+import re
 from collections.abc import Sequence
 from operator import attrgetter
 
@@ -30,10 +31,15 @@ class _SpeltEntry(msgspec.Struct):
     decoded_token: str | None = None
 
 
+class _Written(msgspec.Struct):
+    top_logprobs: list[dict[str, float] | None] = []  # for each written token, by "token_id:N"
+
+
 class _Choice(msgspec.Struct):
     index: int
     finish_reason: str | None = "stop"
     token_ids: list[int] | None = None
+    logprobs: _Written | None = None
     prompt_logprobs: list[msgspec.Raw] | None = None  # entry j describes token j, and the first is null
 
 
@@ -68,6 +74,13 @@ def read_tokens(content: bytes) -> list[int]:
     if not choice.token_ids:
         raise BadReply("has no token_ids. Upgrade vLLM")
     return choice.token_ids
+
+
+def read_next_token(content: bytes) -> dict[int, float]:
+    """Return the log-probabilities, by id, that an answer has for the first token written after one prompt."""
+    written = _choices(content, 1)[0].logprobs
+    row = written.top_logprobs[0] if written and written.top_logprobs else None
+    return {int(name[9:]): logprob for name, logprob in (row or {}).items() if re.fullmatch(r"token_id:\d+", name)}
 
 
 def read_spellings(content: bytes, tokens: Sequence[int]) -> list[str | None]:

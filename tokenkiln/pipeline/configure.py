@@ -68,10 +68,7 @@ def plan_run(root: Path, overrides: Sequence[str] = ()) -> PlannedRun:
     params = dataclasses.replace(params, template=params.template.with_args(params.template_args))
     hashes = HashCache(RunContext(root).work / "hashes.json")
     pins = Pins(root, hashes.sha256, [DEFAULT_TOKENIZER])
-    writers = {
-        f"sources.{name}.generate": source.generate for name, source in params.sources.items() if source.generate
-    }
-    pin_servers({**writers, **{f"models.{name}": model for name, model in params.models.items()}}, pins)
+    pin_servers(params.served_entries(), pins)
     ctx = RunContext(root, params.runtime, pins.locations)
     planning = PlanContext(params, pins, mistakes, ctx, Outputs(root).holds)
     for stage in STAGES.values():

@@ -26,6 +26,7 @@ from tokenkiln.data.formats import FORMATS
 from tokenkiln.distill.config import TeacherConfig, validate_teacher
 from tokenkiln.evaluation.config import ModelConfig, TaskConfig, validate_model, validate_task
 from tokenkiln.evaluation.scorers import SCORERS
+from tokenkiln.models.config import WeightsConfig
 from tokenkiln.pipeline.secrets import remove_secrets
 from tokenkiln.prepare.config import FormatConfig, PackConfig, SourceConfig, validate_source
 from tokenkiln.training.config import StudentConfig, validate_student
@@ -54,6 +55,16 @@ class Params(Settings):
     students: dict[str, StudentConfig] = field(default_factory=dict)
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
     user: Options = field(default_factory=dict)  # for the user's own stages. Never read, so always empty here
+
+    def served_entries(self) -> dict[str, WeightsConfig]:
+        """Return the entries that may name a hosted model, by their keys: writers, models and judges."""
+        entries: dict[str, WeightsConfig | None] = {}
+        for name, source in self.sources.items():
+            entries[f"sources.{name}.generate"] = source.generate
+            entries[f"sources.{name}.check.judge"] = source.check.judge if source.check else None
+        entries |= {f"models.{name}": model for name, model in self.models.items()}
+        entries |= {f"tasks.{name}.judge": task.judge for name, task in self.tasks.items()}
+        return {key: entry for key, entry in entries.items() if entry}
 
 
 class _DatesAsText(SafeConstructor):

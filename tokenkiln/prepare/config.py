@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from tokenkiln.chat.config import TemplateConfig, TokenizerPlan
-from tokenkiln.core.errors import KilnError, choose
+from tokenkiln.core.errors import KilnError, choose, spelling
 from tokenkiln.core.settings import (
     Choice,
     Count,
@@ -31,6 +31,7 @@ from tokenkiln.data.filters import FilterConfig
 from tokenkiln.data.formats import FORMATS
 from tokenkiln.data.formats.base import ContinuationConfig, FormattingConfig
 from tokenkiln.data.synthetic import DESCRIBING_COLUMNS
+from tokenkiln.evaluation.judges.config import JudgeConfig, JudgePlan, validate_judge
 from tokenkiln.evaluation.scorers import SCORERS, require_scorer_installed
 from tokenkiln.evaluation.scorers.base import ScoringConfig, validate_scoring
 from tokenkiln.models.config import SamplingConfig, TokenLimit, WeightsConfig, validate_sampling, validate_serving
@@ -97,12 +98,19 @@ class WriterConfig(WeightsConfig, GenerateConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckConfig(ScoringConfig):
-    """A source's `check`: which generated samples pass, and which of those are kept."""
+    """A source's `check`: which answers pass, and which of those are kept."""
 
     score: str | None = None  # type: ignore[assignment]
     _target_: str | None = None
     args: Options = field(default_factory=dict)
-    keep: Choice[Literal["all", "first", "shortest"]] = "all"
+    keep: Choice[Literal["all", "first", "shortest", "best", "pair"]] = "all"
+    judge: JudgeConfig | None = None
+    min_score: Annotated[float, Range(-1e9)] | None = None
+
+    @property
+    def needs_gold(self) -> bool:
+        """Say whether a sample is compared with the row's own answer."""
+        return bool(self.score) and not spelling(self.score, ["judge"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +119,11 @@ class SourceConfig(RowsConfig, FormattingConfig, MixConfig, FilterConfig):
 
     generate: WriterConfig | None = None
     check: CheckConfig | None = None
+
+    @property
+    def has_pairs(self) -> bool:
+        """Say whether its examples are preference pairs."""
+        return bool(spelling(self.format, ["preference"]) or (self.check and self.check.keep == "pair"))
 
     @property
     def formatting(self) -> FormattingConfig:
@@ -173,10 +186,23 @@ class FormatPlan:
     template: TemplateConfig
     format: FormatConfig
     filters: FilterConfig = field(default_factory=FilterConfig)
-    check: CheckConfig | None = None  # None unless a model writes the answers
+    check: CheckConfig | None = None  # without its judge. Never None if a model writes the answers
     check_code: str | None = None
     seq_len: int | None = None  # set only where it makes a document's pieces shorter than `format.max_tokens` does
     may_lack_answers: bool = False
+    checks_own_answers: bool = False
+    judge: JudgePlan | None = None
+    has_pairs: bool = False
+
+    @property
+    def is_generated(self) -> bool:
+        """Say whether a model writes the source's answers."""
+        return bool(self.check) and not self.checks_own_answers
+
+    def unchecked(self) -> "FormatPlan":
+        """Return a plan that formats every answer which could have been kept, and so asks no function or judge."""
+        check = CheckConfig() if self.is_generated else None
+        return dataclasses.replace(self, check=check, check_code=None, checks_own_answers=False, judge=None)
 
     @property
     def makes_chats(self) -> bool:
@@ -209,7 +235,11 @@ def validate_source(key: str, source: SourceConfig) -> None:
         )
     if source.teacher_only.system and not FORMATS[name].makes_chats:
         raise KilnError(f"{key}.teacher_only.system: format {name} makes no chats, so it has no system prompt.")
+    if source.has_pairs and source.train_on == "all":
+        raise KilnError(f"{key}.train_on: a preference pair is about its answers, so its prompt cannot be trained.")
     _validate_generate(key, source, name)
+    if source.check:
+        _validate_check(f"{key}.check", source.check, source.generate)
     defaults = dataclasses.asdict(ContinuationConfig())
     given = dataclasses.asdict(select_keys(ContinuationConfig, source))
     changed = [option for option in defaults if given[option] != defaults[option]]
@@ -222,8 +252,6 @@ def validate_source(key: str, source: SourceConfig) -> None:
 
 def _validate_generate(key: str, source: SourceConfig, kind: str) -> None:
     if not (entry := source.generate):
-        if source.check:
-            raise KilnError(f"{key}.check: applies only with generate. To filter a source's own rows, use where.")
         return
     if FORMATS[kind].answer_fields is None:
         raise KilnError(f"{key}.generate: format {kind} has no prompts to answer. Use prompt_answer, with fields.")
@@ -234,12 +262,31 @@ def _validate_generate(key: str, source: SourceConfig, kind: str) -> None:
     validate_sampling(f"{key}.generate", entry, entry.n, entry.stop)
     if entry.engine == "openai" and entry.mode not in ("auto", "chat"):
         raise KilnError(f"{key}.generate.mode: with engine openai, the server applies its own chat template.")
-    if check := source.check:
-        validate_scoring(f"{key}.check", check)
-        if check.score:
-            fitting = [name for name in SCORERS if SCORERS[name].request == "generate"]
-            require_scorer_installed(f"{key}.check.score", choose(f"{key}.check.score", check.score, fitting))
-        elif select_keys(ScoringConfig, check) != select_keys(ScoringConfig, CheckConfig()):
-            raise KilnError(f"{key}.check.score: set it, such as to exact_match, for the other scoring keys to apply.")
-        if check.args and not check._target_:
-            raise KilnError(f"{key}.check.args: applies only with _target_.")
+
+
+def _validate_check(key: str, check: CheckConfig, writer: WriterConfig | None) -> None:
+    validate_scoring(key, check)
+    score = None
+    if check.score:
+        score = choose(f"{key}.score", check.score, [name for name in SCORERS if SCORERS[name].request == "generate"])
+        require_scorer_installed(f"{key}.score", score)
+    elif select_keys(ScoringConfig, check) != select_keys(ScoringConfig, CheckConfig()):
+        raise KilnError(f"{key}.score: set it, such as to exact_match, for the other scoring keys to apply.")
+    validate_judge(key, score, check.judge)
+    if check.args and not check._target_:
+        raise KilnError(f"{key}.args: applies only with _target_.")
+    if not check.judge and (check.keep == "best" or check.min_score is not None):
+        raise KilnError(f"{key}.{'keep' if check.keep == 'best' else 'min_score'}: this needs score: judge.")
+    if check.judge and check.min_score is not None and check.min_score > (best := max(check.judge.options.values())):
+        raise KilnError(f"{key}.min_score: no answer can reach it, since the judge's best option is worth {best:g}.")
+    if not writer and (check.needs_gold or not (check.judge or check._target_)):
+        raise KilnError(
+            f"{key}: without generate, there is no sample to compare with a row's answer. To filter a source's own "
+            "rows, use score: judge, a _target_, or where."
+        )
+    if not writer and check.keep != "all":
+        raise KilnError(f"{key}.keep: chooses among a prompt's samples, so it applies only with generate.")
+    if check.keep == "pair" and not (score or check._target_):
+        raise KilnError(f"{key}.keep: a pair needs a score or a _target_ that tells its better sample.")
+    if check.keep == "pair" and writer and writer.n < 2:
+        raise KilnError(f"{key}.keep: a pair needs two samples or more. Raise generate.n.")

@@ -15,7 +15,7 @@ from tokenkiln.core.errors import KilnError
 from tokenkiln.core.sampling import scramble
 from tokenkiln.evaluation.decontamination import QuoteFinder
 from tokenkiln.prepare.config import MixConfig, PackConfig
-from tokenkiln.prepare.records import SPLIT, TRUNCATED, Example, Examples, Removal
+from tokenkiln.prepare.records import OTHER_HALF, SPLIT, TRUNCATED, Example, Examples, Removal
 
 _SCAN_TOKENS = 2**16
 _SEAM_TOKENS, _SEAMS_AT_ONCE = 256, 128  # on each side of a cut, for a quote that lies across it
@@ -71,7 +71,7 @@ def _seams(examples: Examples) -> Iterator[_Texts]:
 class Corpus:
     """A table of all sources' examples, indexed from 0 across sources. Cleaning sets an example's `kept` to False.
 
-    It holds 23 bytes for each example in memory, and reads tokens from disk when it needs them.
+    It holds 24 bytes for each example in memory, and reads tokens from disk when it needs them.
     """
 
     def __init__(self, sources: dict[str, Examples]) -> None:
@@ -85,6 +85,10 @@ class Corpus:
         self._copies, originals = _repeated(self.hash)
         self.group = self.own_groups()
         self.group[self._copies] = self.group[originals]
+        self.is_rejected = np.zeros(len(self.source), bool)  # the second half of a pair, which shares the first's fate
+        for first, examples in zip(self.firsts, self.examples, strict=False):
+            self.is_rejected[first + 1 : first + len(examples) : 2] = bool(examples.manifest.has_pairs)
+        self.group[self.is_rejected] = self.group[np.flatnonzero(self.is_rejected) - 1]
         self.kept = np.ones(len(self.source), bool)
         self.truncated = np.zeros(len(self.source), bool)
         self.removed: list[Removal] = []
@@ -106,12 +110,20 @@ class Corpus:
         return self.names[self.source[i]], int(self.examples[self.source[i]].rows[self.number(i)])
 
     def remove(self, i: int, reason: str, detail: str) -> None:
-        """Leave example i out of the pack, and record why."""
+        """Leave example i out of the pack, and record why. The other half of a pair goes with it."""
         if self.kept[i]:
             self.kept[i] = False
             source, row = self.place(i)
             self.removed.append(Removal(source, self.number(i), row, reason, detail, int(self.length[i])))
             self.dropped_tokens[source][reason] += int(self.length[i])
+            if (other := self.other_half(i)) is not None:
+                self.remove(other, OTHER_HALF, reason)
+
+    def other_half(self, i: int) -> int | None:
+        """Return the other example of i's preference pair, or None if it is in no pair."""
+        if not self.examples[self.source[i]].manifest.has_pairs:
+            return None
+        return i - 1 if self.is_rejected[i] else i + 1
 
     def removed_by_source(self) -> dict[str, dict[str, int]]:
         """Count the removed examples of each source by reason."""
@@ -132,14 +144,17 @@ class Corpus:
         return self._column("groups.bin")
 
     def deduplicate(self, wanted: np.ndarray) -> None:
-        """Keep the first of the examples that have the same tokens and the same mask, among those `wanted`."""
+        """Keep the first of the examples that have the same tokens and the same mask, among those `wanted`.
+
+        A pair is a copy only of a pair with both its answers.
+        """
         seen: dict[bytes, int] = {}
         current = None
-        for i in self._copies[wanted[self._copies] & self.kept[self._copies]].tolist():
+        for i in self._copies[(wanted & self.kept & ~self.is_rejected)[self._copies]].tolist():
             if self.hash[i] != current:
                 seen, current = {}, self.hash[i]
-            example = self.example_at(i)
-            first = seen.setdefault(example.tokens.tobytes() + example.mask.tobytes(), i)
+            halves = [self.example_at(each) for each in (i, self.other_half(i)) if each is not None]
+            first = seen.setdefault(b"".join(half.tokens.tobytes() + half.mask.tobytes() for half in halves), i)
             if first != i:
                 source, row = self.place(first)
                 self.remove(i, "duplicate", f"of {source} row {row}")
@@ -158,6 +173,8 @@ class Corpus:
     def limit(self, settings: PackConfig) -> None:
         """Drop or truncate examples that are longer than `seq_len`. A prefix keeps its teacher distributions."""
         for i in np.flatnonzero(self.kept & (self.length > settings.seq_len)).tolist():
+            if not self.kept[i]:  # with the other half of its pair
+                continue
             if settings.overlong == "error":
                 source, row = self.place(i)
                 raise KilnError(

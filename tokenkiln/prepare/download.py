@@ -28,7 +28,7 @@ class DownloadPlan:
 
 
 def _plan(name: str, source: SourceConfig, ctx: PlanContext) -> Iterator[DownloadPlan]:
-    key, needs_no_answer = f"sources.{name}", bool(source.generate) and not (source.check and source.check.score)
+    key, needs_no_answer = f"sources.{name}", bool(source.generate) and not (source.check and source.check.needs_gold)
     needs_no_answer |= may_lack_answers(name, source, ctx)
     columns = FORMATS[source.formatting.format].required_columns(source.fields, answer_optional=needs_no_answer)
     rows, row_filter = plan_rows(key, source, columns, source.fields, ctx), RowFilter(key, source)

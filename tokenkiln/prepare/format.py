@@ -24,8 +24,11 @@ from tokenkiln.core.terminal import counted, printable, progress, say, tally, wa
 from tokenkiln.core.user_code import require_module, targets_hash
 from tokenkiln.data.filters import FilterConfig, RowFilter
 from tokenkiln.data.formats.labels import UnreadLabels, require_no_class_dropped
+from tokenkiln.evaluation.judges.config import plan_judge
+from tokenkiln.evaluation.judges.records import VERDICTS
+from tokenkiln.prepare.checking import Checked, checked_input, estimate_check
 from tokenkiln.prepare.config import CheckConfig, FormatConfig, FormatPlan, PackConfig, SourceConfig, may_lack_answers
-from tokenkiln.prepare.formatter import STAND_IN, FormatInput, format_input
+from tokenkiln.prepare.formatter import STAND_IN
 from tokenkiln.prepare.records import (
     ASKED_FOR,
     CUT_OFF,
@@ -36,7 +39,7 @@ from tokenkiln.prepare.records import (
     share_of_tokens,
     token_dtype,
 )
-from tokenkiln.prepare.verdicts import VERDICTS, Verdicts, check_key, collect_verdicts
+from tokenkiln.prepare.verdicts import check_key
 from tokenkiln.prepare.verify import verify_formatted
 from tokenkiln.prepare.workers import format_file, format_on_ray, suits_ray
 
@@ -46,7 +49,10 @@ _MOST_UNREAD = 100
 
 
 def _plan(name: str, source: SourceConfig, ctx: PlanContext) -> Iterator[FormatPlan]:
-    check, check_code = (source.check or CheckConfig()) if source.generate else None, None
+    check, check_code, judge = source.check or (CheckConfig() if source.generate else None), None, None
+    if check and check.judge:
+        judge = plan_judge(f"sources.{name}.check", check.judge, source.fields, ctx)
+        check = dataclasses.replace(check, judge=None)
     if check and check._target_:
         require_module(f"sources.{name}.check._target_", check._target_, ctx.root)
         check_code = targets_hash(ctx.root, dataclasses.asdict(check))
@@ -59,6 +65,9 @@ def _plan(name: str, source: SourceConfig, ctx: PlanContext) -> Iterator[FormatP
         check=check,
         check_code=check_code,
         may_lack_answers=may_lack_answers(name, source, ctx),
+        checks_own_answers=bool(check and not source.generate),
+        judge=judge,
+        has_pairs=source.has_pairs,
     )
     yield dataclasses.replace(plan, seq_len=_limiting_seq_len(plan, ctx.section("pack", PackConfig)))
 
@@ -72,17 +81,15 @@ def _limiting_seq_len(plan: FormatPlan, pack: PackConfig) -> int | None:
 
 def format_source(plan: FormatPlan, ctx: RunContext) -> None:
     """Write a source's examples, and tell the user what was dropped, noted or left unread."""
-    with format_input(plan, ctx) as given:
-        verdicts = collect_verdicts(plan, ctx, given) if check_key(plan) else None
+    with checked_input(plan, ctx) as checked:
         try:
-            made = _write(plan, ctx, given, verdicts, ctx.runtime.fast_tokenizer)
+            made = _write(plan, ctx, checked, ctx.runtime.fast_tokenizer)
         except FastTokenizerDiffers:
             warn("fastokens and the reference tokenizer disagree on this text, so formatting starts again without it.")
-            made = _write(plan, ctx, given, verdicts, False)
-    if verdicts and not ctx.scratch:
-        verdicts.journal.remove()
+            made = _write(plan, ctx, checked, False)
+    examples = counted(made.examples // 2, "pair") if made.has_pairs else counted(made.examples, "example")
     say(
-        f"format {plan.source}: {counted(made.examples, 'example')} from {counted(made.rows, 'row')}, "
+        f"format {plan.source}: {examples} from {counted(made.rows, 'row')}, "
         f"{counted(made.tokens, 'token')}, {counted(made.targets, 'target')} → {ctx.shown('formatted', plan.source)}"
     )
     if made.is_only_prompts:
@@ -138,12 +145,8 @@ def _remedies(plan: FormatPlan, reasons: list[str]) -> Iterator[str]:
         )
 
 
-def _write(
-    plan: FormatPlan, ctx: RunContext, given: FormatInput, verdicts: Verdicts | None, fast: bool
-) -> ExamplesManifest:
-    if verdicts:
-        given = dataclasses.replace(given, rejected=verdicts.rejected)
-    tokenizer = Tokenizer(ctx.input("tokenizer"))
+def _write(plan: FormatPlan, ctx: RunContext, checked: Checked, fast: bool) -> ExamplesManifest:
+    given, tokenizer = checked.given, Tokenizer(ctx.input("tokenizer"))
     tokenizer.check()
     dtype = token_dtype(tokenizer.vocab_size)
     dropped, notes, unread = Counter[str](), Counter[str](), Counter[str]()
@@ -191,10 +194,9 @@ def _write(
             unread=_most_common(unread),
             train_on=plan.formatting.train_on,
             is_only_prompts=given.is_only_prompts or UNSET,
+            has_pairs=plan.has_pairs or UNSET,
         )
-        if verdicts:
-            verdicts.write(draft.path)
-            manifest.checked_by = verdicts.checked_by
+        checked.write(draft.path, manifest)
     return manifest
 
 
@@ -246,6 +248,7 @@ STAGE = Stage(
     model_work=(VERDICTS,),
     user_code=check_key,
     verify=verify_formatted,
-    is_costly=lambda plan: bool(check_key(plan)),
+    is_costly=lambda plan: bool(check_key(plan) or plan.judge),
+    estimate=estimate_check,
     needs_own_process=_needs_own_process,
 )

@@ -1,12 +1,9 @@
 """Turn a chunk of a source's rows into examples: convert, render, encode and audit them."""
 
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -17,65 +14,26 @@ from tokenkiln.chat.examples import TOO_LONG, TurnSplitter
 from tokenkiln.chat.masking import Encoded, MarkedText, encode_all, plain_text
 from tokenkiln.chat.messages import Chat, SizedDrop, as_question
 from tokenkiln.chat.tokenizer import Tokenizer
-from tokenkiln.core.context import RunContext
 from tokenkiln.core.errors import DroppedRow, KilnError
 from tokenkiln.core.json_values import Row, normalize_name, parse
 from tokenkiln.data.filters import FilterConfig, RowFilter
 from tokenkiln.data.formats.base import Document, Passage, Sample
 from tokenkiln.data.formats.converter import Converter
 from tokenkiln.data.formats.labels import UnreadLabels
-from tokenkiln.models.config import TokenLimit
-from tokenkiln.prepare.checks import SampleChecker
+from tokenkiln.evaluation.judges.prompt import columns_of
+from tokenkiln.prepare.checks import Checker
 from tokenkiln.prepare.config import FormatPlan
 from tokenkiln.prepare.cutting import NO_ANSWER, Continuation, PassageCutter, choose_trained, split_document
 from tokenkiln.prepare.drops import DropList
-from tokenkiln.prepare.records import SPLIT, TRUNCATED, Block, Drop, RawRows, token_dtype
-from tokenkiln.prepare.samples import Generated, read_answered
+from tokenkiln.prepare.format_input import FormatInput
+from tokenkiln.prepare.pairs import Half, broken_pairs
+from tokenkiln.prepare.records import SPLIT, TRUNCATED, Block, Drop, token_dtype
+from tokenkiln.prepare.samples import read_answered
 
 STAND_IN = "?"  # for the answer to a prompt that a student will answer itself
 
 Numbered = tuple[int, Sample]  # with its row
 Rendered = tuple[int, Sample, MarkedText | DroppedRow]  # an example's row, its sample and its text
-
-
-@dataclass(frozen=True)
-class FormatInput:
-    """The file whose lines a source's examples are made from, with one line for each row."""
-
-    file: Path
-    rows: int
-    limit: TokenLimit | None = None  # on a generated sample's tokens
-    rejected: frozenset[str] = frozenset()  # the keys of the samples that the source's `check` function rejected
-    is_only_prompts: bool = False
-
-
-@contextmanager
-def format_input(plan: FormatPlan, ctx: RunContext) -> Iterator[FormatInput]:
-    """Yield a source's raw rows or, if a model writes its answers, a temporary file with all of those."""
-    raw = RawRows(ctx.input("raw", plan.source))
-    if not plan.check:
-        is_only_prompts = plan.may_lack_answers and not _has_answers(plan, raw.file("rows.jsonl"))
-        yield FormatInput(raw.file("rows.jsonl"), raw.manifest.rows, is_only_prompts=is_only_prompts)
-        return
-    generated = Generated(ctx.input("generated", plan.source))
-    if not generated.manifest.writer:
-        raise KilnError(f"{generated.path} holds no answers. Run `dvc repro`.")
-    (ctx.work / "drafts").mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=ctx.work / "drafts") as folder:
-        with (joined := Path(folder) / "answers.jsonl").open("wb") as file:
-            file.writelines(generated.row_lines())
-        yield FormatInput(joined, raw.manifest.rows, generated.manifest.limit)
-
-
-def _has_answers(plan: FormatPlan, file: Path) -> bool:
-    """Say whether any row of a file ends with an answer."""
-    convert = Converter(plan.formatting, answer_optional=True)
-    with file.open("rb") as lines:
-        for line in lines:
-            with suppress(KilnError, DroppedRow):  # formatting reports those
-                if any(isinstance(chat, Chat) and as_question(chat, None)[1] for chat in convert(parse(line))[0]):
-                    return True
-    return False
 
 
 def _with_stand_in(sample: Sample) -> Sample:
@@ -135,21 +93,23 @@ class Formatter:
         self._thorough_audit = thorough_audit
         self._plan, self._options, self._tokenizer = plan, plan.formatting, tokenizer
         self._dtype, self._is_only_prompts = token_dtype(tokenizer.vocab_size), bool(given and given.is_only_prompts)
-        self._convert = Converter(plan.formatting, answer_optional=bool(plan.check) or self._is_only_prompts)
+        self._convert = Converter(plan.formatting, answer_optional=plan.is_generated or self._is_only_prompts)
         self._row_filter = RowFilter(f"sources.{plan.source}", plan.filters, plan.formatting.ignore_columns)
         self._has_filter = plan.filters != FilterConfig()
         self._splits_turns = bool(plan.formatting.split_turns) and plan.formatting.train_on != "all"
-        # Documents have classes and no verdicts, and a model's samples owe nothing to the row's answer unless scored.
-        self._trusts_answers = plan.formatting.format not in ("text", "continuation") and not (
-            plan.check and not plan.check.score
+        # Documents have classes and no verdicts, a pair says which answer is bad, and a model's samples owe nothing to
+        # the row's answer unless they are compared with it.
+        self._trusts_answers = plan.formatting.format not in ("text", "continuation", "preference") and not (
+            plan.is_generated and plan.check and not plan.check.needs_gold
         )
+        self._read_columns = [*self._row_filter.columns, *(columns_of(plan.judge).values() if plan.judge else ())]
         self._last_measured = "", 0
         self._checker = None
-        if plan.check and given and given.limit:
-            shows_reasoning = bool(
-                self._codec.reader.notation.thought if self._splits_turns else self._codec.profile().reasoning_keys
-            )
-            self._checker = SampleChecker(plan, given.limit, given.rejected, shows_reasoning)
+        if plan.check and given:
+            self._checker = Checker(plan, given, not plan.is_generated or self._shows_reasoning())
+
+    def _shows_reasoning(self) -> bool:
+        return bool(self._codec.reader.notation.thought if self._splits_turns else self._codec.profile().reasoning_keys)
 
     @cached_property
     def _codec(self) -> ChatCodec:
@@ -194,9 +154,11 @@ class Formatter:
         block = self._block(candidates)
         claims = [candidate.claim for candidate in candidates]
         if any(claims) and (faults := dict(self.audit.faults(claims, block.tokens, block.mask, block.lengths))):
-            for number, fault in faults.items():
-                findings.drops.add(candidates[number].row, SizedDrop(FAILED_AUDIT, fault, int(block.lengths[number])))
-            candidates = [candidate for number, candidate in enumerate(candidates) if number not in faults]
+            candidates = _without(candidates, {i: (FAILED_AUDIT, fault) for i, fault in faults.items()}, findings.drops)
+        if self._plan.has_pairs:
+            halves = [Half.of(each.row, each.sample, each.marked, each.tokens) for each in candidates]
+            candidates = _without(candidates, {i: (reason, "") for i, reason in broken_pairs(halves)}, findings.drops)
+        if len(candidates) < len(claims):
             block = self._block(candidates)
         made = Formatted(block, n_rows, findings.drops.counted(), labels=findings.labels)
         for candidate in candidates:
@@ -208,7 +170,7 @@ class Formatter:
         return made
 
     def _is_known(self, name: str) -> bool:
-        return self._convert.is_ignored(name) or normalize_name(name) in map(normalize_name, self._row_filter.columns)
+        return self._convert.is_ignored(name) or normalize_name(name) in map(normalize_name, self._read_columns)
 
     def candidates(self, lines: list[bytes], first_row: int) -> list[Candidate]:
         """Return the rows' unaudited examples."""
@@ -298,7 +260,8 @@ class Formatter:
         return sample
 
     def _read(self, number: int, line: bytes) -> tuple[Row, list[Sample], set[str]]:
-        if self._checker:
+        answered = None
+        if self._checker and self._plan.is_generated:
             answered = read_answered(line)
             if answered.row is None:
                 return {}, [DroppedRow(*question.dropped) for question in answered.questions if question.dropped], set()
@@ -313,7 +276,11 @@ class Formatter:
             raise KilnError(f"sources.{self._plan.source}: row {number}: {error}") from None
         if self._is_only_prompts:
             samples = list(map(_with_stand_in, samples))
-        return row, list(self._checker.fill(number, answered, samples)) if self._checker else samples, unread
+        if checker := self._checker:
+            samples = list(
+                checker.fill(number, answered, samples) if answered else checker.filter(number, row, samples)
+            )
+        return row, samples, unread
 
     def _render(self, row: int, sample: Sample) -> list[Rendered]:
         if isinstance(sample, DroppedRow):
@@ -397,6 +364,13 @@ class Formatter:
                 marked.messages, marked.context, marked.trained, cut, self._splits_turns, marked.has_added_thought
             )
         return Candidate(row, ids, mask, chat.group if chat else None, marked, claim, left_out, sample)
+
+
+def _without(candidates: list[Candidate], faulty: dict[int, tuple[str, str]], drops: DropList) -> list[Candidate]:
+    """Drop the candidates at these indices, each for a reason with a detail, and return the others."""
+    for i, (reason, detail) in faulty.items():
+        drops.add(candidates[i].row, SizedDrop(reason, detail, len(candidates[i].tokens)))
+    return [candidate for i, candidate in enumerate(candidates) if i not in faulty]
 
 
 def _group_hash(group: str | int) -> int:

@@ -111,9 +111,7 @@ def _serve_later_sources(current: GeneratePlan, ctx: RunContext) -> None:
 def _model_to_load(plan: GeneratePlan, ctx: RunContext) -> list[object] | None:
     """Return the writer's identity, or None if it runs on somebody else's server."""
     assert plan.writer
-    serving = plan.writer.model.serving
-    is_elsewhere = serving and (serving.engine == "openai" or serving.url or ctx.runtime.servers)
-    return None if is_elsewhere else plan.writer.model.identity
+    return None if plan.writer.model.runs_elsewhere(ctx.runtime.servers) else plan.writer.model.identity
 
 
 class _Sampler:

@@ -51,7 +51,7 @@ def choose_examples(
     only: Container[str] | None = None,
     asked: Container[str] = (),
 ) -> tuple[Corpus, dict[str, np.ndarray]]:
-    """Clean, split and mix the sources. Return each split's examples.
+    """Clean, split and mix the sources. Return each split's examples, of which a pair gives only its chosen one.
 
     Sources outside `only` are not decontaminated. One that has only prompts is left out, unless it is `asked`.
     """
@@ -69,8 +69,9 @@ def choose_examples(
     for number in unanswered:
         held_out[corpus.firsts[number] : corpus.firsts[number + 1]] = False
     _clean(corpus, held_out, replace(plan, sources=shares), ctx, tokenizer, plan.sources if only is None else only)
-    train = mix_sources(corpus, corpus.kept & ~held_out, list(shares.values()), plan.pack.seed)
-    return corpus, {"train": train, "val": np.flatnonzero(corpus.kept & held_out)}
+    usable = corpus.kept & ~corpus.is_rejected
+    train = mix_sources(corpus, usable & ~held_out, list(shares.values()), plan.pack.seed)
+    return corpus, {"train": train, "val": np.flatnonzero(usable & held_out)}
 
 
 def pack(plan: PackPlan, ctx: RunContext) -> None:
@@ -112,6 +113,8 @@ def pack(plan: PackPlan, ctx: RunContext) -> None:
         )
     for source, examples in zip(sources, corpus.examples, strict=True):
         _tell_losses(source, examples.manifest.tokens)
+        if examples.manifest.has_pairs and source.train.examples:
+            say(f"pack: of {source.name} it holds the chosen answers. A student with loss: dpo gets the whole pairs")
     has_own = any(share.use == "val" for share in plan.sources.values())
     if plan.sources and not len(chosen["val"]) and (has_own or settings.val_fraction):
         remedy = (
@@ -174,7 +177,7 @@ def _clean(
     if plan.pack.near_dedup:
         from tokenkiln.prepare.minhash import NearCopies
 
-        usable = corpus.kept & wanted
+        usable = corpus.kept & wanted & ~corpus.is_rejected
         order = np.append(np.flatnonzero(usable & held_out), np.flatnonzero(usable & ~held_out))
         for i, original, similarity in NearCopies(corpus, tokenizer, plan.pack.near_dedup).find(order, ctx.work):
             source, row = corpus.place(original)

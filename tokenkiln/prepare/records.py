@@ -19,12 +19,15 @@ from tokenkiln.core.artifact import Artifact, Manifest
 from tokenkiln.core.files import digest
 from tokenkiln.core.terminal import counted
 from tokenkiln.data.filters import BY_SAMPLE, BY_WHERE
+from tokenkiln.evaluation.judges.records import JudgedBy
 
 # Reasons in dropped.jsonl for a generated sample.
 CUT_OFF, REJECTED_BY_CHECK, NOT_KEPT = "cut off at max_new_tokens", "rejected by check", "passed over by check.keep"
+NO_PAIR = "no other sample of its prompt is worse"
+OTHER_HALF = "the other answer of its pair is left out"
 SPLIT = "a piece of a longer document"
 TRUNCATED = "truncated"
-ASKED_FOR = (BY_WHERE, BY_SAMPLE, REJECTED_BY_CHECK, NOT_KEPT, SPLIT)  # by the settings, so they need no warning
+ASKED_FOR = (BY_WHERE, BY_SAMPLE, REJECTED_BY_CHECK, NOT_KEPT, NO_PAIR, SPLIT)  # by the settings, so with no warning
 
 SPLITS = ("train", "val")
 # `source` counts through the manifest's `sources`; `example` through formatted/S; `start` through the split's tokens.
@@ -62,6 +65,7 @@ class Example:
     tokens: np.ndarray
     mask: np.ndarray  # 1 where the token is a target
     row: int  # counted from 1, in the source
+    is_rejected: bool = False  # it is the bad answer of a preference pair, and follows the chosen one
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,22 @@ class CheckedBy(msgspec.Struct):
     reads: dict[str, str]  # the workspace's files that it read, with their hashes
 
 
+class JudgedAnswer(msgspec.Struct):
+    """An answer with its judge's score, shortened for the report."""
+
+    row: int
+    score: float
+    prompt: str
+    text: str
+
+
+class Extremes(msgspec.Struct):
+    """The answers that a judge likes best and least."""
+
+    best: list[JudgedAnswer]
+    worst: list[JudgedAnswer]
+
+
 class ExamplesManifest(Manifest, kw_only=True):
     """The manifest of data/formatted/S."""
 
@@ -100,6 +120,9 @@ class ExamplesManifest(Manifest, kw_only=True):
     train_on: str | UnsetType = UNSET
     checked_by: CheckedBy | UnsetType = UNSET  # only with a `check` function
     is_only_prompts: bool | UnsetType = UNSET  # each example ends in a stand-in for an answer, which is never trained
+    has_pairs: bool | UnsetType = UNSET  # its examples are a chosen and a rejected answer by turns
+    judged_by: JudgedBy | UnsetType = UNSET  # like the next, only with a judge
+    extremes: Extremes | UnsetType = UNSET
 
 
 class Drop(msgspec.Struct):
@@ -122,7 +145,8 @@ class Examples(Artifact[ExamplesManifest]):
     def __getitem__(self, index: int) -> Example:
         index = range(len(self))[index]
         start, end = self.offsets[index : index + 2]
-        return Example(self.tokens[start:end], self.mask[start:end], int(self.rows[index]))
+        is_rejected = bool(self.manifest.has_pairs and index % 2)
+        return Example(self.tokens[start:end], self.mask[start:end], int(self.rows[index]), is_rejected)
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))

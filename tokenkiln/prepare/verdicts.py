@@ -7,9 +7,7 @@ data/formatted/S, where later runs and teammates find it.
 
 import copy
 import dataclasses
-import json
 import multiprocessing
-import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -29,14 +27,13 @@ from tokenkiln.core.retired import unfinished_work
 from tokenkiln.core.terminal import progress
 from tokenkiln.core.user_code import load_function
 from tokenkiln.core.user_files import Reads, ReadWatcher, as_they_are, pin_reads, require_reads
+from tokenkiln.evaluation.judges.records import VERDICTS
 from tokenkiln.models.journal import Journal, Keyed, read_journal
-from tokenkiln.prepare.checks import Call, function_calls
+from tokenkiln.prepare.checks import Case, Checker
 from tokenkiln.prepare.config import FormatPlan
-from tokenkiln.prepare.formatter import FormatInput
+from tokenkiln.prepare.format_input import FormatInput
 from tokenkiln.prepare.records import CheckedBy, ExamplesManifest
 from tokenkiln.prepare.workers import die_with_parent, local_workers
-
-VERDICTS = "verdicts.jsonl"
 
 _READS = "reads"  # the key of the journal's line that lists the files read so far
 _CALLS_AHEAD = 16  # for each process
@@ -85,7 +82,7 @@ class _Caller:
     def _function(self) -> Callable[..., Any]:
         return load_function(self._key, str(self._check._target_), self._check.args, self._root, ("text", "row"))
 
-    def __call__(self, call: Call) -> Verdict:
+    def __call__(self, call: Case) -> Verdict:
         where = f"{self._key}: row {call.number}: {self._check._target_}"
         with self._watcher.watching():
             function = self._function
@@ -107,12 +104,12 @@ def _start_worker(caller: _Caller) -> None:
     die_with_parent()
 
 
-def _call_in_worker(call: Call) -> Verdict:
+def _call_in_worker(call: Case) -> Verdict:
     assert _caller
     return _caller(call)
 
 
-def _call_all(caller: _Caller, calls: Iterator[Call], workers: int) -> Iterator[Verdict]:
+def _call_all(caller: _Caller, calls: Iterator[Case], workers: int) -> Iterator[Verdict]:
     if workers <= 1:
         yield from map(caller, calls)
         return
@@ -126,6 +123,7 @@ def collect_verdicts(plan: FormatPlan, ctx: RunContext, given: FormatInput) -> V
     """Find each sample's verdict among earlier results, and call the function for the others."""
     assert plan.check
     function = digest([plan.check._target_, plan.check.args, plan.check_code])[:32]
+    checker = Checker(plan, given)
     path = ctx.work / "resume" / f"verdicts-{function}-{plan.source}.jsonl"
     repeats = bool(ctx.dvc_run and ctx.dvc_run.repeats_work and not ctx.dvc_run.is_whole)
     with Journal(path, Verdict) as journal:
@@ -141,13 +139,13 @@ def collect_verdicts(plan: FormatPlan, ctx: RunContext, given: FormatInput) -> V
                 journal.add(Verdict(key=_READS, reads=reads))
             journal.add(Verdict(key=verdict.key, accepted=verdict.accepted))
 
-        wanted = dict.fromkeys(call.key for call in function_calls(plan, given.file, given.limit))
+        wanted = dict.fromkeys(call.key for call in checker.cases())
         missing = {key for key in wanted if key not in journal}
         for verdict, its_reads in () if repeats else _stored(plan, ctx, function, missing):
             keep(verdict, its_reads)
         if missing:
             require_reads(ctx, str(check_key(plan)))
-            calls = _each_once(function_calls(plan, given.file, given.limit), set(missing))
+            calls = _each_once(checker.cases(), set(missing))
             with progress(f"check {plan.source}", len(missing), "samples") as advance:
                 for verdict in _call_all(_Caller(plan, ctx), calls, local_workers(given.file, ctx.runtime.workers)):
                     keep(verdict, verdict.reads)
@@ -157,7 +155,7 @@ def collect_verdicts(plan: FormatPlan, ctx: RunContext, given: FormatInput) -> V
     return Verdicts(accepted, CheckedBy(function, dict(sorted(reads.items()))), journal)
 
 
-def _each_once(calls: Iterator[Call], keys: set[str]) -> Iterator[Call]:
+def _each_once(calls: Iterator[Case], keys: set[str]) -> Iterator[Case]:
     for call in calls:
         if call.key in keys:
             keys.remove(call.key)
@@ -177,9 +175,7 @@ def _stored(plan: FormatPlan, ctx: RunContext, function: str, missing: set[str])
         checked_by = earlier.manifest.checked_by
         if not checked_by or checked_by.function != function or as_they_are(ctx, checked_by.reads) != checked_by.reads:
             continue
-        with tempfile.TemporaryDirectory(dir=ctx.work) as folder:
-            if earlier.fetch(VERDICTS, file := Path(folder) / VERDICTS):
-                for verdict in (Verdict(**json.loads(line)) for line in file.read_bytes().splitlines()):
-                    if verdict.key in missing:
-                        missing.remove(verdict.key)
-                        yield verdict, checked_by.reads
+        for verdict in earlier.lines(VERDICTS, Verdict, ctx.work):
+            if verdict.key in missing:
+                missing.remove(verdict.key)
+                yield verdict, checked_by.reads

@@ -14,8 +14,9 @@ from tokenkiln.core.context import RunContext
 from tokenkiln.core.ownership import MANIFEST
 from tokenkiln.core.stage import plan_path, read_plan
 from tokenkiln.core.terminal import progress, warn
-from tokenkiln.prepare.config import CheckConfig, FormatPlan
-from tokenkiln.prepare.formatter import Candidate, FormatInput, Formatter, format_input
+from tokenkiln.prepare.config import FormatPlan
+from tokenkiln.prepare.format_input import FormatInput, format_input
+from tokenkiln.prepare.formatter import Candidate, Formatter
 from tokenkiln.prepare.records import SPLITS, Example, Examples, Packed
 from tokenkiln.prepare.workers import CHUNK_BYTES
 
@@ -55,11 +56,10 @@ def audit_masks(examples: Examples, tokenizer: Tokenizer, ctx: RunContext) -> It
             msgspec.to_builtins(plan.formatting) | {"train_on": train_on}, type(plan.formatting)
         )
         plan = dataclasses.replace(plan, formatting=formatting)
-    if plan.check and not (ctx.data / "generated" / source / MANIFEST).exists():
+    if plan.is_generated and not (ctx.data / "generated" / source / MANIFEST).exists():
         warn(f"the masks of {source} are not audited, since data/generated/{source} is not here.")
         return
-    if plan.check:  # every sample that could have been kept, so that the user's function is not called
-        plan = dataclasses.replace(plan, check=CheckConfig())
+    plan = plan.unchecked()
     with format_input(plan, ctx) as given:
         yield from _wrong_masks(examples, tokenizer, plan, given)
 

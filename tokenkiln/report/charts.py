@@ -59,7 +59,7 @@ def scores(results: list[ScoreSummary]) -> Markup:
 
 
 def curves(students: dict[str, StudentManifest], name: str, meaning: str) -> Markup | None:
-    """Plot the students' `val_loss` or `val_kl` by step. Return None if no curve has two points."""
+    """Plot one of the students' validation figures by step. Return None if no curve has two points."""
     measured = {
         student: manifest.curve for student, manifest in students.items() if getattr(manifest, name) is not None
     }

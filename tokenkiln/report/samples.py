@@ -1,21 +1,18 @@
-"""Choose the texts that the report shows: training examples, generated samples, and wrong answers."""
+"""Choose the texts that the report shows: training examples and generated samples."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
 
-from tokenkiln.chat.reading import FAULTS
 from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.core.json_values import to_json_text
-from tokenkiln.core.terminal import printable
+from tokenkiln.core.terminal import printable, shortened
 from tokenkiln.evaluation.decontamination import QuoteFinder
-from tokenkiln.evaluation.records import TaskItem, TaskItems
-from tokenkiln.evaluation.results import Results, ScoredItem
-from tokenkiln.prepare.records import NOT_KEPT, REJECTED_BY_CHECK, Drop, Example, Examples
+from tokenkiln.prepare.records import NO_PAIR, NOT_KEPT, REJECTED_BY_CHECK, Drop, Example, Examples
 from tokenkiln.prepare.samples import Answer, Generated, GeneratedManifest, read_answered
 from tokenkiln.report.facts import Facts
 
@@ -23,8 +20,6 @@ _EACH_SOURCE, _LEAST_LIKELY, _ALTERNATIVES = 2, 5, 5
 _PROMPT_SHOWN, _ANSWER_SHOWN, _VIEWS_SHOWN = 150, 250, 3
 
 _SAMPLES_SHOWN, _CHARS_SHOWN, _ROWS_SEARCHED = 3, 1200, 5000
-
-_WRONG_SHOWN, _MOST_CHARS = 20, 600
 
 
 @dataclass(frozen=True)
@@ -55,6 +50,7 @@ class ShownExample:
     loss: float | None
     text: Excerpt
     views: dict[str, list[Excerpt]]
+    half: str  # which answer of a pair it is, if any
 
 
 class ExampleViewer:
@@ -107,7 +103,10 @@ class ExampleViewer:
             loss = None if np.isnan(rows.loss) else rows.loss
         text = _excerpt(example, self._tokenizer.token_texts, _PROMPT_SHOWN, tips)
         views = {name: excerpts for name in readers if (excerpts := self._view(name, source, index))}
-        return ShownExample(source, example.row, teacher, loss, text, views)
+        half = (
+            ("rejected" if example.is_rejected else "chosen") if self._facts.sources[source].manifest.has_pairs else ""
+        )
+        return ShownExample(source, example.row, teacher, loss, text, views, half)
 
     def _view(self, teacher: str, source: str, index: int) -> list[Excerpt]:
         """Return what a teacher read for an example, if it has a view of its own and that quotes no private task."""
@@ -153,7 +152,7 @@ class SampleSummary:
     """How a source's generated samples fared, with a few kept and rejected ones to show."""
 
     manifest: GeneratedManifest
-    passed: int  # finished, and accepted by the check if there is one
+    passed: int | None  # finished, and accepted by the check if there is one
     rejected: int
     examples: int
     kept_samples: list[ShownAnswer] = field(default_factory=list)
@@ -168,9 +167,11 @@ def summarize_samples_of(generated: Generated, examples: Examples, is_private: C
         if drop.detail.startswith("sample "):
             verdicts[drop.reason] += 1
             if drop.row <= _ROWS_SEARCHED:
-                by_row.setdefault(drop.row, {})[drop.detail] = drop.reason
-    passed = generated.manifest.samples - verdicts.total() + verdicts[NOT_KEPT]
+                by_row.setdefault(drop.row, {})[drop.detail.partition(",")[0]] = drop.reason
+    passed = generated.manifest.samples - verdicts.total() + verdicts[NOT_KEPT] + verdicts[NO_PAIR]
     summary = SampleSummary(generated.manifest, passed, verdicts[REJECTED_BY_CHECK], len(examples))
+    if examples.manifest.has_pairs:  # a rejected sample may be in a pair, which the source's examples show
+        return replace(summary, passed=None)
     with closing(generated.row_lines()) as lines:
         for number, line in zip(range(1, _ROWS_SEARCHED + 1), lines, strict=False):
             if min(len(summary.kept_samples), len(summary.rejected_samples)) == _SAMPLES_SHOWN:
@@ -184,64 +185,14 @@ def summarize_samples_of(generated: Generated, examples: Examples, is_private: C
                     verdict != NOT_KEPT and len(shown) < _SAMPLES_SHOWN and all(each.row != number for each in shown)
                 )
                 if wanted and not is_private(f"{given} {_text(answer)}"):
-                    shown.append(ShownAnswer(number, verdict, _short(given), _short(_text(answer))))
+                    shown.append(
+                        ShownAnswer(
+                            number, verdict, *(shortened(text, _CHARS_SHOWN) for text in (given, _text(answer)))
+                        )
+                    )
     return summary
 
 
 def _text(answer: Answer) -> str:
     calls = [to_json_text(call["function"]) for call in answer.message.get("tool_calls", ())]
     return "\n\n".join(filter(None, [answer.message.get("reasoning_content"), answer.message.get("content"), *calls]))
-
-
-def _short(text: str) -> str:
-    return printable(
-        text if len(text) <= _CHARS_SHOWN else f"{text[: _CHARS_SHOWN // 2]} […] {text[-_CHARS_SHOWN // 2 :]}"
-    )
-
-
-@dataclass(frozen=True)
-class WrongAnswer:
-    """An item that a model got wrong, with its texts shortened for a table."""
-
-    id: str
-    prompt: str
-    answer: str
-    prediction: str
-    extracted: str | None
-    fault: str | None  # why the output cannot be read
-
-
-@dataclass(frozen=True)
-class WrongAnswers:
-    """How many items a model got wrong on a task, and the first of them."""
-
-    count: int
-    first: list[WrongAnswer]
-
-
-def _short_cell(text: str) -> str:
-    half = _MOST_CHARS // 2
-    return printable(text if len(text) <= _MOST_CHARS else f"{text[:half]} […] {text[-half:]}")
-
-
-def wrong_answers(task: TaskItems, results: Results, is_private: Callable[[str], bool]) -> WrongAnswers | None:
-    """Return a model's wrong answers, or None if the task is private or its score has no right and wrong."""
-    if task.private or not results.headline().is_share:
-        return None
-    wrong = [record for record in results.lines("records.jsonl", ScoredItem) if record.outcome().score < 1]
-    wanted = {record.id for record in wrong[:_WRONG_SHOWN]}
-    items = (item for item in task.lines("items.jsonl", TaskItem) if item.id in wanted)
-    prompts = {item.id: item.prompt for item in islice(items, len(wanted))}
-    first = []
-    for record in wrong[:_WRONG_SHOWN]:
-        said = next((sample for sample in record.samples or () if not sample.correct), record)
-        texts = [prompts[record.id], record.answer, said.prediction]
-        if not is_private("\n".join(texts)):
-            extracted = _short_cell(said.extracted) if isinstance(said.extracted, str) else None
-            prompt, answer, prediction = map(_short_cell, texts)
-            first.append(
-                WrongAnswer(
-                    _short_cell(record.id), prompt, answer, prediction, extracted, said.fault and FAULTS[said.fault]
-                )
-            )
-    return WrongAnswers(len(wrong), first)

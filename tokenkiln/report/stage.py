@@ -19,6 +19,7 @@ from tokenkiln.evaluation.summary import describe_endings, format_figure, score_
 from tokenkiln.prepare.config import SourceConfig
 from tokenkiln.prepare.records import PackedManifest
 from tokenkiln.report import charts
+from tokenkiln.report.answers import extremes_of_source, extremes_of_task, wrong_answers
 from tokenkiln.report.facts import (
     Facts,
     ReportPlan,
@@ -29,7 +30,7 @@ from tokenkiln.report.facts import (
     find_warnings,
     losses_of,
 )
-from tokenkiln.report.samples import ExampleViewer, summarize_samples_of, wrong_answers
+from tokenkiln.report.samples import ExampleViewer, summarize_samples_of
 
 _HITS_SHOWN = 50
 _FAMILIES_SAID = 8
@@ -73,6 +74,10 @@ def report(plan: ReportPlan, ctx: RunContext) -> None:
         wrong={
             (m, k): wrong_answers(facts.tasks[k], each, samples.is_private) for (m, k), each in facts.results.items()
         },
+        task_extremes={
+            (m, k): extremes_of_task(facts.tasks[k], each, samples.is_private) for (m, k), each in facts.results.items()
+        },
+        source_extremes={name: extremes_of_source(each, samples.is_private) for name, each in facts.sources.items()},
         students=facts.students,
         comparable_kls=facts.comparable_kls(),
         pack=facts.packed.manifest,
@@ -134,6 +139,8 @@ def _charts(facts: Facts, teachers: dict[str, TeacherSummary], shares: list[Scor
         "scores": charts.scores(shares) if shares else None,
         "coverage": charts.coverage(teachers) if teachers else None,
         "loss": charts.curves(facts.students, "val_loss", "cross-entropy"),
+        "accuracy": charts.curves(facts.students, "val_accuracy", "pairs ranked right"),
+        "margin": charts.curves(facts.students, "val_margin", "chosen less rejected"),
     } | {f"kl {number}": chart for number, chart in enumerate(kls, 1)}
 
 

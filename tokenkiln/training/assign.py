@@ -4,9 +4,8 @@ dvc.yaml cannot name one student's sources, teachers or starting student. So thi
 teachers, and `train` on its output. A student's own mix is stored here, as an index into its sources.
 """
 
-import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 
 import msgspec
@@ -21,7 +20,7 @@ from tokenkiln.core.stage import PlanContext, Stage, for_each
 from tokenkiln.core.terminal import counted, say
 from tokenkiln.distill.shards import TeacherLogits
 from tokenkiln.evaluation.config import lineage
-from tokenkiln.prepare.config import MixConfig
+from tokenkiln.prepare.config import MixConfig, SourceConfig
 from tokenkiln.prepare.pack import PackPlan, choose_examples
 from tokenkiln.prepare.records import PACK_INDEX, SPLITS, Examples, Packed, PackedData, PackedManifest
 from tokenkiln.training.config import DataPlan, StudentConfig, TrainPlan
@@ -92,6 +91,9 @@ def plan_data(student: StudentConfig, ctx: PlanContext) -> DataPlan:
             usual = sources.get(name, MixConfig())  # a source with a mistake has no entry
             mix[name] = MixConfig(weight=weight) if weight is not None or usual.weight == 0 else usual
         mix = {name: mix[name] for name in sources if name in mix}
+    if student.loss == "dpo":
+        paired = [name for name, source in ctx.entries("sources", SourceConfig).items() if source.has_pairs]
+        return DataPlan({name: share for name, share in (mix or sources).items() if name in paired}, has_pairs=True)
     asked = [
         name for name, share in (mix or {}).items() if student.asks(name) and share.use == "train" and share.weight != 0
     ]
@@ -136,7 +138,7 @@ def assign(plan: AssignPlan, ctx: RunContext) -> None:
             for student, data in plan.data.items():
                 if data.mix:
                     assert plan.pack
-                    mix = _own_mix(f"students.{student}", data.mix, data.asked, plan.pack, ctx)
+                    mix = _own_mix(f"students.{student}", data, plan.pack, ctx)
                     index = np.concatenate([mix.index(split) for split in SPLITS]).tobytes()
                     key = digest([msgspec.to_builtins(mix.manifest), sha256(index).hexdigest()])
                     manifest.mixes[student] = StoredMix(data.mix, mix.manifest, file.tell() // PACK_INDEX.itemsize, key)
@@ -146,21 +148,26 @@ def assign(plan: AssignPlan, ctx: RunContext) -> None:
     said = " and ".join(dict.fromkeys(own.teachers.values())) or "no teacher"
     if stored := manifest.mixes.get(plan.student):
         train = stored.layout.splits["train"]
-        said += f", its own mix of {counted(train.examples, 'example')} and {train.tokens:,} tokens"
+        size = counted(train.examples // 2, "pair") if own.has_pairs else counted(train.examples, "example")
+        said += f", its own mix of {size} and {train.tokens:,} tokens"
     say(f"assign {plan.student}: {said} → {ctx.shown('assigned', plan.student)}")
 
 
-def _own_mix(key: str, shares: dict[str, MixConfig], asked: list[str], pack: PackPlan, ctx: RunContext) -> Mix:
+def _own_mix(key: str, data: DataPlan, pack: PackPlan, ctx: RunContext) -> Mix:
     """Clean, split and mix as `pack` does, with every other source at weight 0. That moves no validation row."""
-    tokenizer = Tokenizer(ctx.input("tokenizer"))
-    plan = dataclasses.replace(pack, sources={name: shares.get(name, MixConfig(weight=0)) for name in pack.sources})
-    corpus, chosen = choose_examples(plan, ctx, tokenizer, only=shares, asked=asked)
+    tokenizer, shares = Tokenizer(ctx.input("tokenizer")), data.mix or {}
+    plan = replace(pack, sources={name: shares.get(name, MixConfig(weight=0)) for name in pack.sources})
+    if data.has_pairs:  # no answer may lie across two sequences
+        plan = replace(plan, pack=replace(plan.pack, strategy="best_fit"))
+    corpus, chosen = choose_examples(plan, ctx, tokenizer, only=shares, asked=data.asked)
     if not len(chosen["train"]):
         raise KilnError(f"{key}.sources: no training example is left. See `tokenkiln show --dropped`, and its weights.")
     is_own = np.array([name in shares for name in corpus.names])[corpus.source]
-    return Mix.of(
-        corpus, {split: chosen[split][is_own[chosen[split]]] for split in SPLITS}, list(shares), pack.pack, tokenizer
-    )
+    chosen, layout = {split: own[is_own[own]] for split, own in chosen.items()}, pack.pack
+    if data.has_pairs:  # each rejected answer follows its chosen one, and the trainer makes the rows
+        chosen = {split: np.column_stack([own, own + 1]).ravel() for split, own in chosen.items()}
+        layout = replace(layout, strategy="concat", shuffle=False)
+    return Mix.of(corpus, chosen, list(shares), layout, tokenizer)
 
 
 STAGE = Stage(

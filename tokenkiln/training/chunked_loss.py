@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from tokenkiln.training.balance import Balance
+from tokenkiln.training.dpo import PairObjective
 from tokenkiln.training.loss import NEVER, Objective, Targets, target_losses, targets_of
 from tokenkiln.training.probes import evaluating
 
@@ -160,8 +161,10 @@ class ChunkedHead:
     transform: LogitTransform
     vocab_size: int
 
-    def losses(self, hidden: Tensor, targets: Targets, objective: Objective) -> Losses:
+    def losses(self, hidden: Tensor, targets: Targets, objective: Objective | PairObjective) -> Losses:
         """Return the losses for hidden states of [targets, width]. Only the objective has a gradient."""
+        if isinstance(objective, PairObjective):
+            return self._pair_losses(hidden, targets, objective)
         with_gradient = torch.is_grad_enabled()
         trained = [part for part in self.module.parameters() if part.requires_grad and with_gradient]
         chunk_size = max(1, min(len(targets), CELLS.get(hidden.device.type, CELLS["cpu"]) // self.vocab_size))
@@ -186,6 +189,15 @@ class ChunkedHead:
         if with_gradient:
             total = _KnownGradients.apply(total, [at_hidden, *head.gradients], hidden, *trained)
         return Losses(total, cross_entropy, kl)
+
+    def _pair_losses(self, hidden: Tensor, targets: Targets, objective: PairObjective) -> Losses:
+        """Run the head twice: a target's weight in the gradient is known only once its whole pair has been scored."""
+        with torch.no_grad():
+            cross_entropy = self.losses(hidden, targets, Objective(0)).cross_entropy
+        total = objective(cross_entropy.requires_grad_()).to(hidden.device)
+        (weights,) = torch.autograd.grad(total, cross_entropy)
+        weighted = self.losses(hidden, replace(targets, weights=weights), Objective(0))
+        return weighted._replace(objective=weighted.objective - weighted.objective.detach() + total.detach())
 
 
 def _forward(model: Any, batch: Batch, **options: bool) -> Any:
@@ -246,6 +258,18 @@ def _learn_transform(model: Any) -> tuple[LogitTransform, int] | None:
     return (transform, len(logits)) if agrees else None
 
 
+def _from_logits(logits: Tensor, targets: Targets, objective: Objective | PairObjective) -> Losses:
+    """Return the losses of a model whose head cannot run in chunks."""
+    if isinstance(objective, PairObjective):
+        cross_entropy, kl = target_losses(logits, logits, targets)
+        total = objective(cross_entropy)
+    else:
+        tempered = logits / targets.temperature
+        cross_entropy, kl = target_losses(logits, tempered, targets, objective.divergence, objective.beta)
+        total = objective.total(cross_entropy, kl, targets)
+    return Losses(total, cross_entropy.detach(), kl.sum().detach())
+
+
 class BatchLoss(NamedTuple):
     """A batch's loss, and the figures from which means over many batches are made."""
 
@@ -262,34 +286,39 @@ class StudentPass:
         self._model, self._learnt, self._balance = model, _learn_transform(model), Balance.of(model)
         self.chunked = self._learnt is not None
 
-    def __call__(self, wrapped: Any, batch: Batch, objective: Objective, divisor: float | None) -> BatchLoss:
+    def __call__(
+        self, wrapped: Any, batch: Batch, objective: Objective | PairObjective, divisor: float | None
+    ) -> BatchLoss:
         """Compute one batch's loss. `wrapped` is the model as Trainer calls it.
 
-        The summed objective is divided by `divisor` or, without one, by the batch's number of targets. In training, a
-        mixture of experts' balancing loss is added once for each target.
+        The summed objective is divided by `divisor` or, without one, by the batch's number of targets or pairs. In
+        training, a mixture of experts' balancing loss is added once for each of those.
         """
-        predicting, targets = targets_of(batch, with_teacher=objective.alpha > 0)
+        predicting, targets = targets_of(batch, with_teacher=isinstance(objective, Objective) and objective.alpha > 0)
         places = _places(batch, predicting)
-        over = max(len(targets), 1) if divisor is None else divisor
+        count = objective.count if isinstance(objective, PairObjective) else len(targets)
+        over = max(count, 1) if divisor is None else divisor
         balance = self._balance if self._model.training else None
         run = partial(_forward, wrapped, batch, **({"output_router_logits": True} if balance else {}))
         if self._learnt:
             output, loss, losses = self._in_chunks(run, places, targets, objective, over)
         else:
             output = run()
-            logits = output.logits.flatten(0, 1).index_select(0, places).float()
-            tempered = logits / targets.temperature
-            cross_entropy, kl = target_losses(logits, tempered, targets, objective.divergence, objective.beta)
-            losses = Losses(objective.total(cross_entropy, kl, targets), cross_entropy.detach(), kl.sum().detach())
+            losses = _from_logits(output.logits.flatten(0, 1).index_select(0, places).float(), targets, objective)
             loss = losses.objective / over
         if balance:
             is_real = batch.get("is_real", batch.get("attention_mask", torch.ones_like(predicting)))
             counts = torch.bincount(_places(batch, is_real.bool()), minlength=batch.get("node_ids", is_real).numel())
-            loss = loss + balance(output.get("router_logits"), counts).to(loss.device) * len(targets) / over
+            loss = loss + balance(output.get("router_logits"), counts).to(loss.device) * count / over
         return BatchLoss(loss, losses.cross_entropy, losses.kl, targets.covered.sum())
 
     def _in_chunks(
-        self, run: Callable[[], Any], places: Tensor, targets: Targets, objective: Objective, over: float
+        self,
+        run: Callable[[], Any],
+        places: Tensor,
+        targets: Targets,
+        objective: Objective | PairObjective,
+        over: float,
     ) -> tuple[Any, Tensor, Losses]:
         """Call `run` with the loss in the place of the head. Return its output, the objective over `over`, and all."""
         assert self._learnt

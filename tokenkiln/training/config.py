@@ -9,12 +9,12 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Literal
 
 from tokenkiln.chat.config import TemplateConfig, TokenizerPlan
 from tokenkiln.core.errors import KilnError, choose, nearest
 from tokenkiln.core.files import read_cached_json, user_cache, write_atomic
-from tokenkiln.core.settings import Count, Options, Range, Settings, Share, require_one_origin
+from tokenkiln.core.settings import Choice, Count, Options, Range, Settings, Share, require_one_origin
 from tokenkiln.distill.plans import LogitsPlan
 from tokenkiln.evaluation.config import ScoredStudentConfig
 from tokenkiln.models.ref import ModelRef
@@ -50,9 +50,10 @@ class OnPolicyConfig(Settings):
 class TrainingConfig(Settings):
     """A student's keys that say how it is trained."""
 
+    loss: Choice[Literal["sft", "dpo"]] = "sft"
     alpha: Share | None = None
     divergence: str = "forward"
-    beta: Share | None = None
+    beta: Annotated[float, Range(0, 100)] | None = None
     on_policy: OnPolicyConfig | None = None
     lora: Options | None = None
     rows_per_step: Count | None = None
@@ -108,6 +109,7 @@ class DataPlan:
     mix: dict[str, MixConfig] | None = None  # its own sources, with those for validation. None: the pack
     teachers: dict[str, str] = field(default_factory=dict)  # by source
     asked: list[str] = field(default_factory=list)  # the sources whose prompts it answers itself
+    has_pairs: bool = False  # its mix holds each rejected answer too, after the chosen one
 
 
 @dataclass(frozen=True)
@@ -178,8 +180,16 @@ def _validate_training(key: str, training: StudentConfig) -> None:
     for name, is_set in (("divergence", divergence != "forward"), ("on_policy", training.on_policy)):
         if is_set and not (training.teacher and training.teachers_share):
             raise KilnError(f"{key}.{name}: applies only with a teacher, and an alpha above 0.")
-    if training.beta is not None and divergence != "jsd":
-        raise KilnError(f"{key}.beta: applies only with divergence: jsd.")
+    if training.loss == "dpo" and training.teacher:
+        raise KilnError(
+            f"{key}.teacher: with loss: dpo, the reference is the model that it starts as. Remove this key."
+        )
+    if training.beta is not None and divergence != "jsd" and training.loss != "dpo":
+        raise KilnError(f"{key}.beta: applies only with divergence: jsd, or with loss: dpo.")
+    if divergence == "jsd" and (training.beta or 0) > 1:
+        raise KilnError(f"{key}.beta: must be at most 1 with divergence: jsd, but is {training.beta}.")
+    if training.loss == "dpo" and training.beta == 0:
+        raise KilnError(f"{key}.beta: must be above 0 with loss: dpo, or nothing would be learnt.")
     if training.on_policy and training.on_policy.n > 1 and not training.on_policy.temperature:
         raise KilnError(
             f"{key}.on_policy.temperature: at 0, a prompt's samples would all be the same. Raise it, or set n: 1."

@@ -210,9 +210,13 @@ class _Rows(torch.utils.data.Dataset):
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Tensors:
-        items = [self._examples[entry] for entry in self._rows[index].tolist()]
-        boundaries = torch.tensor([0, *(len(item["input_ids"]) for item in items)]).cumsum(0)
-        return {name: torch.cat([item[name] for item in items]) for name in items[0]} | {"boundaries": boundaries}
+        return joined([self._examples[entry] for entry in self._rows[index].tolist()])
+
+
+def joined(items: Sequence[Tensors]) -> Tensors:
+    """Join single examples into one item with the keys of a packed sequence."""
+    boundaries = torch.tensor([0, *(len(item["input_ids"]) for item in items)]).cumsum(0)
+    return {name: torch.cat([item[name] for item in items]) for name in items[0]} | {"boundaries": boundaries}
 
 
 def _width_and_temperature(teachers: Iterable[TeacherLogits]) -> tuple[int, float]:
@@ -245,6 +249,8 @@ def select_examples(
 ) -> list[int]:
     """Return the indices of a source's examples that pass these filters. `raw` opens its rows, for families."""
     chosen = np.flatnonzero(np.diff(examples.offsets) <= (max_tokens or np.inf)).tolist()
+    if examples.manifest.has_pairs:  # never a rejected answer
+        chosen = [i for i in chosen if i % 2 == 0]
     if families is not None or max_items:
         with raw().file("rows.jsonl").open("rb") as lines:
             of_row = [as_text(cell(parse(line), "family")) or "" for line in lines]

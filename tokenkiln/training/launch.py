@@ -107,12 +107,15 @@ def training_arguments(
 ) -> TrainingArguments:
     """Make a student's TrainingArguments from our defaults and its `args`, with checkpoints in `resume_folder`."""
     dtype, given = pick_dtype(plan.model.loading.dtype, device), _DEFAULTS | plan.training.args
-    usual = {
+    usual: Options = {
         "bf16": dtype == torch.bfloat16 and not given.get("fp16"),
         "fp16": dtype == torch.float16 and not given.get("bf16"),
         "dataloader_pin_memory": device.type == "cuda",
         "per_device_eval_batch_size": given["per_device_train_batch_size"],
     }
+    if plan.training.loss == "dpo":  # Trainer's usual rate would wreck the model, and its `eval_loss` is not DPO's
+        usual["learning_rate"] = 1e-6 if plan.training.lora is None else 1e-5
+        usual |= {"metric_for_best_model": "dpo_loss"} if given.get("load_best_model_at_end") else {}
     checkpointing = [value or {} for name, value in plan.training.args.items() if name.endswith("checkpointing_kwargs")]
     if not any(options.get("use_reentrant") for options in checkpointing):
         usual["ddp_find_unused_parameters"] = True  # with checkpointing, Trainer would promise that all are used

@@ -10,7 +10,9 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from transformers import set_seed
@@ -23,11 +25,12 @@ from tokenkiln.core.files import digest
 from tokenkiln.core.terminal import counted, is_watched, say, warn
 from tokenkiln.models import resident
 from tokenkiln.models.inference.devices import is_out_of_memory
-from tokenkiln.models.loading import pick_device
+from tokenkiln.models.loading import dtype_name, pick_device, pick_dtype
 from tokenkiln.prepare.records import SPLITS, Packed, PackedData
 from tokenkiln.training.assign import shards_hash
 from tokenkiln.training.config import TrainPlan
 from tokenkiln.training.dataset import PackedDataset
+from tokenkiln.training.dpo import USUAL_DPO_BETA
 from tokenkiln.training.launch import (
     Checkpoints,
     count_processes,
@@ -43,7 +46,10 @@ from tokenkiln.training.launch import (
 from tokenkiln.training.losses import USUAL_BETA
 from tokenkiln.training.memory import estimate, loads_in_turn, memory_advice, require_room
 from tokenkiln.training.on_policy import RoundMaker
+from tokenkiln.training.pair_dataset import PairDataset
+from tokenkiln.training.pair_trainer import Keep, PairTrainer
 from tokenkiln.training.records import Teaching, TrainedStudent
+from tokenkiln.training.reference import Reference
 from tokenkiln.training.result import Result, losses_by_source, save_result, validations
 from tokenkiln.training.starting import continuing, starting_from
 from tokenkiln.training.student import checked_config, load_student
@@ -89,9 +95,12 @@ def train(
     is_later_round = bool(plan.training.on_policy and plan.training.on_policy.rounds > 1)
     result = Result(folder, made_from, earlier if is_later_round else None)
     resident.unload()  # a teacher that an earlier stage left loaded would hold the GPU
+    device = pick_device(ctx.runtime.device)
+    if plan.data.has_pairs and not plan.training.is_baseline:
+        dtype = dtype_name(pick_dtype(plan.model.loading.dtype, device))
+        result = replace(result, reference=Reference.gather(plan, ctx, data, earlier, dtype))
     if earlier:
         plan, ctx = continuing(plan, earlier, ctx, work / "start")
-    device = pick_device(ctx.runtime.device)
     processes = 1 if plan.training.is_baseline else count_processes(plan, ctx.runtime, device)
     row_tokens = min(data.manifest.seq_len, data.manifest.splits["train"].tokens)
     needs = estimate(plan, checked_config(plan, ctx, data), device, row_tokens)
@@ -101,6 +110,11 @@ def train(
     train = val = _Split(
         data, {source: ctx.input("logits", name, source) for source, name in plan.data.teachers.items()}
     )
+    if plan.data.has_pairs and not data.manifest.splits["val"].examples:
+        warn(
+            f"students.{plan.student}: no pair is held out, so it will have no val_accuracy. Raise pack.val_fraction, "
+            "or add a source of pairs with use: val."
+        )
     if plan.rounds:
         mix, logits, figures = RoundMaker(plan, ctx, data, work).make()
         checked_config(plan, ctx, mix)
@@ -109,6 +123,8 @@ def train(
     with kept_logs(plan, ctx):
         job = _Job(plan, ctx, train, val, checkpoints, processes, in_turn, result)
         run_together(f"train {plan.student}", partial(_train_on, job), processes, device)
+    if result.reference:
+        result.reference.finish()
     for finished in (checkpoints, work):
         shutil.rmtree(finished, ignore_errors=True)
 
@@ -137,11 +153,7 @@ def measure(
 def _train_on(job: _Job, device: torch.device) -> None:
     plan, ctx, training, resume_folder = job.plan, job.ctx, job.plan.training, job.checkpoints
     tokenizer, processes, in_turn = Tokenizer(ctx.input("tokenizer")), job.processes, job.in_turn
-    markup, pieces = (tokenizer.markup, pieces_of_end(tokenizer, plan.template)) if job.train.logits else ({}, 0)
-    data, held_out = (
-        PackedDataset(own.data, split, own.logits, markup=markup, end_pieces=pieces)
-        for split, own in zip(SPLITS, (job.train, job.val), strict=True)
-    )
+    data, held_out = _datasets(job, tokenizer)
     if ctx.runtime.threads:
         torch.set_num_threads(ctx.runtime.threads)
     if device.type == "cuda":  # cuDNN's attention plans anew for each shape, and padded batches all differ
@@ -151,12 +163,15 @@ def _train_on(job: _Job, device: torch.device) -> None:
     teaching = _teaching(plan, job.train.data, data, held_out, tokenizer) if data.teachers and is_first else None
     if teaching:
         _say_teaching(plan, teaching, taught_share(job.val.data, held_out.teachers, "val") if len(held_out) else 1)
+    if isinstance(data, PairDataset) and np.isnan(data.reference).any():
+        checkpoint = None  # only the starting weights give the reference
     if checkpoint:
         arguments.eval_on_start = False
     if checkpoint and is_first:
         say(f"train {plan.student}: resuming from {checkpoint.name}")
     set_seed(arguments.seed)  # an adapter's first values are random
-    with _explained(plan):
+    reference = job.result.reference if is_first else None
+    with _explained(plan), reference.keeping() if reference else nullcontext() as keep:
         with own_turn(arguments.process_index, processes) if in_turn else nullcontext():
             student = load_student(
                 plan, ctx, tokenizer, job.train.data, arguments.device, is_sharded=bool(arguments.fsdp)
@@ -164,15 +179,14 @@ def _train_on(job: _Job, device: torch.device) -> None:
             student.rehearse_saving()
             if student.towers and is_first:
                 say(f"train {plan.student}: no text reaches {', '.join(student.towers)}, so that is frozen")
-            trainer = DistillationTrainer(
+            trainer = _trainer(
+                plan,
+                keep,
                 model=student.model,
                 args=arguments,
                 train_dataset=data,
                 eval_dataset=held_out if len(held_out) else None,
                 callbacks=[Checkpoints()],
-                alpha=training.teachers_share if data.teachers else 0,
-                divergence=training.divergence,
-                beta=USUAL_BETA if training.beta is None else training.beta,
             )
             if in_turn:
                 keep_first_copy(trainer)
@@ -206,6 +220,34 @@ def _train_on(job: _Job, device: torch.device) -> None:
             shutil.rmtree(resume_folder, ignore_errors=True)
             raise KilnError(f"students.{plan.student}: training diverged. Lower args.learning_rate.")
         save_result(job.result, student, ctx, trainer, weights, teaching)
+
+
+def _datasets(job: _Job, tokenizer: Tokenizer) -> list[PackedDataset]:
+    """Return the training data and the validation data."""
+    splits = dict(zip(SPLITS, (job.train, job.val), strict=True))
+    if job.plan.data.has_pairs:
+        reference = job.result.reference
+        return [
+            PairDataset(own.data, split, reference.logprobs(split) if reference else None)
+            for split, own in splits.items()
+        ]
+    markup, pieces = (tokenizer.markup, pieces_of_end(tokenizer, job.plan.template)) if job.train.logits else ({}, 0)
+    return [
+        PackedDataset(own.data, split, own.logits, markup=markup, end_pieces=pieces) for split, own in splits.items()
+    ]
+
+
+def _trainer(plan: TrainPlan, keep: Keep | None, **options: Any) -> DistillationTrainer:
+    """Make the trainer for a student's loss, with Trainer's own `options`."""
+    training = plan.training
+    if training.loss == "dpo":
+        return PairTrainer(student=plan.student, beta=training.beta or USUAL_DPO_BETA, keep=keep, **options)
+    return DistillationTrainer(
+        alpha=training.teachers_share if options["train_dataset"].teachers else 0,
+        divergence=training.divergence,
+        beta=USUAL_BETA if training.beta is None else training.beta,
+        **options,
+    )
 
 
 def _teaching(

@@ -1,7 +1,8 @@
 """The distillation loss, from a teacher's top k with one more bucket for all other tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,16 +23,20 @@ class Targets:
     logprobs: Tensor
     actual: Tensor  # the teacher's log-probability of the label, or NaN where that is not known
     temperature: float
+    weights: Tensor | None = None  # a factor on each target's cross-entropy
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: slice | Tensor) -> "Targets":
-        return Targets(self.labels[rows], self.ids[rows], self.logprobs[rows], self.actual[rows], self.temperature)
+        return self._mapped(lambda tensor: tensor[rows])
 
     def to(self, device: torch.device) -> "Targets":
         """Return a copy on this device."""
-        tensors = {name: getattr(self, name).to(device) for name in ("labels", "ids", "logprobs", "actual")}
+        return self._mapped(lambda tensor: tensor.to(device))
+
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Targets":
+        tensors: dict[str, Any] = {name: change(own) for name, own in vars(self).items() if isinstance(own, Tensor)}
         return replace(self, **tensors)
 
     @property
@@ -123,6 +128,8 @@ class Objective:
 
     def total(self, cross_entropy: Tensor, kl: Tensor, targets: Targets) -> Tensor:
         """Sum the mixed loss over targets. A target with no teacher distribution takes cross-entropy alone."""
+        if targets.weights is not None:
+            cross_entropy = cross_entropy * targets.weights
         from_labels = (cross_entropy * (1 - self.alpha * targets.covered.float())).sum()
         return from_labels + self.alpha * targets.temperature**2 * kl.sum()
 

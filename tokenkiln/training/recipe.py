@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.settings import require_name
 from tokenkiln.distill.config import TeacherConfig
-from tokenkiln.prepare.config import MixConfig
+from tokenkiln.prepare.config import SourceConfig
 from tokenkiln.training.config import StudentConfig
 
 
@@ -27,7 +27,7 @@ def require_known_names(
 def validate_recipe(
     name: str,
     students: Mapping[str, StudentConfig],
-    sources: Mapping[str, MixConfig],
+    sources: Mapping[str, SourceConfig],
     teachers: Mapping[str, TeacherConfig],
 ) -> None:
     """Raise an error for a cycle of students, or for a source or a teacher that a student could not learn from."""
@@ -43,6 +43,8 @@ def validate_recipe(
             raise KilnError(
                 f"{key}.sources: {source} is the validation set, which no student is trained on. Remove it."
             )
+    if student.loss == "dpo":
+        _require_pairs(key, student, sources)
     if not isinstance(student.teacher, dict):
         return
     used = {
@@ -61,3 +63,13 @@ def validate_recipe(
         raise KilnError(
             f"{key}.teacher: these teachers have different temperatures, and a batch has only one. Give them the same."
         )
+
+
+def _require_pairs(key: str, student: StudentConfig, sources: Mapping[str, SourceConfig]) -> None:
+    how = "Give it format: preference, or a check with keep: pair"
+    for name, weight in student.weights.items():
+        if name in sources and weight != 0 and not sources[name].has_pairs:
+            raise KilnError(f"{key}.sources: loss dpo learns from pairs, and {name} has none. {how}.")
+    is_usable = (each.has_pairs and each.use == "train" and each.weight != 0 for each in sources.values())
+    if student.sources is None and not any(is_usable):
+        raise KilnError(f"{key}.loss: dpo learns from pairs. Name a source in {key}.sources. {how}.")

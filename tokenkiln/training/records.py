@@ -6,7 +6,7 @@ import msgspec
 
 from tokenkiln.core.artifact import Artifact, Manifest
 
-METRICS = "metrics.json"
+METRICS, REFERENCE = "metrics.json", "reference.jsonl"
 
 
 class Validation(msgspec.Struct, omit_defaults=True):
@@ -15,6 +15,8 @@ class Validation(msgspec.Struct, omit_defaults=True):
     step: int
     val_loss: float
     val_kl: float | None = None
+    val_accuracy: float | None = None  # like the next, only of preference pairs
+    val_margin: float | None = None
 
 
 class Teaching(msgspec.Struct):
@@ -43,6 +45,8 @@ class StudentManifest(Manifest, kw_only=True, omit_defaults=True):
     steps: int
     val_loss: float | None = None  # None if the validation split is empty
     val_kl: float | None = None  # None without a teacher, too
+    val_accuracy: float | None = None  # the share of held-out pairs whose chosen answer has gained more
+    val_margin: float | None = None
     val_loss_by_source: dict[str, float] = {}
     teaching: Teaching | None = None  # None without a teacher, and in older manifests
     tokenizer: str
@@ -54,6 +58,7 @@ class StudentManifest(Manifest, kw_only=True, omit_defaults=True):
     sources: list[str] = []  # if it has its own. Its curve and val_kl then cover only their validation rows
     measured_on: str = ""  # and then a hash of the pack's validation split, on which val_loss was measured
     rounds: list[Round] = []
+    reference: str = ""  # with DPO, a hash of the model whose log-probabilities reference.jsonl has
 
     def metrics(self) -> dict[str, Any]:
         """Return the content of metrics.json."""
@@ -61,6 +66,8 @@ class StudentManifest(Manifest, kw_only=True, omit_defaults=True):
             "steps": self.steps,
             "val_loss": self.val_loss,
             "val_kl": self.val_kl,
+            "val_accuracy": self.val_accuracy,
+            "val_margin": self.val_margin,
             "top_k": self.teaching.top_k if self.teaching and self.val_kl is not None else None,
             "val_loss_by_source": self.val_loss_by_source or None,
         }

@@ -15,6 +15,7 @@ from tokenkiln.core.context import RunContext
 from tokenkiln.core.files import to_csv, to_json
 from tokenkiln.models.versions import installed_versions
 from tokenkiln.training.records import METRICS, Round, StudentManifest, Teaching, TrainedStudent, Validation
+from tokenkiln.training.reference import Reference
 from tokenkiln.training.starting import save_merged
 from tokenkiln.training.student import Student
 from tokenkiln.training.trainer import SOURCE_LOSS, DistillationTrainer
@@ -28,13 +29,20 @@ class Result:
     made_from: str
     earlier_rounds: TrainedStudent | None
     this_round: Round | None = None
+    reference: Reference | None = None
 
 
 def validations(trainer: DistillationTrainer) -> list[Validation]:
     """Return the validation results so far, of which the last is for the weights that are kept."""
     entries = [entry for entry in trainer.state.log_history if math.isfinite(entry.get("eval_loss", math.nan))]
     return [
-        Validation(entry["step"], entry["eval_loss"], max(entry["eval_kl"], 0.0) if "eval_kl" in entry else None)
+        Validation(
+            entry["step"],
+            entry["eval_loss"],
+            max(entry["eval_kl"], 0.0) if "eval_kl" in entry else None,
+            entry.get("eval_accuracy"),
+            entry.get("eval_margin"),
+        )
         for entry in entries
     ]
 
@@ -59,13 +67,17 @@ def save_result(
     manifest, earlier = _manifest(result, student, trainer, teaching), result.earlier_rounds
     before = manifest.steps - trainer.state.global_step
     tables = {
-        "loss": [(before + entry["step"], entry["loss"]) for entry in trainer.state.log_history if "loss" in entry],
-        "val_loss": [(point.step, point.val_loss) for point in manifest.curve],
-        "val_kl": [(point.step, point.val_kl) for point in manifest.curve if point.val_kl is not None],
+        name: [(before + entry["step"], entry[name]) for entry in trainer.state.log_history if name in entry]
+        for name in ("loss", "margin")
+    } | {
+        name: [(point.step, getattr(point, name)) for point in manifest.curve if getattr(point, name) is not None]
+        for name in ("val_loss", "val_kl", "val_accuracy")
     }
     with draft_artifact(result.folder, ctx.work / "drafts" / f"student-{result.folder.name}", "students") as draft:
         for name, rows in tables.items():
             (draft.path / f"{name}.csv").write_bytes(to_csv(("step", name), rows))
+        if result.reference:
+            result.reference.write(draft.path)
         if earlier:
             losses = (draft.path / "loss.csv").read_bytes().partition(b"\n")[2]
             (draft.path / "loss.csv").write_bytes(earlier.file("loss.csv").read_bytes() + losses)
@@ -96,6 +108,8 @@ def _manifest(
         steps=earlier.steps + trainer.state.global_step,
         val_loss=measured[-1].val_loss if measured else None,
         val_kl=measured[-1].val_kl if measured else None,
+        val_accuracy=measured[-1].val_accuracy if measured else None,
+        val_margin=measured[-1].val_margin if measured else None,
         val_loss_by_source=losses_by_source(trainer),
         teaching=teaching,
         tokenizer=student.tokenizer.fingerprint,
@@ -107,4 +121,5 @@ def _manifest(
         libraries=installed_versions(),
         sources=[name for name, share in (plan.data.mix or {}).items() if share.use != "val" and share.weight != 0],
         rounds=rounds,
+        reference=result.reference.model if result.reference else "",
     )

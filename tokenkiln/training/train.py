@@ -30,9 +30,10 @@ from tokenkiln.prepare.records import SPLITS, Packed, PackedData
 from tokenkiln.training.assign import Assigned, hash_of_split, plan_data, teacher_rows
 from tokenkiln.training.config import StudentConfig, TrainingConfig, TrainPlan
 from tokenkiln.training.losses import LOSSES
-from tokenkiln.training.records import METRICS, StudentManifest, TrainedStudent
+from tokenkiln.training.records import METRICS, REFERENCE, StudentManifest, TrainedStudent
 from tokenkiln.training.rounds import plan_rounds
 
+_SAID = ("val_loss", "val_kl", "top_k", "val_accuracy", "val_margin")
 _KEPT = "retired-students"  # below data/.work/resume, where `cached_results` looks too
 
 
@@ -170,7 +171,7 @@ def _run(plan: TrainPlan, ctx: RunContext) -> None:
     students.forget(key)
     figures = manifest.metrics()
     said = f"steps {manifest.steps:,}, sequences a step {manifest.rows_per_step:,}"
-    said += "".join(f", {name} {figures[name]:.4g}" for name in ("val_loss", "val_kl", "top_k") if name in figures)
+    said += "".join(f", {name} {figures[name]:.4g}" for name in _SAID if name in figures)
     before = "trained before on these settings and data, " if was_trained else ""
     say(f"train {plan.student}: {before}{said} → {ctx.shown('students', plan.student)}")
 
@@ -178,7 +179,8 @@ def _run(plan: TrainPlan, ctx: RunContext) -> None:
 def _put_in_place(plan: TrainPlan, data: PackedData, trained: TrainedStudent, ctx: RunContext) -> StudentManifest:
     """Write a trained student's artifact. One with its own mix is first measured on every source's validation rows."""
     manifest, packed = trained.manifest, Packed(ctx.input("packed"))
-    lacks_rows = data.manifest.splits["val"].examples < packed.manifest.splits["val"].examples
+    own_rows = data.manifest.splits["val"].examples // (2 if plan.data.has_pairs else 1)
+    lacks_rows = own_rows < packed.manifest.splits["val"].examples
     if (lacks_rows or manifest.measured_on) and manifest.measured_on != hash_of_split(packed, "val"):
         from tokenkiln.training.loop import measure
 
@@ -196,11 +198,12 @@ def _put_in_place(plan: TrainPlan, data: PackedData, trained: TrainedStudent, ct
 
 STAGE: Stage[TrainPlan] = Stage(
     name="train",
-    version=4,
+    version=5,
     folder="students",
     per=("student",),
     plan_type=TrainPlan,
     plans=for_each("students", StudentConfig, _plan),
     run=_run,
+    optional_outputs=(REFERENCE,),
     model_work=("*",),
 )

@@ -15,7 +15,7 @@ from transformers import Trainer
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.terminal import say, warn
 from tokenkiln.models.inference.routes import failure_of
-from tokenkiln.training.chunked_loss import Batch, StudentPass, student_logits
+from tokenkiln.training.chunked_loss import Batch, BatchLoss, StudentPass, student_logits
 from tokenkiln.training.loss import IGNORED, Objective, targets_of
 from tokenkiln.training.losses import USUAL_ALPHA, USUAL_BETA
 from tokenkiln.training.probes import why_examples_mix
@@ -182,9 +182,17 @@ class DistillationTrainer(Trainer):
         """Return one step's batches, and the number of targets in them over all processes."""
         self._batch_in_step = self.args.process_index
         samples = super().get_batch_samples(map(self._without_repeats, batches), count, device)[0]
-        labels = [batch["labels"] if "labels_are_shifted" in batch else batch["labels"][:, 1:] for batch in samples]
-        targets = torch.tensor(sum(int((each != IGNORED).sum()) for each in labels), device=device)
-        return samples, self.accelerator.reduce(targets, "sum").clamp(min=1)
+        count_here = torch.tensor(sum(map(self._count, samples)), device=device)
+        return samples, self.accelerator.reduce(count_here, "sum").clamp(min=1)
+
+    def _count(self, batch: Batch) -> int:
+        """Return how many of the things that the loss is a mean over a batch has."""
+        labels = batch["labels"] if "labels_are_shifted" in batch else batch["labels"][:, 1:]
+        return int((labels != IGNORED).sum())
+
+    def _divisor(self, count_in_step: Tensor | None) -> float | None:
+        """Return what a batch's loss is divided by. Gradients are averaged over the processes, and should be summed."""
+        return None if count_in_step is None else float(count_in_step) / self.args.world_size
 
     def training_step(self, model: Any, inputs: Batch, *arguments: Any, **options: Any) -> Tensor:
         """Compute a batch's gradients. Its dropout follows from its place in the run, whichever process has it."""
@@ -202,19 +210,21 @@ class DistillationTrainer(Trainer):
             raise KilnError(
                 "alpha and divergence need a teacher's distributions. Name the teacher: dataset(split, teacher=...)."
             )
-        # Gradients are averaged over the processes, and should be summed.
-        divisor = None if num_items_in_batch is None else float(num_items_in_batch) / self.args.world_size
-        result = self._pass(model, inputs, self._objective, divisor)
+        result = self._pass(model, inputs, self._objective, self._divisor(num_items_in_batch))
         self._logged_kl += torch.stack([result.kl, result.taught]).to(self._logged_kl)
         return (result.loss, {"logits": student_logits(model, inputs)}) if return_outputs else result.loss
 
+    def _means(self) -> dict[str, Tensor]:
+        """Return what is logged beside a training loss, each as its sum since the last entry and its count."""
+        return {"kl": self._logged_kl}
+
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
         """Log as Trainer does, with the mean divergence since the last entry beside a training loss."""
-        if "loss" in logs:
-            total, targets = self.accelerator.reduce(self._logged_kl, "sum").tolist()
-            self._logged_kl.zero_()
-            if targets:
-                logs["kl"] = total / targets
+        for name, sums in self._means().items() if "loss" in logs else ():
+            total, count = self.accelerator.reduce(sums, "sum").tolist()
+            sums.zero_()
+            if count:
+                logs[name] = total / count
         super().log(logs, *arguments, **options)
 
     @torch.no_grad()
@@ -224,12 +234,15 @@ class DistillationTrainer(Trainer):
         with self.compute_loss_context_manager(), self._as_forest(given) as batch:
             result = self._pass(model, batch, Objective(), None)
             logits = None if prediction_loss_only else student_logits(model, batch)
+        self._add_to_sums(batch, result)
+        return (None, None, None) if prediction_loss_only else (None, logits, batch["labels"])
+
+    def _add_to_sums(self, batch: Batch, result: BatchLoss) -> None:
         losses = result.cross_entropy.cpu().double()
         self._sums += torch.tensor([float(losses.sum()), len(losses), float(result.kl), int(result.taught)])
         if self._by_source.numel() and "source_of_token" in batch:
             sources = batch["source_of_token"][targets_of(batch, with_teacher=False)[0]].cpu()
             self._by_source.index_add_(1, sources, torch.stack([losses, torch.ones_like(losses)]))
-        return (None, None, None) if prediction_loss_only else (None, logits, batch["labels"])
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, metric_key_prefix: str = "eval", **options: Any) -> Any:
         """Evaluate with means over targets. Trainer's mean of batches would weigh a short example like a long one."""

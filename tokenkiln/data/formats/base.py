@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from tokenkiln.chat import spellings
 from tokenkiln.chat.messages import Chat, Message
 from tokenkiln.core.errors import DroppedRow
-from tokenkiln.core.json_values import Row, text_of
+from tokenkiln.core.json_values import Row, normalize_name, text_of
 from tokenkiln.core.settings import Choice, Count, Many, Options, Range, Settings, Switch
 
 CHAT_FIELDS = ("system", "tools", "chat_template_kwargs", "documents", "label")
@@ -115,6 +115,15 @@ class Fields:
     def put_back(self, name: str) -> None:
         """Count a field's column as unread again, because the format has no use for its value."""
         self.taken.discard(self.column(name) or "")
+
+    def unknown_sentence(self) -> str | None:
+        """Return a column that has several words, and that is neither a field's nor in `ignore_columns`."""
+        known = [*self.options.ignore_columns, *(column for own in self._columns.values() for column in own)]
+        for column, value in self._row.items():
+            is_sentence = isinstance(value, str) and len(value.split(maxsplit=2)) > 1
+            if is_sentence and normalize_name(column) not in map(normalize_name, known):
+                return column
+        return None
 
     def text(self, name: str, needed: bool = True) -> str:
         """Return a field as text. Raise DroppedRow if it is not text, or is `needed` and blank."""

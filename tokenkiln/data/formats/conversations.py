@@ -16,7 +16,7 @@ from tokenkiln.data.formats.base import Fields, RowFormat, exchange
 _PYTHON_LIST = re.compile(r"\[\{'(role|content|from)': ['\"]")
 
 
-def _holds_messages(value: object, name: str) -> bool:
+def holds_messages(value: object, name: str) -> bool:
     """Say whether a value holds messages, and is not plain text. In a CSV file, messages are JSON text."""
     if not isinstance(value, str):
         return isinstance(value, list | dict)
@@ -35,10 +35,10 @@ def _is_a_message(entry: Message) -> bool:
     return has_role and not entry.keys().isdisjoint((*spellings.CONTENT, *spellings.CALLS))
 
 
-def _as_messages(row: Fields, name: str, role: str) -> list[Message]:
+def as_messages(row: Fields, name: str, role: str) -> list[Message]:
     """Read a field that is a list of messages, or else the text of one message with this role."""
     value = row.get(name)
-    if not _holds_messages(value, name):
+    if not holds_messages(value, name):
         return [{"role": role, "content": text_of(value, name, needed=role != "assistant" or not row.answer_optional)}]
     entries = value if isinstance(value, list) else objects(value, name)
     if not any(isinstance(entry, dict) and not entry.keys().isdisjoint(spellings.ROLE) for entry in entries):
@@ -46,7 +46,7 @@ def _as_messages(row: Fields, name: str, role: str) -> list[Message]:
     return read_messages(entries, name, row.unread)
 
 
-def _prompt_and_answer(row: Fields, prompt: list[Message], answer: list[Message]) -> list[Message]:
+def prompt_and_answer(row: Fields, prompt: list[Message], answer: list[Message]) -> list[Message]:
     """Join a prompt and an answer, and train only the answer. It may repeat the prompt, as `chosen` often does."""
     asked = [message for message in prompt if message["role"] != "system"]
     if len(answer) > len(asked) and any(message["role"] == "user" for message in answer):
@@ -59,7 +59,7 @@ def _prompt_and_answer(row: Fields, prompt: list[Message], answer: list[Message]
     return prompt + answer
 
 
-def _history(row: Fields) -> list[Message]:
+def read_history(row: Fields) -> list[Message]:
     """Read the `history` field, whose earlier turns are messages, or pairs of a request and its answer."""
     if is_empty(turns := unwrap_json(row.get("history"), "history")):
         return []
@@ -72,12 +72,12 @@ def _history(row: Fields) -> list[Message]:
 def _alpaca(row: Fields) -> list[Chat]:
     given = row.text("input", needed=False)
     instruction, answer = row.text("instruction", needed=not given.strip()), row.text("output", not row.answer_optional)
-    return [Chat(_history(row) + exchange(instruction, given, answer))]
+    return [Chat(read_history(row) + exchange(instruction, given, answer))]
 
 
 def _prompt_answer(row: Fields) -> list[Chat]:
-    prompt, answer = _as_messages(row, "prompt", "user"), _as_messages(row, "answer", "assistant")
-    return [Chat(_history(row) + _prompt_and_answer(row, prompt, answer))]
+    prompt, answer = as_messages(row, "prompt", "user"), as_messages(row, "answer", "assistant")
+    return [Chat(read_history(row) + prompt_and_answer(row, prompt, answer))]
 
 
 ALPACA = RowFormat(
@@ -104,9 +104,9 @@ def _conversation(row: Fields, name: str) -> list[Chat]:
         return [Chat(read_messages(chosen, "chosen", row.unread))]
     if not messages:
         return [
-            Chat(_prompt_and_answer(row, _as_messages(row, "prompt", "user"), _as_messages(row, "chosen", "assistant")))
+            Chat(prompt_and_answer(row, as_messages(row, "prompt", "user"), as_messages(row, "chosen", "assistant")))
         ]
-    return [Chat(_with_chosen(row, messages, _as_messages(row, "chosen", "assistant")))]
+    return [Chat(_with_chosen(row, messages, as_messages(row, "chosen", "assistant")))]
 
 
 def _with_chosen(row: Fields, messages: list[Message], chosen: list[Message]) -> list[Message]:

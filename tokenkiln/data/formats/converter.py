@@ -63,7 +63,7 @@ class Converter:
             if column not in fields.taken and not is_empty(row[column]):
                 fields.unread.add(column)
         for column in layout.prompt_parts:
-            _require_in_prompt(column, row[column], samples)
+            _require_in_prompt(column, row[column], samples, self._options.format)
         if layout.rejected and not self._answer_optional and answers_as_rejected(row, layout.rejected, samples):
             samples = [DroppedRow(REJECTED, f"its answer is the one in {layout.rejected}")]
         return samples, fields.unread
@@ -94,7 +94,7 @@ class Converter:
             told = {find_column(columns, name) for name in self._for_teachers.columns.values()}
             free, reported = ([column for column in each if column not in told] for each in (free, reported))
         media = [column for column in free if normalize_name(column) in spellings.MEDIA and self._format.makes_chats]
-        has_one_prompt = self._options.format in ("alpaca", "prompt_answer")
+        has_one_prompt = self._options.format in ("alpaca", "prompt_answer", "preference")
         parts = [column for column in free if normalize_name(column) in spellings.PART_OF_PROMPT and has_one_prompt]
         rejected = next((column for column in free if normalize_name(column) == "rejected"), None)
         layout = _Layout(fields, reported, media, any(fields.get(name) for name in CHAT_FIELDS), parts, rejected)
@@ -131,14 +131,15 @@ def _add_for_teachers(value: object, samples: list[Sample]) -> None:
             chat.teacher_only = replace(chat.teacher_only, system=system)
 
 
-def _require_in_prompt(column: str, value: object, samples: list[Sample]) -> None:
+def _require_in_prompt(column: str, value: object, samples: list[Sample], kind: str) -> None:
     """Refuse a row whose answer would be trained without the text that it may be about."""
     if not (isinstance(value, str) and isinstance(chat := samples[0], Chat)):
         return
     if not any(value.strip() in message["content"] for message in chat.messages):
         raise KilnError(
             f'its "{column}" may belong to the prompt, but no field reads it. To put it after the request, use '
-            f"format: alpaca with fields: {{input: {column}}}. To train without it, add it to ignore_columns."
+            f"format: {'preference' if kind == 'preference' else 'alpaca'} with fields: {{input: {column}}}. "
+            "To train without it, add it to ignore_columns."
         )
 
 

@@ -10,6 +10,7 @@ _NAMES = (
     "number",
     "math",
     "tool_call",
+    "judge",
     "likelihood",
     "choice",
     "perplexity",

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tokenkiln.core.errors import KilnError
+from tokenkiln.core.errors import KilnError, spelling
 from tokenkiln.core.limits import find_matches
-from tokenkiln.core.settings import Choice, Many, Settings
+from tokenkiln.core.settings import Choice, Many, Settings, non_default_keys
 from tokenkiln.evaluation.records import Prediction, RequestKind, TaskItem
 from tokenkiln.evaluation.results import ScoredItem
 
@@ -25,7 +25,9 @@ class ScoringConfig(Settings):
 
 
 def validate_scoring(key: str, scoring: ScoringConfig) -> None:
-    """Raise an error if `extract` or `ignore` is not a regular expression."""
+    """Raise an error if `extract` or `ignore` is not a regular expression, or is set for a judge."""
+    if spelling(scoring.score, ["judge"]) and (unused := {*non_default_keys(scoring, ScoringConfig)} - {"score"}):
+        raise KilnError(f"{key}.{min(unused)}: does not apply to a judge, which reads the whole answer.")
     for option, pattern in [("extract", scoring.extract or ""), *(("ignore", pattern) for pattern in scoring.ignore)]:
         try:
             re.compile(pattern)

@@ -15,6 +15,11 @@ class Request(NamedTuple):
     tokens: np.ndarray
     at: np.ndarray  # the tokens to predict: rising, and never 0
 
+    @classmethod
+    def after(cls, prompt: np.ndarray, token: int) -> "Request":
+        """Return the request for one token that follows a prompt."""
+        return cls(np.append(prompt, token), np.array([len(prompt)]))
+
 
 @dataclass(frozen=True)
 class Scores:

@@ -26,10 +26,14 @@ class ScoringPass:
         budget: Budget | None = None,
         vocab_size: int | None = None,
         trunk: LastTrunk | None = None,
+        wanted: Sequence[int] = (),
     ) -> None:
-        """Set up scoring. Ids from `vocab_size` on are the head's padding, and get no probability."""
+        """Set up scoring. Ids from `vocab_size` on are the head's padding, and get no probability.
+
+        The `wanted` ids follow the top k in each distribution, however unlikely they are.
+        """
         self.model, self.budget, self._vocab_size = model, budget or Budget(model), vocab_size
-        self._trunk = trunk or LastTrunk()
+        self._trunk, self._wanted = trunk or LastTrunk(), wanted
 
     def submit(self, requests: Sequence[Request], k: int, temperature: float = 1.0) -> Callable[[], Scores]:
         """Queue the work, and return a function that waits for its results. Meanwhile the GPU can take more."""
@@ -56,6 +60,8 @@ class ScoringPass:
         width = min(logits.shape[1], self._vocab_size or logits.shape[1])
         logits[:, width:] = -torch.inf
         values, ids = top_k(logits, min(k, width))
+        if self._wanted:
+            ids = torch.cat([ids, ids.new_tensor(self._wanted).expand(len(ids), -1)], 1)
         # Normalise before rounding: bfloat16 cannot tell 20.0 from 20.06.
         # It is done in place, since a CPU takes longer to get a second matrix's memory than to fill it.
         tempered = logits if temperature == 1 else (logits / temperature).log_softmax(1)

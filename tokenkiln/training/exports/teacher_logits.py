@@ -36,6 +36,8 @@ def export(selection: Selection) -> Table:
     warnings = set()
     if len(logits) < len(examples):
         warnings.add(f"only the {len(logits):,} examples that the teacher covers are written.")
+    if examples.manifest.has_pairs:
+        warnings.add("only the chosen answer of each pair is written.")
     if logits.manifest.without_row:
         warnings.add("a target that has no row gets all the probability at its own position.")
     stored = "any position but the last" if logits.manifest.positions == "all" else "positions that predict a target"
@@ -61,7 +63,9 @@ def export(selection: Selection) -> Table:
         }
 
     def rows() -> Iterator[TableRow]:
-        for _, questions in groupby(range(len(logits)), key=lambda index: examples.groups[index]):
+        for _, questions in groupby(
+            range(0, len(logits), 2 if examples.manifest.has_pairs else 1), key=lambda index: examples.groups[index]
+        ):
             entries = [entry(index) for index in questions]
             yield {name: [each[name] for each in entries] for name in _SCHEMA.names}
 
