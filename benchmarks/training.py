@@ -34,7 +34,7 @@ def _memory(name: str) -> float:
     return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1e3
 
 
-def _measured(work: Callable[[], float]) -> None:
+def measured(work: Callable[[], float]) -> None:
     Path("/proc/self/clear_refs").write_text("5")
     before, seconds = _memory("VmRSS"), work()
     print(json.dumps({"seconds": seconds, "peak": _memory("VmHWM"), "rise": _memory("VmHWM") - before}))
@@ -57,7 +57,7 @@ def _loss_side(side: str) -> None:
         for _ in range(8 if side == "full" else 0):
             full_logits_loss(model, random_batch(1, 1025, 151_936, 100), 0.5).backward()
 
-    _measured(lambda: timed(step)[0])
+    measured(lambda: timed(step)[0])
 
 
 class _Clock(transformers.TrainerCallback):
@@ -90,20 +90,20 @@ def _trainer_side(side: str, size: str, root: str) -> None:
         print(f"  {side}: mean loss {trainer.train().training_loss:.4f}", file=sys.stderr)
         return median(b - a for a, b in pairwise(clock.ends))
 
-    _measured(steps)
+    measured(steps)
 
 
-def _in_a_process(function: str, *arguments: str) -> None:
-    code = f"import sys, benchmarks.training as t; t.{function}(*sys.argv[1:])"
+def in_a_process(module: str, function: str, *arguments: str) -> None:
+    code = f"import sys, {module} as t; t.{function}(*sys.argv[1:])"
     output = subprocess.run([sys.executable, "-c", code, *arguments], stdout=subprocess.PIPE, check=True).stdout
     figures = json.loads(output.splitlines()[-1])
-    text = "{seconds:.1f} s a step; a peak of {peak:,.0f} MB, {rise:,.0f} MB more than before the first step"
+    text = "{seconds:.1f} s; a peak of {peak:,.0f} MB, {rise:,.0f} MB more than before the first step"
     print(f"{' '.join(arguments[:2])}: {text.format(**figures)}", flush=True)
 
 
 def loss(root: Path) -> None:
     for side in ("full", "chunks"):
-        _in_a_process("_loss_side", side)
+        in_a_process("benchmarks.training", "_loss_side", side)
 
 
 def _beside_trl(root: Path, size: str, seq_len: int) -> None:
@@ -111,7 +111,7 @@ def _beside_trl(root: Path, size: str, seq_len: int) -> None:
     run_stages(root, params, "tokenizer", "download", "format", "pack")
     export_rows(root, Selection(Workspace(root), "train", None, None, True), "trl", root / "export")
     for side in ("trl", "tokenkiln"):
-        _in_a_process("_trainer_side", side, size, str(root))
+        in_a_process("benchmarks.training", "_trainer_side", side, size, str(root))
 
 
 def trl(root: Path) -> None:

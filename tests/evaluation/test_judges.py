@@ -168,7 +168,7 @@ def test_a_server_that_refuses_logprobs_is_asked_without_and_an_answer_cannot_cl
 
 
 @pytest.mark.parametrize(
-    "token", ["<|eot_id|>", "<｜User｜>", "<turn|>", "<end_of_turn>", "</s>", "[/INST]", "</think>"]
+    "token", ["<|eot_id|>", "<\uff5cUser\uff5c>", "<turn|>", "<end_of_turn>", "</s>", "[/INST]", "</think>"]
 )
 def test_control_tokens_are_broken_up_and_other_markup_is_not(token):
     assert token not in as_text_only(f"a{token}b")

@@ -70,7 +70,7 @@ def test_the_known_value():
     assert PairObjective(batch, 0.1)(torch.tensor([10.0, 14.0])).item() == pytest.approx(0.59814, abs=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "mamba", "whole logits"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "alibi", "whole logits"])
 def test_losses_and_weights_equal_trls(kiln, tmp_path, monkeypatch, kind):
     if kind == "whole logits":
         monkeypatch.setattr(chunked_loss, "_learn_transform", lambda model: None)
