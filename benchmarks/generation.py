@@ -16,8 +16,8 @@ from benchmarks import vllm_peer
 from benchmarks.common import SMALL, data, run_stages, timed, workspace, write_rows
 from tokenkiln.models.open import open_engine
 from tokenkiln.models.resident import keeping_models
-from tokenkiln.prepare.sample_prompts import SourcePrompts
-from tokenkiln.prepare.samples import Generated
+from tokenkiln.preparation.sample_prompts import SourcePrompts
+from tokenkiln.preparation.samples import Generated
 
 LIMIT = 128
 SAMPLING = {"n": 4, "temperature": 0.8, "top_p": 0.95}

@@ -17,8 +17,8 @@ from tokenkiln.cli.verify import verify_workspace
 from tokenkiln.core.artifact import draft_artifact
 from tokenkiln.core.json_values import serialize
 from tokenkiln.data.formats.base import FormattingConfig
-from tokenkiln.prepare.config import FormatConfig, FormatPlan
-from tokenkiln.prepare.formatter import Formatter
+from tokenkiln.preparation.config import FormatConfig, FormatPlan
+from tokenkiln.preparation.formatter import Formatter
 
 CHATML = (REPO / "conf/template/chatml.jinja").read_text()
 CALL = {"function": {"name": "rain", "arguments": {"town": "Cork"}}}

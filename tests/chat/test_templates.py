@@ -28,8 +28,8 @@ from tokenkiln.chat.turns import Skeletons
 from tokenkiln.core.errors import DroppedRow
 from tokenkiln.core.json_values import serialize
 from tokenkiln.data.formats.base import FormattingConfig
-from tokenkiln.prepare.config import FormatConfig, FormatPlan
-from tokenkiln.prepare.formatter import Formatter
+from tokenkiln.preparation.config import FormatConfig, FormatPlan
+from tokenkiln.preparation.formatter import Formatter
 
 _LINES = re.findall(
     r"^\| `(\w+)` \|(.*)\|$", (REPO / "docs/masks.md").read_text().partition("## Support")[2], re.MULTILINE

@@ -34,7 +34,7 @@ def test_a_label_that_may_be_a_verdict_or_a_class_is_refused_until_a_key_says_wh
 
 
 def test_in_any_kind_of_file_and_across_chunks(kiln, monkeypatch):
-    monkeypatch.setattr("tokenkiln.prepare.workers.CHUNK_BYTES", 10)
+    monkeypatch.setattr("tokenkiln.preparation.workers.CHUNK_BYTES", 10)
     pq.write_table(pa.Table.from_pylist(labelled(1, 0)), kiln.root / "a.parquet")
     kiln.write("a.csv", 'prompt;completion;label\nq;a;"1,0"\nq;b;"0,0"\n')
     for path in ("a.parquet", "a.csv"):

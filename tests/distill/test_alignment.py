@@ -17,9 +17,9 @@ from tokenkiln.data.formats.base import FormattingConfig
 from tokenkiln.distill.rendering import ViewRenderer
 from tokenkiln.distill.view import Kind, has_row
 from tokenkiln.distill.vocabularies import Spelling, VocabularyPair
-from tokenkiln.prepare.config import FormatConfig, FormatPlan
-from tokenkiln.prepare.formatter import Formatter
-from tokenkiln.prepare.records import Example, RawManifest
+from tokenkiln.preparation.config import FormatConfig, FormatPlan
+from tokenkiln.preparation.formatter import Formatter
+from tokenkiln.preparation.records import Example, RawManifest
 
 REASONING = [*chat("Add."), {"role": "assistant", "content": "D", "reasoning_content": "Two and two."}]
 CALLING = [

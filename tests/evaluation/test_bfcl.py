@@ -15,7 +15,7 @@ from tokenkiln.evaluation import bfcl
 from tokenkiln.evaluation.records import Prediction, TaskItem, TaskItems
 from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.evaluation.scorers.base import ScoringConfig
-from tokenkiln.prepare.records import Packed
+from tokenkiln.preparation.records import Packed
 
 ASKED = "When is the next high tide in the harbour of Oban?"
 PROPERTIES = {

@@ -15,7 +15,7 @@ from tokenkiln import KilnError
 from tokenkiln.core.context import RuntimeConfig
 from tokenkiln.pipeline.configure import plan_run
 from tokenkiln.pipeline.params import load_params
-from tokenkiln.prepare.config import FormatConfig, PackConfig
+from tokenkiln.preparation.config import FormatConfig, PackConfig
 
 BASE = "tokenizer: {char: true}\ntemplate: raw\n"
 SOURCE = BASE + "sources: {mine: {path: data/sample/chats.jsonl, format: messages%s}}"

@@ -17,7 +17,7 @@ from tokenkiln import KilnError
 from tokenkiln.cli.verify import verify_workspace
 from tokenkiln.core.artifact import draft_artifact
 from tokenkiln.core.context import RunContext
-from tokenkiln.prepare.records import Examples, Packed
+from tokenkiln.preparation.records import Examples, Packed
 
 pytestmark = pytest.mark.slow
 

@@ -21,7 +21,7 @@ def unpack(name, folder, monkeypatch):
     kiln = Kiln(folder / "workspace")
     kiln.shell("git", "init", "--quiet")
     monkeypatch.setattr("tokenkiln.distill.logits._compute", lambda *_: pytest.fail("a teacher pass was repeated"))
-    monkeypatch.setattr("tokenkiln.prepare.generate.complete_all", lambda *_: pytest.fail("a sample was repeated"))
+    monkeypatch.setattr("tokenkiln.preparation.generate.complete_all", lambda *_: pytest.fail("a sample was repeated"))
     return kiln
 
 

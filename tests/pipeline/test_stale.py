@@ -15,7 +15,7 @@ from support.speakers import Speaker
 from support.team import edit, teammate
 
 from tokenkiln import KilnError
-from tokenkiln.prepare.samples import writing_pieces
+from tokenkiln.preparation.samples import writing_pieces
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ from support.kiln import CHARS, Kiln, pairs
 from tokenkiln.evaluation import predict, pretokenize
 from tokenkiln.models.journal import Journal
 from tokenkiln.pipeline.registry import STAGES
-from tokenkiln.prepare.config import PackConfig
+from tokenkiln.preparation.config import PackConfig
 from tokenkiln.training import train
 
 

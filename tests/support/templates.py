@@ -14,8 +14,8 @@ from tokenkiln.chat.config import TemplateConfig
 from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.core.json_values import serialize
 from tokenkiln.data.formats.base import FormattingConfig
-from tokenkiln.prepare.config import FormatConfig, FormatPlan
-from tokenkiln.prepare.formatter import Formatter
+from tokenkiln.preparation.config import FormatConfig, FormatPlan
+from tokenkiln.preparation.formatter import Formatter
 
 _TRL = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 _NOT_FOR_TEXT = re.compile("_training|idefics|llava|smolvlm")

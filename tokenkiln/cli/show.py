@@ -15,7 +15,7 @@ from tokenkiln.core.errors import KilnError
 from tokenkiln.core.ownership import MANIFEST
 from tokenkiln.core.terminal import counted, printable, say
 from tokenkiln.distill.shards import TeacherLogits
-from tokenkiln.prepare.records import Drop, Examples, Packed, Removal
+from tokenkiln.preparation.records import Drop, Examples, Packed, Removal
 from tokenkiln.training.workspace import Workspace
 
 _UNTAUGHT_SHOWN = 20

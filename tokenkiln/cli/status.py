@@ -24,10 +24,10 @@ from tokenkiln.evaluation.results import Results
 from tokenkiln.models.usage import describe_usage
 from tokenkiln.pipeline.configure import plan_run
 from tokenkiln.pipeline.registry import is_built_in, stage_of
-from tokenkiln.prepare.config import FormatPlan
-from tokenkiln.prepare.generate import GeneratePlan
-from tokenkiln.prepare.records import Examples
-from tokenkiln.prepare.samples import Generated
+from tokenkiln.preparation.config import FormatPlan
+from tokenkiln.preparation.generate import GeneratePlan
+from tokenkiln.preparation.records import Examples
+from tokenkiln.preparation.samples import Generated
 
 _NEVER_RAN = "it has not run yet"
 

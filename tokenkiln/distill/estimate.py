@@ -14,7 +14,7 @@ from tokenkiln.distill.reuse import ShardReuse
 from tokenkiln.distill.shard_parts import ShardInput
 from tokenkiln.distill.viewing import teachers_view
 from tokenkiln.models.ref import ModelRef
-from tokenkiln.prepare.records import Examples, token_dtype
+from tokenkiln.preparation.records import Examples, token_dtype
 
 _ENOUGH_S = 60  # a shorter pass says less than a longer one before it
 _DISTRIBUTION_BYTES = 10  # beside its entries: its count, its log-sum-exp and its real token's log-probability

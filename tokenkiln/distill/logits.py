@@ -41,8 +41,8 @@ from tokenkiln.models.engine import Engine, Probe
 from tokenkiln.models.open import open_engine
 from tokenkiln.models.pinning import as_first_pinned, own_tokenizer, pin_model
 from tokenkiln.models.versions import installed_versions
-from tokenkiln.prepare.config import FormatPlan, LearnerConfig, MixConfig
-from tokenkiln.prepare.records import Examples
+from tokenkiln.preparation.config import FormatPlan, LearnerConfig, MixConfig
+from tokenkiln.preparation.records import Examples
 
 
 def plan_teacher(name: str, teacher: TeacherConfig, ctx: PlanContext) -> TeacherPlan:

@@ -6,7 +6,7 @@ from tokenkiln.chat.config import TokenizerPlan
 from tokenkiln.core.settings import Options
 from tokenkiln.distill.config import TopKConfig
 from tokenkiln.models.ref import ModelRef
-from tokenkiln.prepare.config import FormatPlan
+from tokenkiln.preparation.config import FormatPlan
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from tokenkiln.distill.sharding import Sharder, Span, spans
 from tokenkiln.distill.shards import TeacherLogits, TeacherManifest
 from tokenkiln.distill.view import REASONS, Kind, has_row, links_of
 from tokenkiln.distill.viewing import Viewing
-from tokenkiln.prepare.records import Examples
+from tokenkiln.preparation.records import Examples
 
 # Every projected shard's name holds this. Raise it, with the stage's version, when the projection gives other values.
 PROJECTION_VERSION = 1

@@ -12,7 +12,7 @@ from tokenkiln.distill.entries import Entries, Targets, TeacherRows
 from tokenkiln.distill.shards import TeacherLogits
 from tokenkiln.distill.view import Kind, has_row
 from tokenkiln.distill.vocabularies import NO_TOKEN, VocabularyPair
-from tokenkiln.prepare.records import Examples
+from tokenkiln.preparation.records import Examples
 
 _ENTRIES_AT_ONCE = 2**16
 

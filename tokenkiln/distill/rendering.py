@@ -23,9 +23,9 @@ from tokenkiln.distill.alignment import MessageParts, TeacherSequence, Turn, lin
 from tokenkiln.distill.student_chats import StudentChat, StudentExample, students_chats, turns_in
 from tokenkiln.distill.view import Kind, has_row, links_to_itself, unlinked
 from tokenkiln.distill.vocabularies import Spelling, VocabularyPair
-from tokenkiln.prepare.config import FormatConfig, FormatPlan
-from tokenkiln.prepare.formatter import Candidate, Formatter
-from tokenkiln.prepare.records import Example, Examples
+from tokenkiln.preparation.config import FormatConfig, FormatPlan
+from tokenkiln.preparation.formatter import Candidate, Formatter
+from tokenkiln.preparation.records import Example, Examples
 
 _AT_ONCE = 128  # chats in one call of the teacher's tokenizer. Each may hold a long `teacher_only` text
 

@@ -21,7 +21,7 @@ from tokenkiln.distill.rendering import Rendered, ViewRenderer, with_rows
 from tokenkiln.distill.student_chats import StudentChat, students_chats
 from tokenkiln.distill.view import Kind, unlinked
 from tokenkiln.distill.vocabularies import Spelling, VocabularyPair
-from tokenkiln.prepare.records import Example, Examples
+from tokenkiln.preparation.records import Example, Examples
 
 _STRAY_BYTE = re.compile("([\udc80-\udcff])")  # what "surrogateescape" makes of a byte that is no part of a character
 

@@ -10,7 +10,7 @@ from xxhash import xxh3_128_digest
 from tokenkiln.core.boundaries import boundaries
 from tokenkiln.distill.plans import TeacherPlan
 from tokenkiln.distill.shard_parts import ShardInput
-from tokenkiln.prepare.records import Examples
+from tokenkiln.preparation.records import Examples
 
 # Every shard's name holds this. Raise it, with the stage's version, only if stored shards must be computed again.
 SHARD_VERSION = 1

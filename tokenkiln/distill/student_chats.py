@@ -15,11 +15,11 @@ from tokenkiln.core.context import RunContext
 from tokenkiln.core.errors import KilnError
 from tokenkiln.distill.alignment import Turn
 from tokenkiln.distill.vocabularies import Spelling
-from tokenkiln.prepare.config import FormatPlan
-from tokenkiln.prepare.format_input import format_input
-from tokenkiln.prepare.formatter import Candidate, Formatter
-from tokenkiln.prepare.records import Example, Examples
-from tokenkiln.prepare.workers import CHUNK_BYTES
+from tokenkiln.preparation.config import FormatPlan
+from tokenkiln.preparation.format_input import format_input
+from tokenkiln.preparation.formatter import Candidate, Formatter
+from tokenkiln.preparation.records import Example, Examples
+from tokenkiln.preparation.workers import CHUNK_BYTES
 
 
 @dataclass

@@ -16,7 +16,7 @@ from tokenkiln.distill.viewing import Viewing, teachers_view
 from tokenkiln.models.engine import Probe
 from tokenkiln.models.inference.requests import Request, Scores
 from tokenkiln.models.open import open_engine
-from tokenkiln.prepare.records import Examples, Packed
+from tokenkiln.preparation.records import Examples, Packed
 
 # In probability: rounding for storage, and the arithmetic of two passes that add in another order.
 _TOLERANCE = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 0.15}

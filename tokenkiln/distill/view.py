@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenkiln.chat.tokenizer import PIECE_FILES, Tokenizer, read_pieces, token_texts
-from tokenkiln.prepare.records import Examples
+from tokenkiln.preparation.records import Examples
 
 LINKS = "links.bin"
 # One for each of the student's targets. `cut` is the number of bytes of the teacher's token that lie before the target.

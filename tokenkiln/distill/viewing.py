@@ -26,8 +26,8 @@ from tokenkiln.distill.shards import TeacherManifest
 from tokenkiln.distill.view import LINKS, TeacherView, copy_pieces, has_row
 from tokenkiln.distill.vocabularies import Spelling, VocabularyPair
 from tokenkiln.models.generation import own_end_ids
-from tokenkiln.prepare.config import FormatPlan
-from tokenkiln.prepare.records import Block, Examples, example_writer, token_dtype
+from tokenkiln.preparation.config import FormatPlan
+from tokenkiln.preparation.records import Block, Examples, example_writer, token_dtype
 
 Render = Callable[[ViewRenderer, RunContext], Iterable[Rendered]]
 

@@ -31,7 +31,7 @@ from tokenkiln.models.pinning import pin_servers
 from tokenkiln.pipeline.folders import Folders, Outputs
 from tokenkiln.pipeline.params import Params, load_params, validate_entries
 from tokenkiln.pipeline.registry import STAGES, stage_of
-from tokenkiln.prepare.download import DownloadPlan
+from tokenkiln.preparation.download import DownloadPlan
 
 
 @dataclass(frozen=True)

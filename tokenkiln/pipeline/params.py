@@ -28,7 +28,7 @@ from tokenkiln.evaluation.config import ModelConfig, TaskConfig, validate_model,
 from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.models.config import WeightsConfig
 from tokenkiln.pipeline.secrets import remove_secrets
-from tokenkiln.prepare.config import FormatConfig, PackConfig, SourceConfig, validate_source
+from tokenkiln.preparation.config import FormatConfig, PackConfig, SourceConfig, validate_source
 from tokenkiln.training.config import StudentConfig, validate_student
 from tokenkiln.training.recipe import require_known_names, validate_recipe
 

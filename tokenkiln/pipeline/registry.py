@@ -12,11 +12,11 @@ from tokenkiln.core.stage import Stage
 # Each of these modules has a `STAGE`. A stage stands after those whose plans or outputs it reads.
 _MODULES = (
     "chat.tokenizer_stage",
-    "prepare.download",
-    "prepare.generate",
-    "prepare.format",
+    "preparation.download",
+    "preparation.generate",
+    "preparation.format",
     "evaluation.task",
-    "prepare.pack",
+    "preparation.pack",
     "distill.logits",
     "training.assign",
     "training.train",

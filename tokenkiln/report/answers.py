@@ -8,7 +8,7 @@ from tokenkiln.chat.reading import FAULTS
 from tokenkiln.core.terminal import shortened
 from tokenkiln.evaluation.records import TaskItem, TaskItems
 from tokenkiln.evaluation.results import Results, ScoredItem
-from tokenkiln.prepare.records import Examples, Extremes, JudgedAnswer
+from tokenkiln.preparation.records import Examples, Extremes, JudgedAnswer
 
 _WRONG_SHOWN, _EXTREMES, _MOST_CHARS = 20, 5, 600
 

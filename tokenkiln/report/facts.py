@@ -12,8 +12,8 @@ from tokenkiln.evaluation.records import TaskItems
 from tokenkiln.evaluation.results import Headline, Results, ResultsManifest
 from tokenkiln.evaluation.statistics import Comparison, compare
 from tokenkiln.evaluation.summary import describe_endings
-from tokenkiln.prepare.records import ASKED_FOR, Examples, ExamplesManifest, Packed, PackedSource
-from tokenkiln.prepare.samples import Generated
+from tokenkiln.preparation.records import ASKED_FOR, Examples, ExamplesManifest, Packed, PackedSource
+from tokenkiln.preparation.samples import Generated
 from tokenkiln.training.records import StudentManifest, TrainedStudent
 
 _BINS = 30

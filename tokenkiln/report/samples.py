@@ -12,8 +12,8 @@ from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.core.json_values import to_json_text
 from tokenkiln.core.terminal import printable, shortened
 from tokenkiln.evaluation.decontamination import QuoteFinder
-from tokenkiln.prepare.records import NO_PAIR, NOT_KEPT, REJECTED_BY_CHECK, Drop, Example, Examples
-from tokenkiln.prepare.samples import Answer, Generated, GeneratedManifest, read_answered
+from tokenkiln.preparation.records import NO_PAIR, NOT_KEPT, REJECTED_BY_CHECK, Drop, Example, Examples
+from tokenkiln.preparation.samples import Answer, Generated, GeneratedManifest, read_answered
 from tokenkiln.report.facts import Facts
 
 _EACH_SOURCE, _LEAST_LIKELY, _ALTERNATIVES = 2, 5, 5

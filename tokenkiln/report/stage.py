@@ -16,8 +16,8 @@ from tokenkiln.core.terminal import counted, one_line, say, warn
 from tokenkiln.evaluation import decontamination
 from tokenkiln.evaluation.statistics import Comparison
 from tokenkiln.evaluation.summary import describe_endings, format_figure, score_line
-from tokenkiln.prepare.config import SourceConfig
-from tokenkiln.prepare.records import PackedManifest
+from tokenkiln.preparation.config import SourceConfig
+from tokenkiln.preparation.records import PackedManifest
 from tokenkiln.report import charts
 from tokenkiln.report.answers import extremes_of_source, extremes_of_task, wrong_answers
 from tokenkiln.report.facts import (

@@ -20,9 +20,9 @@ from tokenkiln.core.stage import PlanContext, Stage, for_each
 from tokenkiln.core.terminal import counted, say
 from tokenkiln.distill.shards import TeacherLogits
 from tokenkiln.evaluation.config import lineage
-from tokenkiln.prepare.config import MixConfig, SourceConfig
-from tokenkiln.prepare.pack import PackPlan, choose_examples
-from tokenkiln.prepare.records import PACK_INDEX, SPLITS, Examples, Packed, PackedData, PackedManifest
+from tokenkiln.preparation.config import MixConfig, SourceConfig
+from tokenkiln.preparation.pack import PackPlan, choose_examples
+from tokenkiln.preparation.records import PACK_INDEX, SPLITS, Examples, Packed, PackedData, PackedManifest
 from tokenkiln.training.config import DataPlan, StudentConfig, TrainPlan
 from tokenkiln.training.mix import Mix
 

@@ -18,7 +18,7 @@ from tokenkiln.core.settings import Choice, Count, Options, Range, Settings, Sha
 from tokenkiln.distill.plans import LogitsPlan
 from tokenkiln.evaluation.config import ScoredStudentConfig
 from tokenkiln.models.ref import ModelRef
-from tokenkiln.prepare.config import LearnerConfig, MixConfig, PackConfig
+from tokenkiln.preparation.config import LearnerConfig, MixConfig, PackConfig
 from tokenkiln.training.losses import LOSSES, USUAL_ALPHA
 
 _SET_BY_THE_STAGE = (

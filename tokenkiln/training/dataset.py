@@ -14,7 +14,7 @@ from tokenkiln.core.errors import KilnError, nearest
 from tokenkiln.core.json_values import as_text, cell, parse
 from tokenkiln.core.sampling import covering_subset, equal_lengths
 from tokenkiln.distill.shards import TeacherLogits
-from tokenkiln.prepare.records import Examples, PackedData, RawRows
+from tokenkiln.preparation.records import Examples, PackedData, RawRows
 from tokenkiln.training.families import rows_of_families
 from tokenkiln.training.guard import TEACHER_IS_DROPPED, guard_collator
 from tokenkiln.training.loss import IGNORED

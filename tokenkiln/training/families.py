@@ -11,9 +11,9 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from tokenkiln.models.inference.forest import lexical_order, shared_length
-from tokenkiln.prepare.corpus import shuffled
-from tokenkiln.prepare.packing import best_fit
-from tokenkiln.prepare.records import PackedData
+from tokenkiln.preparation.corpus import shuffled
+from tokenkiln.preparation.packing import best_fit
+from tokenkiln.preparation.records import PackedData
 
 _WINDOW = 24  # tokens that a family shares beyond its source's usual opening, unless its whole prompt is shorter
 _PAIRS = 65  # of examples, whose median shared prefix is that opening

@@ -26,7 +26,7 @@ from tokenkiln.core.terminal import counted, is_watched, say, warn
 from tokenkiln.models import resident
 from tokenkiln.models.inference.devices import is_out_of_memory
 from tokenkiln.models.loading import dtype_name, pick_device, pick_dtype
-from tokenkiln.prepare.records import SPLITS, Packed, PackedData
+from tokenkiln.preparation.records import SPLITS, Packed, PackedData
 from tokenkiln.training.assign import shards_hash
 from tokenkiln.training.config import TrainPlan
 from tokenkiln.training.dataset import PackedDataset

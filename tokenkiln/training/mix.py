@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tokenkiln.chat.tokenizer import Tokenizer
-from tokenkiln.prepare.config import PackConfig
-from tokenkiln.prepare.corpus import Corpus
-from tokenkiln.prepare.pack import count_of
-from tokenkiln.prepare.packing import index_of, lay_out, totals_of
-from tokenkiln.prepare.records import PACK_INDEX, SPLITS, Examples, PackedManifest, PackedSource, token_dtype
+from tokenkiln.preparation.config import PackConfig
+from tokenkiln.preparation.corpus import Corpus
+from tokenkiln.preparation.pack import count_of
+from tokenkiln.preparation.packing import index_of, lay_out, totals_of
+from tokenkiln.preparation.records import PACK_INDEX, SPLITS, Examples, PackedManifest, PackedSource, token_dtype
 
 
 class _Stream:

@@ -30,8 +30,8 @@ from tokenkiln.models.engine import TokenEngine
 from tokenkiln.models.inference.requests import SamplingParams
 from tokenkiln.models.journal import Journal, Keyed
 from tokenkiln.models.open import open_engine
-from tokenkiln.prepare.corpus import Corpus
-from tokenkiln.prepare.records import Block, Examples, PackedData, example_writer, token_dtype
+from tokenkiln.preparation.corpus import Corpus
+from tokenkiln.preparation.records import Block, Examples, PackedData, example_writer, token_dtype
 from tokenkiln.training.config import OnPolicyConfig, TrainPlan
 from tokenkiln.training.launch import USUAL_SEED
 from tokenkiln.training.mix import Mix

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from tokenkiln.models.inference.forest import shared_length
-from tokenkiln.prepare.corpus import shuffled
-from tokenkiln.prepare.records import PackedData
+from tokenkiln.preparation.corpus import shuffled
+from tokenkiln.preparation.records import PackedData
 from tokenkiln.training.dataset import PackedDataset, Tensors, joined
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.settings import require_name
 from tokenkiln.distill.config import TeacherConfig
-from tokenkiln.prepare.config import SourceConfig
+from tokenkiln.preparation.config import SourceConfig
 from tokenkiln.training.config import StudentConfig
 
 

@@ -19,7 +19,7 @@ from tokenkiln.core.result_cache import cached_results
 from tokenkiln.core.retired import unfinished_work
 from tokenkiln.core.terminal import counted, say
 from tokenkiln.models.journal import Journal, Keyed, read_journal
-from tokenkiln.prepare.records import SPLITS, PackedData
+from tokenkiln.preparation.records import SPLITS, PackedData
 from tokenkiln.training.config import TrainPlan
 from tokenkiln.training.records import REFERENCE, StudentManifest, TrainedStudent
 

@@ -10,9 +10,9 @@ from tokenkiln.distill.config import TeacherConfig
 from tokenkiln.distill.logits import formatting_for, plan_teacher
 from tokenkiln.distill.plans import LogitsPlan
 from tokenkiln.models.ref import ModelRef
-from tokenkiln.prepare.config import FormatPlan, MixConfig, PackConfig
-from tokenkiln.prepare.download import DownloadPlan
-from tokenkiln.prepare.generate import GeneratePlan
+from tokenkiln.preparation.config import FormatPlan, MixConfig, PackConfig
+from tokenkiln.preparation.download import DownloadPlan
+from tokenkiln.preparation.generate import GeneratePlan
 from tokenkiln.training.config import DataPlan, RoundsPlan, TrainPlan
 
 

@@ -29,7 +29,7 @@ from tokenkiln.models.loading import (
     quantisation,
     with_adapter,
 )
-from tokenkiln.prepare.records import SPLITS, PackedData
+from tokenkiln.preparation.records import SPLITS, PackedData
 from tokenkiln.training.config import TrainPlan
 from tokenkiln.training.lora import untrained_rows, with_earlier_adapter, with_new_adapter
 from tokenkiln.training.probes import find_towers

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 
 from tokenkiln.distill.shards import TeacherLogits
-from tokenkiln.prepare.records import SPLITS, PackedData
+from tokenkiln.preparation.records import SPLITS, PackedData
 
 _EXAMPLES = 500  # of each source, from its first shards
 _LEAST_SHARE_OF_ENDS = 0.1  # a token that ends this share of a source's examples is a terminator

@@ -26,7 +26,7 @@ from tokenkiln.core.stage import PlanContext, Stage, for_each
 from tokenkiln.core.terminal import say
 from tokenkiln.evaluation.config import lineage, loading_of, saves_adapter
 from tokenkiln.models.pinning import adapter_base, own_tokenizer, pin_model
-from tokenkiln.prepare.records import SPLITS, Packed, PackedData
+from tokenkiln.preparation.records import SPLITS, Packed, PackedData
 from tokenkiln.training.assign import Assigned, hash_of_split, plan_data, teacher_rows
 from tokenkiln.training.config import StudentConfig, TrainingConfig, TrainPlan
 from tokenkiln.training.losses import LOSSES

@@ -14,7 +14,7 @@ from tokenkiln.distill.shards import TeacherLogits
 from tokenkiln.evaluation.records import Prompts
 from tokenkiln.evaluation.results import Results
 from tokenkiln.evaluation.statistics import compare
-from tokenkiln.prepare.records import SPLITS, Examples, Packed, RawRows
+from tokenkiln.preparation.records import SPLITS, Examples, Packed, RawRows
 
 if TYPE_CHECKING:
     from tokenkiln.training.dataset import Batches, PackedDataset

@@ -29,11 +29,11 @@ from tokenkiln.core.user_code import load_function
 from tokenkiln.core.user_files import Reads, ReadWatcher, as_they_are, pin_reads, require_reads
 from tokenkiln.evaluation.judges.records import VERDICTS
 from tokenkiln.models.journal import Journal, Keyed, read_journal
-from tokenkiln.prepare.checks import Case, Checker
-from tokenkiln.prepare.config import FormatPlan
-from tokenkiln.prepare.format_input import FormatInput
-from tokenkiln.prepare.records import CheckedBy, ExamplesManifest
-from tokenkiln.prepare.workers import die_with_parent, local_workers
+from tokenkiln.preparation.checks import Case, Checker
+from tokenkiln.preparation.config import FormatPlan
+from tokenkiln.preparation.format_input import FormatInput
+from tokenkiln.preparation.records import CheckedBy, ExamplesManifest
+from tokenkiln.preparation.workers import die_with_parent, local_workers
 
 _READS = "reads"  # the key of the journal's line that lists the files read so far
 _CALLS_AHEAD = 16  # for each process

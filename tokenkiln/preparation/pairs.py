@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenkiln.chat.codec import MarkedChat
 from tokenkiln.chat.messages import Chat
-from tokenkiln.prepare.records import OTHER_HALF
+from tokenkiln.preparation.records import OTHER_HALF
 
 
 class Half(NamedTuple):

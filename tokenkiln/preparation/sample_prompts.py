@@ -23,8 +23,8 @@ from tokenkiln.data.formats.base import Sample
 from tokenkiln.data.formats.converter import Converter
 from tokenkiln.models.endings import Endings
 from tokenkiln.models.generation import own_end_ids
-from tokenkiln.prepare.config import WriterPlan
-from tokenkiln.prepare.records import RawRows
+from tokenkiln.preparation.config import WriterPlan
+from tokenkiln.preparation.records import RawRows
 
 # Every sample's key holds this. Raise it, with the stage's version, only if stored samples must be written again.
 SAMPLE_VERSION = 1

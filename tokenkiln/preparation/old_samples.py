@@ -6,8 +6,8 @@ from tokenkiln.chat.masking import encode_all
 from tokenkiln.chat.reading import Reply
 from tokenkiln.core.errors import DroppedRow
 from tokenkiln.models.generation import share_of_reasoning
-from tokenkiln.prepare.sample_prompts import PromptRecord, SourcePrompts
-from tokenkiln.prepare.samples import Answer
+from tokenkiln.preparation.sample_prompts import PromptRecord, SourcePrompts
+from tokenkiln.preparation.samples import Answer
 
 
 def read_again(answer: Answer, record: PromptRecord, prompts: SourcePrompts) -> Answer | None:

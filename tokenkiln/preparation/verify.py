@@ -14,11 +14,11 @@ from tokenkiln.core.context import RunContext
 from tokenkiln.core.ownership import MANIFEST
 from tokenkiln.core.stage import plan_path, read_plan
 from tokenkiln.core.terminal import progress, warn
-from tokenkiln.prepare.config import FormatPlan
-from tokenkiln.prepare.format_input import FormatInput, format_input
-from tokenkiln.prepare.formatter import Candidate, Formatter
-from tokenkiln.prepare.records import SPLITS, Example, Examples, Packed
-from tokenkiln.prepare.workers import CHUNK_BYTES
+from tokenkiln.preparation.config import FormatPlan
+from tokenkiln.preparation.format_input import FormatInput, format_input
+from tokenkiln.preparation.formatter import Candidate, Formatter
+from tokenkiln.preparation.records import SPLITS, Example, Examples, Packed
+from tokenkiln.preparation.workers import CHUNK_BYTES
 
 _SHOWN = 5
 

@@ -26,10 +26,17 @@ from tokenkiln.data.filters import FilterConfig, RowFilter
 from tokenkiln.data.formats.labels import UnreadLabels, require_no_class_dropped
 from tokenkiln.evaluation.judges.config import plan_judge
 from tokenkiln.evaluation.judges.records import VERDICTS
-from tokenkiln.prepare.checking import Checked, checked_input, estimate_check
-from tokenkiln.prepare.config import CheckConfig, FormatConfig, FormatPlan, PackConfig, SourceConfig, may_lack_answers
-from tokenkiln.prepare.formatter import STAND_IN
-from tokenkiln.prepare.records import (
+from tokenkiln.preparation.checking import Checked, checked_input, estimate_check
+from tokenkiln.preparation.config import (
+    CheckConfig,
+    FormatConfig,
+    FormatPlan,
+    PackConfig,
+    SourceConfig,
+    may_lack_answers,
+)
+from tokenkiln.preparation.formatter import STAND_IN
+from tokenkiln.preparation.records import (
     ASKED_FOR,
     CUT_OFF,
     TRUNCATED,
@@ -39,9 +46,9 @@ from tokenkiln.prepare.records import (
     share_of_tokens,
     token_dtype,
 )
-from tokenkiln.prepare.verdicts import check_key
-from tokenkiln.prepare.verify import verify_formatted
-from tokenkiln.prepare.workers import format_file, format_on_ray, suits_ray
+from tokenkiln.preparation.verdicts import check_key
+from tokenkiln.preparation.verify import verify_formatted
+from tokenkiln.preparation.workers import format_file, format_on_ray, suits_ray
 
 _NOT_MASKED = (REFUSED, UNMASKABLE, LOST_MESSAGE, FAILED_AUDIT)
 _SHOWN = 3

@@ -16,8 +16,8 @@ from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.core.sampling import scramble
 from tokenkiln.core.terminal import progress
 from tokenkiln.evaluation.decontamination import Words
-from tokenkiln.prepare.corpus import Corpus
-from tokenkiln.prepare.records import SPLIT, Examples
+from tokenkiln.preparation.corpus import Corpus
+from tokenkiln.preparation.records import SPLIT, Examples
 
 RUN = 5
 _PERMUTATIONS = 128

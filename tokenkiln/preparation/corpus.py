@@ -14,8 +14,8 @@ from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.sampling import scramble
 from tokenkiln.evaluation.decontamination import QuoteFinder
-from tokenkiln.prepare.config import MixConfig, PackConfig
-from tokenkiln.prepare.records import OTHER_HALF, SPLIT, TRUNCATED, Example, Examples, Removal
+from tokenkiln.preparation.config import MixConfig, PackConfig
+from tokenkiln.preparation.records import OTHER_HALF, SPLIT, TRUNCATED, Example, Examples, Removal
 
 _SCAN_TOKENS = 2**16
 _SEAM_TOKENS, _SEAMS_AT_ONCE = 256, 128  # on each side of a cut, for a quote that lies across it

@@ -12,7 +12,7 @@ from support.kiln import CHARS, chat
 from tokenkiln import KilnError
 from tokenkiln.data.formats.base import FormattingConfig
 from tokenkiln.data.formats.converter import Converter
-from tokenkiln.prepare.records import Packed
+from tokenkiln.preparation.records import Packed
 
 CHATML = CHARS | {"template": "chatml"}
 END = "<|im_end|>"

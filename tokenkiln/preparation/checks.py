@@ -24,10 +24,10 @@ from tokenkiln.evaluation.judges.prompt import JudgePrompt, columns_of, output_o
 from tokenkiln.evaluation.records import Prediction, TaskItem
 from tokenkiln.evaluation.scorers import SCORERS
 from tokenkiln.evaluation.scorers.base import ScoringConfig, Unscorable, extracted
-from tokenkiln.prepare.config import FormatPlan
-from tokenkiln.prepare.format_input import FormatInput
-from tokenkiln.prepare.records import CUT_OFF, NO_PAIR, NOT_KEPT, REJECTED_BY_CHECK
-from tokenkiln.prepare.samples import Answer, AnsweredRow, read_answered
+from tokenkiln.preparation.config import FormatPlan
+from tokenkiln.preparation.format_input import FormatInput
+from tokenkiln.preparation.records import CUT_OFF, NO_PAIR, NOT_KEPT, REJECTED_BY_CHECK
+from tokenkiln.preparation.samples import Answer, AnsweredRow, read_answered
 
 _NO_VERDICT = "the judge gave no verdict"
 _UNUSABLE = {

@@ -9,7 +9,7 @@ from support.templates import sources, tool
 
 from tokenkiln.chat.reading import FAULTS
 from tokenkiln.core.artifact import draft_artifact
-from tokenkiln.prepare.samples import Generated
+from tokenkiln.preparation.samples import Generated
 
 TOOLS = [tool("rain", town="string")]
 CALL = '{"name": "rain", "arguments": {"town": "Cork"}}'

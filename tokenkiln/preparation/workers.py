@@ -26,9 +26,9 @@ from tokenkiln.core.errors import KilnError
 from tokenkiln.core.ownership import MANIFEST
 from tokenkiln.core.ray import connected, drive, installed_code, require_same_release
 from tokenkiln.core.terminal import counted, say
-from tokenkiln.prepare.config import FormatPlan
-from tokenkiln.prepare.format_input import FormatInput
-from tokenkiln.prepare.formatter import Formatted, Formatter
+from tokenkiln.preparation.config import FormatPlan
+from tokenkiln.preparation.format_input import FormatInput
+from tokenkiln.preparation.formatter import Formatted, Formatter
 
 CHUNK_BYTES = 2**20
 

@@ -21,14 +21,14 @@ from tokenkiln.data.formats.base import Document, Passage, Sample
 from tokenkiln.data.formats.converter import Converter
 from tokenkiln.data.formats.labels import UnreadLabels
 from tokenkiln.evaluation.judges.prompt import columns_of
-from tokenkiln.prepare.checks import Checker
-from tokenkiln.prepare.config import FormatPlan
-from tokenkiln.prepare.cutting import NO_ANSWER, Continuation, PassageCutter, choose_trained, split_document
-from tokenkiln.prepare.drops import DropList
-from tokenkiln.prepare.format_input import FormatInput
-from tokenkiln.prepare.pairs import Half, broken_pairs
-from tokenkiln.prepare.records import SPLIT, TRUNCATED, Block, Drop, token_dtype
-from tokenkiln.prepare.samples import read_answered
+from tokenkiln.preparation.checks import Checker
+from tokenkiln.preparation.config import FormatPlan
+from tokenkiln.preparation.cutting import NO_ANSWER, Continuation, PassageCutter, choose_trained, split_document
+from tokenkiln.preparation.drops import DropList
+from tokenkiln.preparation.format_input import FormatInput
+from tokenkiln.preparation.pairs import Half, broken_pairs
+from tokenkiln.preparation.records import SPLIT, TRUNCATED, Block, Drop, token_dtype
+from tokenkiln.preparation.samples import read_answered
 
 STAND_IN = "?"  # for the answer to a prompt that a student will answer itself
 

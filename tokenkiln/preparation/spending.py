@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from tokenkiln.models.journal import Journal
-from tokenkiln.prepare.sample_prompts import PromptRecord
-from tokenkiln.prepare.samples import Answer
+from tokenkiln.preparation.sample_prompts import PromptRecord
+from tokenkiln.preparation.samples import Answer
 
 _CHARACTERS_A_TOKEN, _TOKENS_A_MESSAGE = 4, 4
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.kiln import CHARS, SMOL, chat, pairs
 
-from tokenkiln.prepare.cutting import even_spans
+from tokenkiln.preparation.cutting import even_spans
 
 EOT = "<|endoftext|>"
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.core.terminal import progress
-from tokenkiln.prepare.config import PackConfig
-from tokenkiln.prepare.corpus import Corpus, shuffled
-from tokenkiln.prepare.records import PACK_INDEX, PackedSplit, token_dtype
+from tokenkiln.preparation.config import PackConfig
+from tokenkiln.preparation.corpus import Corpus, shuffled
+from tokenkiln.preparation.records import PACK_INDEX, PackedSplit, token_dtype
 
 _WRITE_TOKENS = 2**22
 

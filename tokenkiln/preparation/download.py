@@ -15,8 +15,8 @@ from tokenkiln.data.filters import RowFilter
 from tokenkiln.data.formats import FORMATS
 from tokenkiln.data.formats.converter import teachers_system_prompt
 from tokenkiln.data.reader import read_rows
-from tokenkiln.prepare.config import SourceConfig, may_lack_answers
-from tokenkiln.prepare.records import RawManifest
+from tokenkiln.preparation.config import SourceConfig, may_lack_answers
+from tokenkiln.preparation.records import RawManifest
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from tokenkiln import KilnError
 from tokenkiln.chat.tokenizer import HuggingFace
-from tokenkiln.prepare.records import Block, example_writer, token_dtype
+from tokenkiln.preparation.records import Block, example_writer, token_dtype
 
 CHAT = {"tokenizer": SMOL, "template": "chat"}
 END, EOT = "<|im_end|>", "<|endoftext|>"
@@ -267,7 +267,7 @@ def test_a_large_vocabulary_reaches_the_pack_as_uint32(kiln, shared):
 
 @pytest.mark.slow
 def test_the_bytes_do_not_depend_on_workers_or_fastokens(kiln, monkeypatch):
-    monkeypatch.setattr("tokenkiln.prepare.workers.CHUNK_BYTES", 2000)
+    monkeypatch.setattr("tokenkiln.preparation.workers.CHUNK_BYTES", 2000)
     source, results = kiln.source([*pairs(300), {"prompt": "q", "answer": ""}, *pairs(50)]), []
     for runtime in ({"workers": 1}, {"workers": 3}, {"fast_tokenizer": False}):
         kiln.format(source, **CHAT, runtime=runtime)

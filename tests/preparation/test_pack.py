@@ -9,8 +9,8 @@ from support.kiln import CHARS, SMOL, pairs, tree
 
 from tokenkiln import KilnError
 from tokenkiln.cli.verify import verify_workspace
-from tokenkiln.prepare.packing import best_fit, copy_runs
-from tokenkiln.prepare.records import Packed
+from tokenkiln.preparation.packing import best_fit, copy_runs
+from tokenkiln.preparation.records import Packed
 
 
 def pack(kiln, sources, extra=None, **settings):
@@ -39,7 +39,7 @@ def test_best_fit_equals_the_textbook_method(lengths):
 
 @pytest.mark.parametrize("strategy", ["best_fit", "concat"])
 def test_every_example_is_packed_once_in_a_seeded_order(kiln, monkeypatch, strategy):
-    monkeypatch.setattr("tokenkiln.prepare.packing._WRITE_TOKENS", 100)
+    monkeypatch.setattr("tokenkiln.preparation.packing._WRITE_TOKENS", 100)
     sources = {"b": kiln.source(pairs(40)), "a": kiln.source(pairs(30, 40), name="a.jsonl")}
     packed = pack(kiln, sources, strategy=strategy)
     first, order = tree(packed.path), texts(kiln, packed)

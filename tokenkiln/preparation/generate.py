@@ -40,10 +40,10 @@ from tokenkiln.models.open import open_engine
 from tokenkiln.models.pinning import own_tokenizer, pin_model
 from tokenkiln.models.usage import add_usage, describe_left_out, describe_usage
 from tokenkiln.models.versions import Versions
-from tokenkiln.prepare.config import GenerateConfig, SourceConfig, WriterPlan
-from tokenkiln.prepare.old_samples import read_again
-from tokenkiln.prepare.sample_prompts import SourcePrompts
-from tokenkiln.prepare.samples import (
+from tokenkiln.preparation.config import GenerateConfig, SourceConfig, WriterPlan
+from tokenkiln.preparation.old_samples import read_again
+from tokenkiln.preparation.sample_prompts import SourcePrompts
+from tokenkiln.preparation.samples import (
     ANSWERS,
     Answer,
     AnsweredPrompt,
@@ -52,7 +52,7 @@ from tokenkiln.prepare.samples import (
     read_answered,
     writing_pieces,
 )
-from tokenkiln.prepare.spending import prompt_tokens_for, spent_on
+from tokenkiln.preparation.spending import prompt_tokens_for, spent_on
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.core.errors import DroppedRow
 from tokenkiln.core.json_values import MALFORMED
 from tokenkiln.data.formats.base import FormattingConfig, Passage, Sample, exchange
-from tokenkiln.prepare.config import FormatPlan
+from tokenkiln.preparation.config import FormatPlan
 
 NO_ANSWER = "no answer to train on"
 

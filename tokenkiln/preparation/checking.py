@@ -13,11 +13,11 @@ from tokenkiln.evaluation.judges.config import JudgePlan
 from tokenkiln.evaluation.judges.judging import Judging, estimate_judging
 from tokenkiln.evaluation.judges.prompt import columns_of, output_of, require_columns
 from tokenkiln.evaluation.judges.records import JudgedBy
-from tokenkiln.prepare.checks import Checker
-from tokenkiln.prepare.config import FormatPlan
-from tokenkiln.prepare.format_input import FormatInput, format_input
-from tokenkiln.prepare.records import ExamplesManifest, Extremes, JudgedAnswer
-from tokenkiln.prepare.verdicts import Verdicts, check_key, collect_verdicts
+from tokenkiln.preparation.checks import Checker
+from tokenkiln.preparation.config import FormatPlan
+from tokenkiln.preparation.format_input import FormatInput, format_input
+from tokenkiln.preparation.records import ExamplesManifest, Extremes, JudgedAnswer
+from tokenkiln.preparation.verdicts import Verdicts, check_key, collect_verdicts
 
 _EXTREMES, _CHARS = 3, 600  # answers at each end of the judge's scale that the report shows, and their length
 

@@ -14,10 +14,10 @@ from tokenkiln.core.stage import PlanContext, Stage
 from tokenkiln.core.terminal import counted, say, tally, warn
 from tokenkiln.evaluation import decontamination
 from tokenkiln.evaluation.records import TaskItems
-from tokenkiln.prepare.config import MixConfig, PackConfig
-from tokenkiln.prepare.corpus import Corpus, in_validation, mix_sources
-from tokenkiln.prepare.packing import write_split
-from tokenkiln.prepare.records import (
+from tokenkiln.preparation.config import MixConfig, PackConfig
+from tokenkiln.preparation.corpus import Corpus, in_validation, mix_sources
+from tokenkiln.preparation.packing import write_split
+from tokenkiln.preparation.records import (
     SPLITS,
     TRUNCATED,
     Amount,
@@ -27,7 +27,7 @@ from tokenkiln.prepare.records import (
     share_of_tokens,
     token_dtype,
 )
-from tokenkiln.prepare.verify import verify_packed
+from tokenkiln.preparation.verify import verify_packed
 
 
 @dataclass(frozen=True)
@@ -175,7 +175,7 @@ def _clean(
     if plan.pack.strategy == "best_fit":
         corpus.limit(plan.pack)
     if plan.pack.near_dedup:
-        from tokenkiln.prepare.minhash import NearCopies
+        from tokenkiln.preparation.minhash import NearCopies
 
         usable = corpus.kept & wanted & ~corpus.is_rejected
         order = np.append(np.flatnonzero(usable & held_out), np.flatnonzero(usable & ~held_out))

@@ -12,9 +12,9 @@ from tokenkiln.core.errors import DroppedRow, KilnError
 from tokenkiln.core.json_values import parse
 from tokenkiln.data.formats.converter import Converter
 from tokenkiln.models.config import TokenLimit
-from tokenkiln.prepare.config import FormatPlan
-from tokenkiln.prepare.records import RawRows
-from tokenkiln.prepare.samples import Generated
+from tokenkiln.preparation.config import FormatPlan
+from tokenkiln.preparation.records import RawRows
+from tokenkiln.preparation.samples import Generated
 
 
 @dataclass(frozen=True)

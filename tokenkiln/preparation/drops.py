@@ -10,7 +10,7 @@ from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.core.errors import DroppedRow
 from tokenkiln.core.json_values import as_text
 from tokenkiln.data.formats.base import Document, Passage
-from tokenkiln.prepare.records import Drop
+from tokenkiln.preparation.records import Drop
 
 # A message's role is no text, and its `instruction` and `input` repeat its content.
 _NOT_COUNTED = frozenset((*spellings.ROLE, "instruction", "input"))
