@@ -186,6 +186,7 @@ def test_control_tokens_are_broken_up_and_other_markup_is_not(token):
         ],
         *[("yes.", "Yes"), ("Yes, there is no error.", "Yes"), ("The answer is **No**.", "No"), ("NO", "No")],
         *[(text, None) for text in ("4.5", "14", "3-4", "3 or 4", "-1", "2 things are wrong", "Score: 2. Score: 5.")],
+        *[('{"score": 4}', "4"), ("4/10", None), ("1. Accuracy is fine\nOverall excellent", None)],
         *[(text, None) for text in ("No doubt it is fine", "There is no way to tell.", "Yes or No?", "", "Not yes.")],
     ],
 )
@@ -195,7 +196,7 @@ def test_reading_a_verdict(reply, verdict):
 
 def test_little_mass_is_an_error_that_shows_what_the_judge_wanted_to_say(kiln, answers, tmp_path):
     model = scripted({char_ids("=")[0]: char_ids("T")[0]})
-    with pytest.raises(KilnError, match=r"tasks.k.judge: for 3 of 3 answers, it puts only 0.0%.*wanted to say 'T': 3"):
+    with pytest.raises(KilnError, match=r"k.judge: for 3 of 3 answers.* get only 0.0%.*wanted to say 'T': 3"):
         kiln.run(params(kiln, answers, judge(save_tiny(tmp_path / "j", model), min_mass=0.1)))
 
 
@@ -205,6 +206,17 @@ def test_a_judge_that_never_answers_is_not_paid_for_every_item(kiln, answers):
             with pytest.raises(KilnError, match="wanted to say 'Let me think'"):
                 kiln.run(params(kiln, answers, remote_judge(server), hosted.questions(60)))
         assert len(server.bodies) == 32
+
+
+def test_a_reply_that_was_cut_off_is_asked_for_again_with_more_room(kiln, answers):
+    def answer(body):
+        return hosted.completion("There are 2", "length") if body["max_tokens"] < 99 else hosted.completion("Score: 5")
+
+    with hosted.Provider(answer, models=["judge"]) as server:
+        with pytest.raises(KilnError, match=r"get no verdict.*cut off.*a higher max_new_tokens"):
+            kiln.run(params(kiln, answers, remote_judge(server)))
+        kiln.run(params(kiln, answers, remote_judge(server, max_new_tokens=200)))
+    assert scores(kiln) == [5, 5, 5]
 
 
 def test_models_are_compared_on_the_items_that_both_have_a_verdict_for(kiln, answers):

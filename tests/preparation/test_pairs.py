@@ -39,7 +39,7 @@ SHAPES = {
     },
     "Orca": {"Question": "Q", "Chosen": "good", "Rejected": "bad", "system": ""},
     "HH-RLHF": {"chosen": "\n\nHuman: Q\n\nAssistant: good", "rejected": "\n\nHuman: Q\n\nAssistant: bad"},
-    "a transcript as the prompt": pair("\n\nHuman: Q\n\nAssistant:"),
+    "a transcript as the prompt": pair("\n\nHuman: Q\n\nAssistant:", " good", " bad"),
     "messages with the chosen answer": {"messages": chat("Q", "good"), "chosen": "good", "rejected": "bad"},
     "JSON in cells": {"chosen": json.dumps(chat("Q", "good")), "rejected": json.dumps(chat("Q", "bad"))},
 }
@@ -77,6 +77,22 @@ def test_two_texts_share_their_prompt_unless_another_column_may_be_it(kiln):
         kiln.format(kiln.source([row | {"query": "Which colour?"}], "preference"))
 
 
+def test_an_answers_system_prompt_goes_first():
+    answers = ([{"role": "system", "content": "S"}, said(text)] for text in ("good", "bad"))
+    chats, _ = Converter(FormattingConfig(format="preference"))(pair("Q", *answers))
+    assert chats[1].messages == chat("Q", "bad", system="S")
+
+
+def test_a_judge_reads_the_prompt_however_the_row_holds_it(kiln):
+    inside = pair(None, chat("Q", "aaa"), chat("Q", "b"))
+    rows = [inside, pair(chat("R"), "aaa"), pair(chat("T", "A", "U", system="S"), "aaa")]
+    with hosted.Provider(by_length) as server:
+        check = judged(server)
+        check["judge"]["prompt"] = "{{ prompt }}|{{ output }}"
+        kiln.format(kiln.source(rows, "preference", check=check))
+        assert server.take() == ["Q|aaa", "R|aaa", "System: S\n\nUser: T\n\nAssistant: A\n\nUser: U|aaa"]
+
+
 def test_a_pair_is_dropped_whole(kiln):
     rows = [
         pair("long", rejected="x" * 100),
@@ -102,7 +118,7 @@ def test_pairs_are_cleaned_and_split_whole_and_the_pack_holds_no_rejected_answer
     packed, examples = Packed(kiln.data / "packed"), kiln.ws.examples("s")
     assert sorted(removal.row for removal in packed.removals()) == [61, 61, 63, 63, 64, 64]
     train, val = (packed.index(split)["example"] for split in ("train", "val"))
-    assert sorted([*train, *val]) == [*range(0, 120, 2), 122]
+    assert sorted([*train, *val]) == [*range(0, 120, 2)]
     assert len(val)
     assert not np.intersect1d(examples.groups[train], examples.groups[val]).size
     assert "bad" not in kiln.ws.decode(next(kiln.ws.batches("s").sequential(200))["input_ids"].ravel())

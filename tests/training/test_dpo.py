@@ -119,6 +119,13 @@ def test_the_prompt_is_computed_once_and_dropout_is_off(kiln, tmp_path, monkeypa
     assert kiln.json("students/u/model/config.json")["attn_pdrop"] == 0.5
 
 
+def test_pairs_that_share_their_chosen_answer_are_all_trained(kiln, tiny):
+    rows = [{"prompt": "Q", "chosen": "a", "rejected": text} for text in "bcc"]
+    kiln.run(params(kiln, {"u": student(tiny, steps=1)}) | {"sources": {"p": kiln.source(rows, "preference")}})
+    assert kiln.json("assigned/u/manifest.json")["mixes"]["u"]["layout"]["splits"]["train"]["examples"] == 4
+    assert len(kiln.ws.dataset(packed=False)) == 1
+
+
 def test_a_first_loss_that_is_not_ln_2_stops_the_run(kiln, tiny):
     with pytest.raises(KilnError, match=r"students.u: its first loss is \d.*must be ln 2"):
         kiln.run(params(kiln, {"u": student(tiny, args={"neftune_noise_alpha": 50})}))

@@ -16,7 +16,7 @@ from tokenkiln.core.files import to_json
 from tokenkiln.core.ownership import keep_folder
 from tokenkiln.core.result_cache import keeping_history
 from tokenkiln.core.stage import Stage, read_plan
-from tokenkiln.core.terminal import counted, say
+from tokenkiln.core.terminal import counted, muted, say
 from tokenkiln.evaluation import evaluate, predict, pretokenize
 from tokenkiln.evaluation.planning import EvaluatePlan, ScorePlan, plan_scoring
 from tokenkiln.evaluation.results import Results
@@ -68,7 +68,7 @@ def _judge_all(plan: ScorePlan, steps: Steps, ctx: RunContext) -> None:
         )
         for name, judge in judges.items()
     )
-    with tempfile.TemporaryDirectory(dir=ctx.work) as scratch:
+    with tempfile.TemporaryDirectory(dir=ctx.work, prefix="ahead-") as scratch:
         ready = []
         for later in _later_models(plan, ctx) if loads_judge else ():
             say(f"score {plan.model}: {later.model} predicts now, so that the judge is loaded once")
@@ -78,7 +78,7 @@ def _judge_all(plan: ScorePlan, steps: Steps, ctx: RunContext) -> None:
         for name in sorted(judges, key=lambda name: repr(judges[name].model.identity)):
             steps.make(evaluate.STAGE, plan.tasks[name].evaluate)
             for later, ahead in ready:
-                with suppress(KilnError):
+                with suppress(KilnError), muted():
                     ahead.make(evaluate.STAGE, later.tasks[name].evaluate)
 
 

@@ -20,8 +20,10 @@ _SAME = "both answers of the pair are the same"
 
 def _pair(row: Fields) -> list[Chat]:
     answers = [as_messages(row, name, "assistant") for name in ("chosen", "rejected")]
+    if not all(any(message["role"] == "assistant" for message in answer) for answer in answers):
+        raise DroppedRow("empty answer")
     if prompt := _prompt(row, answers):
-        chats = [prompt_and_answer(row, prompt, answer) for answer in answers]
+        chats = [_after(row, prompt, answer) for answer in answers]
     elif all(len(answer) == 1 for answer in answers):
         chats = _from_whole_texts(row, *(answer[0]["content"] for answer in answers))
     else:
@@ -32,6 +34,15 @@ def _pair(row: Fields) -> list[Chat]:
             row.put_back("messages")
     history = read_history(row)
     return _as_chats(*([*history, *chat] for chat in chats))
+
+
+def _after(row: Fields, prompt: list[Message], answer: list[Message]) -> list[Message]:
+    """Join an answer to its prompt. A system prompt that the answer brings along goes first."""
+    if answer[0]["role"] == "system" and not any(message["role"] == "user" for message in answer):
+        prompt, answer = prompt if prompt[0] == answer[0] else [answer[0], *prompt], answer[1:]
+    if _SPEAKER.match(str(row.get("prompt"))):  # the space belongs to "Assistant:"
+        answer = [message | {"content": message["content"].strip()} for message in answer]
+    return prompt_and_answer(row, prompt, answer)
 
 
 def _prompt(row: Fields, answers: list[list[Message]]) -> list[Message]:

@@ -29,7 +29,9 @@ _MARKUP = r"""[ \t*_`"'\[(#]*"""
 _LABEL = rf"(?:\b(?:score|rating|grade|verdict|answer)\b{_MARKUP}(?::|=|\bis\b)[\s:]*|\[\[){_MARKUP}"
 _LEAD = rf"(?:^|:|\b(?:say|give|rate)\b(?: it| this(?: answer| reply| response| one)?)?(?: an?| as)?){_MARKUP}"
 # What follows a verdict, and neither a decimal, a range, a question nor a word of a sentence such as "No doubt".
-_END = r"""(?=[*_`"'\])]*(?:\s*$|[.,;:!](?!\d)|\s*/\s*\d|\s+(?:out of|because|since|stars?|points?|[-(]\s*\D)))"""
+_END = r"""(?=[*_`"'\])}]*(?:\s*$|[.,;:!](?!\d)|\s*/\s*\d|\s+(?:out of|because|since|stars?|points?|[-(]\s*\D)))"""
+_SCALE = re.compile(r"\d\s*(?:/|out of)\s*(\d+)")
+_LIST = re.compile(r"^\W*1[.)][ \t]+\S", re.MULTILINE)
 
 
 def limit_of(rubric: RubricConfig) -> TokenLimit:
@@ -46,7 +48,11 @@ def read_verdict(reply: str, options: Collection[str]) -> str | None:
     """Return the option that a reply gives as its verdict, or None if it gives none or leaves a doubt."""
     spelt = {option.casefold(): option for option in options}
     one = "(" + "|".join(map(re.escape, sorted(options, key=len, reverse=True))) + ")"
-    for pattern in (f"{_LABEL}{one}{_END}", rf"\A{_MARKUP}{one}\W*$", f"{_LEAD}{one}{_END}"):
+    top = max(filter(str.isdecimal, options), key=int, default=None)
+    if top and set(_SCALE.findall(reply)) - {top}:
+        return None  # 4/10 is not the 4 of five options
+    patterns = [f"{_LABEL}{one}{_END}", rf"\A{_MARKUP}{one}\W*$"]
+    for pattern in patterns if _LIST.search(reply) and "1" in options else [*patterns, f"{_LEAD}{one}{_END}"]:
         found = re.findall(pattern, reply.strip(), re.IGNORECASE | re.MULTILINE)
         if verdicts := {word if word in options else spelt.get(word.casefold()) for word in found}:
             return verdicts.pop() if len(verdicts) == 1 else None
@@ -95,7 +101,7 @@ def judgement_of(key: str, completion: Completion, rubric: RubricConfig) -> Judg
             judgement.probs = judgement.probs | {option: judgement.probs.get(option, 0) + math.exp(logprob)}
     if verdict is not None and not judgement.probs:
         judgement.probs, judgement.is_from_reply = {verdict: 1.0}, True
-    if ended == "max_new_tokens" and judgement.score(rubric) is None:
+    if ended != "end_token" and judgement.score(rubric) is None:
         judgement.limit, judgement.cause = limit_of(rubric).plain, "cut off at the judge's max_new_tokens"
     return judgement
 

@@ -163,10 +163,11 @@ class Judging:
                 mass += judgement.mass
         if instead.total() > allowed * len(keys):
             how = 'answer_prefix, such as "Score:"' if self._plan.tokenizer else "a higher max_new_tokens"
+            share = f"only {mass / instead.total():.1%} of its probability, where min_mass is {rubric.min_mass}"
             raise KilnError(
-                f"{key}: for {instead.total():,} of {counted(len(keys), 'answer')}, it puts only "
-                f"{mass / instead.total():.1%} of its probability on the options ({', '.join(rubric.options)}), and "
-                f"min_mass is {rubric.min_mass}. It wanted to say {tally(dict(instead.most_common(3)))}. "
+                f"{key}: for {instead.total():,} of {counted(len(keys), 'answer')}, its options "
+                f"({', '.join(rubric.options)}) get {share if mass else 'no verdict'}. "
+                f"It wanted to say {tally(dict(instead.most_common(3)))}. "
                 f"End the prompt by asking for an option alone, spell the options as it does, or give it {how}."
             )
 

@@ -1,11 +1,14 @@
 """Fill a judge's `prompt` with a row and the answer to be judged."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 
 from xxhash import xxh3_128_hexdigest
 
-from tokenkiln.core.errors import KilnError, nearest
-from tokenkiln.core.json_values import JsonObject, Row, cell, find_column, normalize_name, to_json_text
+from tokenkiln.chat.messages import Message, read_messages
+from tokenkiln.chat.tools import calls_of
+from tokenkiln.core.errors import DroppedRow, KilnError, nearest
+from tokenkiln.core.json_values import JsonObject, Row, cell, is_empty, normalize_name, to_json_text
 from tokenkiln.core.terminal import quoted
 from tokenkiln.data.row_template import RowTemplate
 from tokenkiln.evaluation.judges.config import JudgePlan
@@ -28,8 +31,8 @@ def columns_of(plan: JudgePlan) -> dict[str, str]:
 
 
 def values_in(row: Row, columns: dict[str, str]) -> Row:
-    """Return a row's value for each name in `columns_of` a judge that has a column there."""
-    return {name: cell(row, column) for name, column in columns.items() if find_column(row, column)}
+    """Return a row's value for each name in `columns_of` a judge, unless it is empty there."""
+    return {name: value for name, column in columns.items() if not is_empty(value := cell(row, column))}
 
 
 def require_columns(key: str, columns: dict[str, str], present: Collection[str], has_answers: bool) -> None:
@@ -40,6 +43,22 @@ def require_columns(key: str, columns: dict[str, str], present: Collection[str],
             raise KilnError(f'{key}.prompt: no row has a column "{column}". {quoted(nearest(column, present), "")}')
 
 
+def _is_chat(value: object) -> bool:
+    with suppress(DroppedRow):
+        return isinstance(value, list) and bool(read_messages(value, "", set()))
+    return False
+
+
+class _Turns(list[Message]):
+    """Messages that a template can loop over, and that print as a transcript."""
+
+    def __str__(self) -> str:
+        messages = read_messages(list(self), "", set())
+        said = [output_of(message["content"], calls_of(message)) for message in messages]
+        lines = (f"{message['role'].capitalize()}: {text}" for message, text in zip(messages, said, strict=True))
+        return said[0] if len(said) == 1 else "\n\n".join(lines)
+
+
 class JudgePrompt:
     """A function that writes the question about one answer."""
 
@@ -48,4 +67,5 @@ class JudgePrompt:
 
     def __call__(self, values: Row, output: str, prompt: str, answer: str) -> str:
         """Fill the template. The last request and the gold answer stand in where `values` lack those names."""
-        return str(self._template({"prompt": prompt, "answer": answer, **values, "output": output}))
+        readable = {name: _Turns(value) if _is_chat(value) else value for name, value in values.items()}
+        return str(self._template({"prompt": prompt, "answer": answer, **readable, "output": output}))
