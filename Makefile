@@ -35,10 +35,12 @@ lint: install
 	"$(BIN)/lint-imports" --no-cache
 	"$(BIN)/mypy"
 
-# The tools that the benchmarks and `pytest -m peers` compare with. Only axolotl's loss code is used, hence --no-deps.
+# The tools that the benchmarks and `pytest -m peers` compare with. Of the trainers, only a reader or a loss is used,
+# hence --no-deps.
 peers: install
 	"$(BIN)/pip" install --quiet -c constraints.txt -e ".[peers]"
-	"$(BIN)/pip" install --quiet --no-deps -c constraints.txt axolotl
+	"$(BIN)/pip" install --quiet --no-deps -c constraints.txt axolotl megatron-core \
+		ai2-olmo-core bettermap cached-path dataclass-extensions importlib-resources
 
 # The tests on the lowest version that pyproject.toml allows of each dependency. The test tools are as new as those allow.
 # The oldest datasets needs an old s3fs, and pip gives up before it finds the boto3 that goes with it.

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tokenkiln.evaluation.custom_generator import GenerationRequest
     from tokenkiln.evaluation.lm_eval.backend import LmEvalModel
     from tokenkiln.pipeline.script import run_stage
+    from tokenkiln.pipeline.standalone import prepare
     from tokenkiln.training.loss import distillation_loss
     from tokenkiln.training.trainer import DistillationTrainer
     from tokenkiln.training.workspace import Workspace
@@ -22,6 +23,7 @@ __all__ = [
     "LmEvalModel",
     "Workspace",
     "distillation_loss",
+    "prepare",
     "run_stage",
 ]
 
@@ -32,6 +34,7 @@ _HOMES = {
     "LmEvalModel": "evaluation.lm_eval.backend",
     "Workspace": "training.workspace",
     "distillation_loss": "training.loss",
+    "prepare": "pipeline.standalone",
     "run_stage": "pipeline.script",
 }
 

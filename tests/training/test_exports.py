@@ -9,12 +9,12 @@ from support.training import loss_one_at_a_time, prepare
 from transformers import AutoTokenizer
 
 from tokenkiln.training.exports import EXPORTERS
-from tokenkiln.training.exports.base import Selection, write_dataset
+from tokenkiln.training.exports.base import Selection
 
 
 def export(ws, layout, teacher=None, source=None, packed=False):
     table = EXPORTERS[layout](Selection(ws, "train", teacher, source, packed))
-    write_dataset(table, ws.root / layout)
+    table.write(ws.root / layout)
     return datasets.load_from_disk(ws.root / layout), table.warnings
 
 

@@ -9,7 +9,13 @@ import base64
 import dataclasses
 import importlib.util
 import json
+import pickle
 import string
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -26,7 +32,6 @@ from tokenkiln.core.artifact import Draft, draft_artifact
 from tokenkiln.core.context import RunContext
 from tokenkiln.core.errors import KilnError, nearest
 from tokenkiln.core.files import digest, file_sha256, to_json, user_cache
-from tokenkiln.core.terminal import warn
 
 ALPHABET = "\t\n " + "".join(sorted(string.digits + string.ascii_letters + string.punctuation))
 _USUAL_NAMES = {
@@ -34,57 +39,76 @@ _USUAL_NAMES = {
     "pad_token": ("<|pad|>", "<pad>", "[PAD]"),
 }
 
+_WITHOUT_TORCH = """
+import pickle, sys
+sys.modules["torch"] = None
+sys.path, arguments = pickle.load(sys.stdin.buffer)
+from tokenkiln.chat.tokenizer_loading import resolve_tokenizer
+resolve_tokenizer(*pickle.loads(arguments))
+"""
+
+_Loaded = tuple[tokenizers.Tokenizer, Any]  # with transformers' wrapper of it, or None
+
 _SAMPLE = "Hello, world! It costs 12.50 euros in Zürich.\nIs that right?"
-# Heads are padded to a round size: Phi-2's by 1.8%, and most by less than 128 ids.
-_PADDING_STEP, _MOST_PADDING_IDS, _MOST_PADDING_SHARE = 8, 128, 0.02
 
 
-def require_same_tokenizer(
-    data: Tokenizer, own: TokenizerPlan | None, model_size: int, ctx: RunContext, key: str, remedy: str = ""
-) -> Tokenizer | None:
-    """Raise an error if a model of `model_size` ids reads the data's ids differently. Return its tokenizer, or None."""
-    if not own:
-        _require_fitting_size(data, model_size, key)
-        warn(f"{key}: it has no tokenizer files, so only its vocabulary's size shows that it reads the data's ids.")
-        return None
-    tokenizer = resolve_tokenizer(own, ctx)
-    data.require_same_ids(tokenizer, key, remedy)
-    return tokenizer
+def resolve_tokenizer(plan: TokenizerPlan | None, ctx: RunContext, without_torch: bool = False) -> Tokenizer:
+    """Return the plan's tokenizer from the user's cache, building it if needed. None means the workspace's.
 
-
-def _require_fitting_size(data: Tokenizer, size: int, key: str) -> None:
-    """Refuse a vocabulary that differs from the data's by more than a head's padding, or a few special tokens."""
-    padding = size - data.vocab_size
-    if padding > 0:
-        fits = size % _PADDING_STEP == 0 and padding <= max(_MOST_PADDING_IDS, _MOST_PADDING_SHARE * data.vocab_size)
-    else:
-        fits = data.control_ids.issuperset(range(size, data.vocab_size))
-    if not fits:
-        raise KilnError(
-            f"{key}: it has no tokenizer files, and its vocabulary of {size:,} ids does not fit the data's tokenizer, "
-            f"which has {data.vocab_size:,}. Put the model's tokenizer files in its folder, and set tokenizer to them."
-        )
-
-
-def resolve_tokenizer(plan: TokenizerPlan | None, ctx: RunContext) -> Tokenizer:
-    """Return the plan's tokenizer from the user's cache, building it if needed. None means the workspace's."""
+    With `without_torch`, a process that has not imported torch has another one build it.
+    """
     if plan is None:
         return Tokenizer(ctx.input("tokenizer"), fast=ctx.runtime.fast_tokenizer)
-    content = [plan.origin.repo, plan.origin.commit, plan.origin.files, dataclasses.asdict(plan.options)]
+    folder = _place_for([plan.origin.repo, plan.origin.commit, plan.origin.files], plan)
+    if without_torch and "torch" not in sys.modules and not _is_whole(folder):
+        _resolve_apart(plan, ctx)
+    return _cached(folder, ctx, partial(_build, plan, ctx, None))
+
+
+def tokenizer_from_object(given: Any, plan: TokenizerPlan, ctx: RunContext) -> Tokenizer:
+    """Return the saved form of a tokenizer of transformers' or of `tokenizers`', as it is now in memory."""
+    given = getattr(given, "tokenizer", given)  # a processor holds one
+    wrapper = given if hasattr(given, "backend_tokenizer") else None
+    if not isinstance(backend := wrapper.backend_tokenizer if wrapper is not None else given, tokenizers.Tokenizer):
+        raise KilnError(f"tokenizer: give a name, a path or a fast tokenizer, and not {type(given).__name__}.")
+    text = backend.to_str()
+    traits = [wrapper.special_tokens_map, wrapper.chat_template, wrapper.name_or_path] if wrapper is not None else []
+    build = partial(_build, plan, ctx, (tokenizers.Tokenizer.from_str(text), wrapper))
+    return _cached(_place_for([text, repr(traits)], plan), ctx, build)
+
+
+def _place_for(content: list[object], plan: TokenizerPlan) -> Path:
     template = plan.chat_template and list(plan.chat_template.files.values())
-    key = digest([content, template, version("transformers"), file_sha256(Path(__file__))])
-    folder = user_cache("tokenizers") / key
+    deciding = [[*content, dataclasses.asdict(plan.options)], template]
+    return user_cache("tokenizers") / digest([*deciding, version("transformers"), file_sha256(Path(__file__))])
+
+
+def _is_whole(folder: Path) -> bool:
+    with suppress(KilnError):
+        Tokenizer(folder).check()
+        return True
+    return False
+
+
+def _cached(folder: Path, ctx: RunContext, build: Callable[[Draft], None]) -> Tokenizer:
     with FileLock(folder.with_suffix(".lock")):
-        try:
-            Tokenizer(folder).check()
-        except KilnError:
+        if not _is_whole(folder):
             with draft_artifact(folder, folder.with_suffix(".draft"), "tokenizer") as draft:
-                _build(plan, ctx, draft)
+                build(draft)
     return Tokenizer(folder, fast=ctx.runtime.fast_tokenizer)
 
 
-def _build(plan: TokenizerPlan, ctx: RunContext, draft: Draft) -> None:
-    spec, pieces = _tiktoken(plan, ctx, draft.path) if plan.options.tiktoken else _hugging_face(plan, ctx, draft.path)
+def _resolve_apart(plan: TokenizerPlan, ctx: RunContext) -> None:
+    """Build a tokenizer in a process that cannot import torch. If that fails, this process meets the error itself."""
+    command = [sys.executable, "-P", "-c", _WITHOUT_TORCH]
+    subprocess.run(command, input=pickle.dumps((sys.path, pickle.dumps((plan, ctx)))), capture_output=True, check=False)
+
+
+def _build(plan: TokenizerPlan, ctx: RunContext, loaded: _Loaded | None, draft: Draft) -> None:
+    if plan.options.tiktoken:
+        spec, pieces = _tiktoken(plan, ctx, draft.path)
+    else:
+        spec, pieces = _hugging_face(plan, loaded or _load_backend(plan, ctx), draft.path)
     (draft.path / "pieces.bin").write_bytes(b"".join(pieces))
     (draft.path / "piece_offsets.bin").write_bytes(np.cumsum([0, *map(len, pieces)], dtype="<i8").tobytes())
     deciding = msgspec.to_builtins(spec)
@@ -168,7 +192,7 @@ def _characters() -> tokenizers.Tokenizer:
     return backend
 
 
-def _load_backend(plan: TokenizerPlan, ctx: RunContext) -> tuple[tokenizers.Tokenizer, Any]:
+def _load_backend(plan: TokenizerPlan, ctx: RunContext) -> _Loaded:
     """Return the `tokenizers` object and, where the files describe one, transformers' wrapper of that object."""
     if plan.options.char:
         return _characters(), None
@@ -189,8 +213,8 @@ def _not_yet_special(backend: tokenizers.Tokenizer, tokens: list[str]) -> list[s
     return [token for token in tokens if token not in special]
 
 
-def _hugging_face(plan: TokenizerPlan, ctx: RunContext, out: Path) -> tuple[TokenizerTraits, list[bytes]]:
-    backend, wrapper = _load_backend(plan, ctx)
+def _hugging_face(plan: TokenizerPlan, loaded: _Loaded, out: Path) -> tuple[TokenizerTraits, list[bytes]]:
+    backend, wrapper = loaded
     backend.no_truncation()
     backend.no_padding()
     named = (

@@ -1,17 +1,18 @@
 """`tokenkiln export`: a data set for another trainer, or a student as a model that needs nothing else."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 from tokenkiln.cli.outdated import changes_since_packing, changes_since_training
 from tokenkiln.core.errors import KilnError, choose
 from tokenkiln.core.files import new_folder
-from tokenkiln.core.terminal import counted, say, warn
+from tokenkiln.core.terminal import say, warn
 from tokenkiln.pipeline.configure import plan_run
 from tokenkiln.training.config import TrainPlan
 from tokenkiln.training.exports import EXPORTERS
-from tokenkiln.training.exports.base import Selection, write_dataset
+from tokenkiln.training.exports.base import Selection
 from tokenkiln.training.records import TrainedStudent
 
 
@@ -30,11 +31,18 @@ def export_rows(root: Path, selection: Selection, layout: str, out: Path, allow_
     """Write a data set in another trainer's layout, and print that trainer's settings and what was left out."""
     layout = choose("--format", layout, EXPORTERS)
     _require_current("the data", changes_since_packing(root, selection.teacher), allow_outdated)
-    table = EXPORTERS[layout](selection)
-    say(f"export: {counted(write_dataset(table, out), 'row')} of {', '.join(table.schema.names)} → {out}")
-    if table.settings:
-        say(f"Give {layout} these settings:\n\n{table.settings.replace('FOLDER', json.dumps(str(out.absolute())))}\n")
-    for warning in sorted(table.warnings):
+    export = EXPORTERS[layout](selection)
+    with new_folder(out) as folder:
+        folder.mkdir()
+        written = export.write(folder)
+    say(f"export: {written} → {out}")
+    if settings := export.settings:
+        settings = re.sub(r"FOLDER([\w/.]*)", lambda found: json.dumps(f"{out.absolute()}{found[1]}"), settings)
+        say(f"Give {layout} these settings:\n\n{settings}\n")
+    teachers = sorted({path.parent.parent.name for path in root.glob("data/logits/*/*/*.safetensors")})
+    if teachers and not selection.teacher:
+        say(f"export: it has no distributions of {' or '.join(teachers)}. --format parquet --teacher NAME keeps those")
+    for warning in sorted(export.warnings):
         warn(warning)
 
 

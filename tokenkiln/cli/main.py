@@ -19,13 +19,14 @@ app = typer.Typer(
 )
 
 
+def _workspace() -> Path | None:
+    return next((folder for folder in (Path.cwd(), *Path.cwd().parents) if (folder / "dvc.yaml").exists()), None)
+
+
 def _root() -> Path:
     here = Path.cwd()
-    for folder in (here, *here.parents):
-        if (folder / "dvc.yaml").exists():
-            return folder
-    if (here / "data").is_dir():
-        return here
+    if root := _workspace() or (here if (here / "data").is_dir() else None):
+        return root
     raise KilnError(f"{here} is not in a workspace. Change to one, or make one with `tokenkiln init DIR`.")
 
 
@@ -55,6 +56,19 @@ def init(
         scaffold.create(directory)
 
 
+@app.command()
+def inspect(
+    file: Annotated[str, typer.Argument(help="A file, a folder, a glob, or a data set's name on the Hub.")],
+    keys: Annotated[list[str] | None, typer.Argument(help="A source's keys, such as encoding=cp1252.")] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="A name or a path. Default: the workspace's.")] = None,
+    template: Annotated[str | None, typer.Option(help="A template's name. Default: the workspace's.")] = None,
+) -> None:
+    """Print a file's columns, a source entry that fits them, and what would be trained. Needs no workspace."""
+    from tokenkiln.cli.inspect import inspect_rows
+
+    inspect_rows(file, _workspace(), keys or (), tokenizer, template)
+
+
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def repro(context: typer.Context) -> None:
     """Run `dvc repro` in this environment, with a line for each stage and a summary. Arguments go to DVC."""
@@ -76,15 +90,21 @@ def show(
     source: Annotated[str | None, typer.Argument(help="Default: every source.")] = None,
     row: Annotated[int | None, typer.Option(min=1, help="Only this row, counted from 1.")] = None,
     limit: Annotated[
-        int | None, typer.Option("--limit", "-n", min=1, help="Default: 2 examples, or all drops.")
+        int | None, typer.Option("--limit", "-n", min=1, help="Default: 2 examples, the 10 hardest, or all drops.")
     ] = None,
     tokens: Annotated[bool, typer.Option("--tokens", help="Show token boundaries.")] = False,
     dropped: Annotated[bool, typer.Option("--dropped", help="List the dropped rows instead.")] = False,
+    hardest: Annotated[bool, typer.Option("--hardest", help="The examples that a teacher finds least likely.")] = False,
 ) -> None:
     """Print examples read back from disk, with their targets marked."""
-    from tokenkiln.cli.show import show_sources
+    from tokenkiln.cli.show import show_hardest, show_sources
 
-    show_sources(_root(), source, row, limit, tokens, dropped)
+    if hardest and (row or dropped):
+        raise KilnError("--hardest chooses the examples itself, so --row and --dropped do not apply.")
+    if hardest:
+        show_hardest(_root(), source, limit, tokens)
+    else:
+        show_sources(_root(), source, row, limit, tokens, dropped)
 
 
 @app.command()
@@ -105,9 +125,11 @@ def verify(
 @app.command()
 def export(
     out: Annotated[Path, typer.Argument(help="A new folder.")],
-    layout: Annotated[str, typer.Option("--format", help="trl, axolotl, distillkit or teacher_logits.")] = "trl",
-    split: Annotated[str, typer.Option(help="train or val.")] = "train",
-    teacher: Annotated[str | None, typer.Option(help="For the distillation formats.")] = None,
+    layout: Annotated[
+        str, typer.Option("--format", help="trl, parquet, megatron, olmo, axolotl, distillkit or teacher_logits.")
+    ] = "trl",
+    split: Annotated[str | None, typer.Option(help="train or val. Default: train, or both for parquet.")] = None,
+    teacher: Annotated[str | None, typer.Option(help="For parquet and the distillation formats.")] = None,
     source: Annotated[str | None, typer.Option(help="For teacher_logits.")] = None,
     packed: Annotated[bool, typer.Option("--packed", help="For trl: packed sequences, with seq_lengths.")] = False,
     student: Annotated[str | None, typer.Option(help="Write this student instead, with any adapter merged.")] = None,
@@ -115,14 +137,14 @@ def export(
         bool, typer.Option("--allow-outdated", help="Write it even if its inputs or settings have changed since.")
     ] = False,
 ) -> None:
-    """Write a Hugging Face data set for another trainer, or a student as a standalone model."""
+    """Write a data set for another trainer, or a student as a standalone model."""
     from tokenkiln.cli.export import export_rows, export_student
     from tokenkiln.training.exports.base import Selection
     from tokenkiln.training.workspace import Workspace
 
     if not student:
         export_rows(_root(), Selection(Workspace(_root()), split, teacher, source, packed), layout, out, allow_outdated)
-    elif teacher or source or packed or (layout, split) != ("trl", "train"):
+    elif teacher or source or packed or layout != "trl" or split not in (None, "train"):
         raise KilnError("--student writes a model, so the options for data sets do not apply.")
     else:
         export_student(_root(), student, out, allow_outdated)

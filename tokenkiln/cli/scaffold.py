@@ -10,7 +10,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.files import file_sha256, read_cached_json, to_json, write_atomic
-from tokenkiln.core.scripts import SHIPPED_FILES
+from tokenkiln.core.scripts import SHIPPED_FILES, shipped_folder
 from tokenkiln.core.terminal import say
 from tokenkiln.pipeline.registry import STAGES
 
@@ -22,8 +22,7 @@ _IGNORED = {
 
 
 def _shipped(parts: tuple[str, ...]) -> dict[str, bytes]:
-    package = Path(__file__).parent.parent
-    home = package / "_scaffold" if (package / "_scaffold").is_dir() else package.parent  # a wheel, or a checkout
+    home = shipped_folder()
     files = (file for part in parts for file in [home / part, *sorted((home / part).rglob("*"))])
     return {
         file.relative_to(home).as_posix(): file.read_bytes()

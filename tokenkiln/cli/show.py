@@ -1,47 +1,63 @@
 """`tokenkiln show`: examples as they lie on disk, and what their teachers read in their place."""
 
-import sys
-from collections.abc import Callable
-from itertools import groupby
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from rich.console import Console
-from rich.text import Text
 
 from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.core.artifact import open_if_present
 from tokenkiln.core.errors import KilnError
 from tokenkiln.core.ownership import MANIFEST
-from tokenkiln.core.terminal import counted, printable, say
+from tokenkiln.core.terminal import counted, say
+from tokenkiln.distill.hardest import hardest_first
 from tokenkiln.distill.shards import TeacherLogits
+from tokenkiln.preparation.display import ExamplePrinter
 from tokenkiln.preparation.records import Drop, Examples, Packed, Removal
 from tokenkiln.training.workspace import Workspace
 
-_UNTAUGHT_SHOWN = 20
+_UNTAUGHT_SHOWN, _HARDEST_SHOWN = 20, 10
+
+
+def _source_names(root: Path, source: str | None) -> list[str]:
+    names = [source] if source else sorted(path.parent.name for path in root.glob(f"data/formatted/*/{MANIFEST}"))
+    if not names:
+        raise KilnError("nothing has been formatted yet. Run `dvc repro`, or `dvc pull`.")
+    return names
+
+
+def _printer(tokens: bool) -> ExamplePrinter:
+    if not (show := ExamplePrinter(tokens)).is_coloured:
+        say("Targets are between ⟦ and ⟧.\n")
+    return show
+
+
+def show_hardest(root: Path, source: str | None, limit: int | None, tokens: bool) -> None:
+    """Print for each teacher the examples with its highest mean loss, of one source or of all."""
+    workspace, by_teacher = Workspace(root, verify=False), dict[str, dict[str, TeacherLogits]]()
+    sources = {name: workspace.examples(name) for name in _source_names(root, source)}
+    for name, examples in sources.items():
+        for teacher, logits in _teachers_of(root, examples).items():
+            by_teacher.setdefault(teacher, {})[name] = logits
+    if not by_teacher:
+        raise KilnError("--hardest needs a teacher's scores for these examples. Add a teacher, and run `dvc repro`.")
+    tokenizer, show = Tokenizer(root / "data/tokenizer"), _printer(tokens)
+    for teacher, covered in sorted(by_teacher.items()):
+        for loss, name, index in islice(hardest_first(covered, sources), limit or _HARDEST_SHOWN):
+            example = sources[name][index]
+            targets = counted(example.mask.sum(), "target")
+            say(f"── {name}, row {example.row}: {teacher}'s loss is {loss:.2f} on {targets}")
+            show(tokenizer.token_texts(example.tokens), example.mask)
 
 
 def show_sources(
     root: Path, source: str | None, row: int | None, limit: int | None, tokens: bool, dropped: bool
 ) -> None:
     """Print examples of one source or of all with their targets marked or, with `dropped`, the dropped rows."""
-    names = [source] if source else sorted(path.parent.name for path in root.glob(f"data/formatted/*/{MANIFEST}"))
-    if not names:
-        raise KilnError("nothing has been formatted yet. Run `dvc repro`, or `dvc pull`.")
+    names = _source_names(root, source)
     # Checksums would take a pass over all tokens to show a few.
     workspace, tokenizer = Workspace(root, verify=False), Tokenizer(root / "data/tokenizer")
-    console = Console(soft_wrap=True, highlight=False)
-    coloured = sys.stdout.isatty() and not console.no_color
-
-    def show(texts: list[str], mask: np.ndarray) -> None:
-        text = _marked(texts, mask, tokens, coloured)
-        if coloured:
-            console.print(text, end="\n\n")
-        else:
-            print(text.plain, end="\n\n")
-
-    if not (coloured or dropped):
-        say("Targets are between ⟦ and ⟧.\n")
+    show = ExamplePrinter() if dropped else _printer(tokens)
     for name in names:
         examples = workspace.examples(name)
         if source and row and row > examples.manifest.rows:
@@ -80,7 +96,7 @@ def _show_view(
     examples: Examples,
     index: int,
     tokenizer: Tokenizer,
-    show: Callable[[list[str], np.ndarray], None],
+    show: ExamplePrinter,
 ) -> None:
     """Print what a teacher read for one example, if that was anything else."""
     if index >= len(logits) or (view := logits.view) is None:
@@ -102,17 +118,3 @@ def _drops(root: Path, examples: Examples) -> list[Drop | Removal]:
         if examples.tokens_hash in (source.tokens_hash for source in packed.manifest.sources):
             drops += [removal for removal in packed.removals() if removal.source == examples.path.name]
     return sorted(drops, key=lambda drop: drop.row)
-
-
-def _marked(texts: list[str], mask: np.ndarray, boundaries: bool, coloured: bool) -> Text:
-    text, separator = Text(), "│" if boundaries else ""
-    pieces = zip(texts, mask, strict=True)
-    for target, run in groupby(pieces, key=lambda pair: pair[1]):
-        words = printable(separator.join(piece for piece, _ in run))
-        if not coloured:
-            text.append(f"⟦{words}⟧" if target else words)
-            continue
-        if text:
-            text.append(separator, "dim")
-        text.append(words, "black on green" if target else "dim")
-    return text

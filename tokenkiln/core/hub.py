@@ -144,3 +144,14 @@ def snapshot(key: str, repo: str, commit: str | None, patterns: Sequence[str]) -
         if _TEMPLATES in patterns:  # on their own, since any other pattern would match inside folders too
             with_retries(partial(fetch, allow_patterns=[_TEMPLATES, "config.json", "tokenizer_config.json"]))
         return Path(with_retries(partial(fetch, allow_patterns=top_level, ignore_patterns=["*/*", SECOND_COPY])))
+
+
+def licence_of(repo: str, commit: str | None, kind: str) -> str | None:
+    """Return the licence in the card of a model or a data set, or None if it names none or cannot be fetched."""
+    from huggingface_hub import hf_hub_download, metadata_load
+
+    with suppress(KilnError, ValueError, OSError), hub_errors("", repo):
+        card = metadata_load(hf_hub_download(repo, "README.md", repo_type=kind, revision=commit)) or {}
+        named = card.get("license_name") or card.get("license")
+        return ", ".join(map(str, named)) if isinstance(named, list) else named
+    return None

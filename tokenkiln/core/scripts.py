@@ -21,6 +21,12 @@ def was_made_without(root: Path, script: str) -> bool:
     return record.exists() and script not in record.read_text(encoding="utf-8")
 
 
+def shipped_folder() -> Path:
+    """Return the folder with the dvc.yaml, conf/ and stages/ that a workspace is made from."""
+    package = Path(__file__).parent.parent
+    return package / "_scaffold" if (package / "_scaffold").is_dir() else package.parent  # a wheel, or a checkout
+
+
 def is_outdated(root: Path) -> bool:
     """Say whether `tokenkiln init` wrote the workspace's scripts so long ago that they cannot run any more."""
     return was_made_without(root, _IN_EVERY_SUPPORTED_WORKSPACE)

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 _PRIVATE = ContextVar("private", default=False)
+_MUTED = ContextVar("muted", default=False)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 WATCHED = "TOKENKILN_WATCHED"  # set by `tokenkiln repro`
@@ -65,8 +66,20 @@ def _event(*parts: object) -> None:
     sys.stderr.flush()
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    """Make `say` and `warn` print nothing inside the block, for work whose messages are printed another time."""
+    before = _MUTED.set(True)
+    try:
+        yield
+    finally:
+        _MUTED.reset(before)
+
+
 def say(text: str) -> None:
     """Print a line about what a stage has done."""
+    if _MUTED.get():
+        return
     if is_watched():
         _event("say", printable(text))
     else:
@@ -75,6 +88,8 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     """Print a warning."""
+    if _MUTED.get():
+        return
     if is_watched():
         _event("warn", printable(text))
     else:

@@ -27,7 +27,8 @@ def read_columnar(file: IO[bytes], kind: str) -> Iterator[Located]:
 
 def _batches(file: IO[bytes], kind: str) -> Iterator[pa.RecordBatch]:
     if kind == "parquet":
-        yield from pq.ParquetFile(file).iter_batches(batch_size=1024)
+        # With a buffer, a large row group is read as far as its rows are wanted.
+        yield from pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(batch_size=1024)
         return
     random_access = file.read(6) == b"ARROW1"
     file.seek(0)

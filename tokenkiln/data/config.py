@@ -63,6 +63,7 @@ class RowsPlan:
     in_where: list[str] = field(default_factory=list)  # the columns that the `where` filter reads
     keys_in_where: list[str] = field(default_factory=list)  # the nested keys that it reads in them
     in_teacher_only: list[str] = field(default_factory=list)  # the columns that `teacher_only.system` reads
+    is_a_guess: bool = False  # `columns` only help to find the rows, which need not have them
 
 
 def validate_rows(key: str, rows: RowsConfig) -> None:

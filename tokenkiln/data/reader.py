@@ -58,7 +58,7 @@ class ReadRow:
     json: bytes
 
 
-def read_rows(plan: RowsPlan, ctx: RunContext, for_training: bool) -> Iterator[ReadRow]:
+def read_rows(plan: RowsPlan, ctx: RunContext, for_training: bool) -> Generator[ReadRow, None, None]:
     """Yield the plan's rows in order. `for_training` chooses between the two disjoint sets of synthetic puzzles."""
     origin, count = plan.origin, 0
     # Columns that no row has had so far, each with the setting that names it.
@@ -197,7 +197,7 @@ def _as_text(file: IO[bytes], codec: str) -> TextIO:
 def _checked(name: str, place: str, row: object, plan: RowsPlan) -> ReadRow:
     if not isinstance(row, dict):
         raise KilnError(f"{place} is not an object with named fields.")
-    if missing_columns(row, plan.columns):
+    if not plan.is_a_guess and missing_columns(row, plan.columns):
         raise KilnError(f"{place} {advise_on_columns(name, list(row), plan)}")
     if too_deep(row):
         raise KilnError(f"{place} {TOO_DEEP}")

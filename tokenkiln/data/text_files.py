@@ -4,7 +4,9 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, groupby, islice, product
+from statistics import mode
 from typing import NamedTuple, TextIO
 
 from tokenkiln.core.errors import KilnError
@@ -165,20 +167,27 @@ def _find_header(top: list[str], plan: RowsPlan, usual: str) -> tuple[int, str]:
         as_wide = sum(len(filled(above, delimiter)) >= width for above in range(number))
         return as_wide if width > 1 else max(as_wide - 1, 0)
 
-    def fit(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
+    def is_as_wide_as_rows(number: int, delimiter: str) -> bool:
+        """Say whether a line has as many cells as most rows, and fills most of them."""
+        with suppress(csv.Error):
+            usual_width = mode([len(cells) for cells in csv.reader(top, delimiter=delimiter) if cells] or [0])
+            return 1 < usual_width == len(_cells(top[number], delimiter)) < 2 * len(filled(number, delimiter))
+        return False
+
+    def fit(candidate: tuple[int, str]) -> tuple[int, bool, bool, int, int]:
         found, width = matches(*candidate), len(filled(*candidate))
         if (
             found == 1 and not plan.reading.header_line and rows_above(*candidate)
         ):  # a row with a cell that happens to be "text"
             found = 0
-        return found, found > 0 or width > 1, -candidate[0], width
+        return found, plan.is_a_guess and is_as_wide_as_rows(*candidate), found > 0 or width > 1, -candidate[0], width
 
     key, given = plan.origin.key, plan.reading.header_line
     if given and given > len(top):
         raise KilnError(f"has only {counted(len(top), 'line')}, so {key}.header_line cannot be {given}.")
     number, delimiter = max(product([given - 1] if given else range(len(top)), delimiters), key=fit)
     names = filled(number, delimiter)
-    if names and all(wanted) and not matches(number, delimiter):
+    if names and all(wanted) and not plan.is_a_guess and not matches(number, delimiter):
         problem, _, fix = advise_on_columns("", names, plan).partition("\n")
         raise KilnError(
             f"line {number + 1} {problem}\nIf the table has no header, name its columns in order, as in "

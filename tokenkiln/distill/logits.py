@@ -16,8 +16,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from tokenkiln.chat.same_tokenizer import require_same_tokenizer
 from tokenkiln.chat.tokenizer import Tokenizer
-from tokenkiln.chat.tokenizer_loading import require_same_tokenizer
 from tokenkiln.chat.tokenizer_stage import require_workspace_vocabulary
 from tokenkiln.core.artifact import Draft, FileSum, draft_artifact, write_artifact
 from tokenkiln.core.context import RunContext

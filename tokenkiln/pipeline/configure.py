@@ -65,7 +65,6 @@ def plan_run(root: Path, overrides: Sequence[str] = ()) -> PlannedRun:
     mistakes = Mistakes()
     params = load_params(root, overrides, mistakes)
     validate_entries(params, mistakes)
-    params = dataclasses.replace(params, template=params.template.with_args(params.template_args))
     hashes = HashCache(RunContext(root).work / "hashes.json")
     pins = Pins(root, hashes.sha256, [DEFAULT_TOKENIZER])
     pin_servers(params.served_entries(), pins)

@@ -2,8 +2,9 @@
 
 import datetime
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Any, cast
 
@@ -76,23 +77,35 @@ _DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.cons
 
 def load_params(root: Path, overrides: Sequence[str] = (), mistakes: Mistakes | None = None) -> Params:
     """Read and compose the settings. Invalid keys raise an error or, with `mistakes`, are recorded and left out."""
-    noted, user = mistakes or Mistakes(), _read(root / "params.yaml")
-    try:
-        if overrides:
-            _override(user, overrides)
-        user.pop("user", None)
-        _check_names(user, noted)
-        merged = _compose(root / "conf", user, noted)
-    except (HydraException, OmegaConfBaseException, HydraYAMLError) as error:
-        raise KilnError(f"the settings cannot be composed with conf/: {error}") from None
-    remove_secrets(merged, noted)
-    params = validate_all(Params, merged, noted)
+    noted, user = mistakes or Mistakes(), read_params(root / "params.yaml")
+    apply_overrides(user, overrides)
+    params = compose_params(root / "conf", user, noted)
     if mistakes is None:
         noted.raise_any()
     return params
 
 
-def _read(path: Path) -> Typed:
+def compose_params(conf: Path, user: Typed, mistakes: Mistakes) -> Params:
+    """Lay a user's settings over the defaults in the folder `conf`. Invalid keys are recorded and left out."""
+    user.pop("user", None)
+    _check_names(user, mistakes)
+    with _composing():
+        merged = _compose(conf, user, mistakes)
+    remove_secrets(merged, mistakes)
+    params = validate_all(Params, merged, mistakes)
+    return replace(params, template=params.template.with_args(params.template_args))
+
+
+@contextmanager
+def _composing() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, HydraYAMLError) as error:
+        raise KilnError(f"the settings cannot be composed with conf/: {error}") from None
+
+
+def read_params(path: Path) -> Typed:
+    """Return the content of params.yaml as it is typed."""
     if not path.exists():
         raise KilnError(f"{path.parent} has no params.yaml. Run `tokenkiln init DIR` to make a workspace.")
     # YAML 1.2, as DVC reads it: to OmegaConf, `no` is false and `010` is 8.
@@ -107,8 +120,11 @@ def _read(path: Path) -> Typed:
     return values
 
 
-def _override(user: Typed, overrides: Sequence[str]) -> None:
-    for override in OverridesParser.create().parse_overrides(list(overrides)):
+def apply_overrides(user: Typed, overrides: Sequence[str]) -> None:
+    """Change settings by overrides such as pack.seq_len=512."""
+    with _composing():
+        parsed = OverridesParser.create().parse_overrides(list(overrides)) if overrides else []
+    for override in parsed:
         if override.is_sweep_override():
             raise KilnError(f"{override.input_line}: run sweeps with `dvc exp run --queue -S`.")
         *parents, last = override.key_or_group.split(".")

@@ -143,21 +143,24 @@ class Corpus:
         """Return each example's group as `format` stored it, before copies were put into their original's group."""
         return self._column("groups.bin")
 
-    def deduplicate(self, wanted: np.ndarray) -> None:
+    def deduplicate(self, wanted: np.ndarray) -> list[int]:
         """Keep the first of the examples that have the same tokens and the same mask, among those `wanted`.
 
-        A pair is a copy only of a pair with both its answers.
+        A pair is a copy only of a pair with both its answers. Return the chosen answers that are copies by themselves.
         """
         seen: dict[bytes, int] = {}
-        current = None
+        current, repeated = None, []
         for i in self._copies[(wanted & self.kept & ~self.is_rejected)[self._copies]].tolist():
             if self.hash[i] != current:
                 seen, current = {}, self.hash[i]
-            halves = [self.example_at(each) for each in (i, self.other_half(i)) if each is not None]
-            first = seen.setdefault(b"".join(half.tokens.tobytes() + half.mask.tobytes() for half in halves), i)
-            if first != i:
+            halves = (self.example_at(each) for each in (i, self.other_half(i)) if each is not None)
+            contents = [half.tokens.tobytes() + half.mask.tobytes() for half in halves]
+            if (first := seen.setdefault(b"".join(contents), i)) != i:
                 source, row = self.place(first)
                 self.remove(i, "duplicate", f"of {source} row {row}")
+            elif seen.setdefault(contents[0], i) != i:
+                repeated.append(i)
+        return repeated
 
     def decontaminate(
         self, matcher: QuoteFinder, tasks: list[str], tokenizer: Tokenizer, sources: Container[str]

@@ -39,7 +39,14 @@ def _plan(name: str, source: SourceConfig, ctx: PlanContext) -> Iterator[Downloa
 
 
 def download(plan: DownloadPlan, ctx: RunContext) -> None:
-    """Read every row of a source, and store each as one line."""
+    """Store a source's rows, and say how many there are."""
+    counts = store_rows(plan, ctx)
+    origin = next(iter(counts)) if len(counts) == 1 else f"{len(counts)} files"
+    say(f"download {plan.source}: {counted(counts.total(), 'row')} from {origin} → {ctx.shown('raw', plan.source)}")
+
+
+def store_rows(plan: DownloadPlan, ctx: RunContext) -> Counter[str]:
+    """Read every row of a source, and store each as one line. Return how many each file has."""
     counts = Counter[str]()
     with (
         write_artifact(ctx, "raw", plan.source) as draft,
@@ -51,8 +58,7 @@ def download(plan: DownloadPlan, ctx: RunContext) -> None:
             counts[read.file] += 1
             advance(1)
         draft.manifest = RawManifest(rows=counts.total(), rows_by_file=dict(counts))
-    origin = next(iter(counts)) if len(counts) == 1 else f"{len(counts)} files"
-    say(f"download {plan.source}: {counted(counts.total(), 'row')} from {origin} → {ctx.shown('raw', plan.source)}")
+    return counts
 
 
 STAGE = Stage(

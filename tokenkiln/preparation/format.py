@@ -88,12 +88,7 @@ def _limiting_seq_len(plan: FormatPlan, pack: PackConfig) -> int | None:
 
 def format_source(plan: FormatPlan, ctx: RunContext) -> None:
     """Write a source's examples, and tell the user what was dropped, noted or left unread."""
-    with checked_input(plan, ctx) as checked:
-        try:
-            made = _write(plan, ctx, checked, ctx.runtime.fast_tokenizer)
-        except FastTokenizerDiffers:
-            warn("fastokens and the reference tokenizer disagree on this text, so formatting starts again without it.")
-            made = _write(plan, ctx, checked, False)
+    made = store_examples(plan, ctx, Tokenizer(ctx.input("tokenizer")))
     examples = counted(made.examples // 2, "pair") if made.has_pairs else counted(made.examples, "example")
     say(
         f"format {plan.source}: {examples} from {counted(made.rows, 'row')}, "
@@ -110,7 +105,7 @@ def format_source(plan: FormatPlan, ctx: RunContext) -> None:
             f"unread in {plan.source} ({tally(made.unread)}). Name what should be read in "
             f"sources.{plan.source}.fields, and the rest in ignore_columns."
         )
-    for remedy in _remedies(plan, [*made.dropped, *made.notes]):
+    for remedy in remedies(plan, [*made.dropped, *made.notes]):
         warn(remedy)
 
 
@@ -132,7 +127,8 @@ def _tell_losses(source: str, made: ExamplesManifest) -> None:
         warn(f"kept in {source}, with a note ({tally(notes)}).{cut}")
 
 
-def _remedies(plan: FormatPlan, reasons: list[str]) -> Iterator[str]:
+def remedies(plan: FormatPlan, reasons: list[str]) -> Iterator[str]:
+    """Yield the settings that would spare a source these drops and notes."""
     if {TOO_LONG, TRUNCATED} & {*reasons} and plan.formatting.reads_documents and plan.format.overlong == "drop":
         yield "to keep long documents, in pieces, set format.overlong: split."
     if CUT_OFF in reasons:
@@ -152,8 +148,18 @@ def _remedies(plan: FormatPlan, reasons: list[str]) -> Iterator[str]:
         )
 
 
-def _write(plan: FormatPlan, ctx: RunContext, checked: Checked, fast: bool) -> ExamplesManifest:
-    given, tokenizer = checked.given, Tokenizer(ctx.input("tokenizer"))
+def store_examples(plan: FormatPlan, ctx: RunContext, tokenizer: Tokenizer) -> ExamplesManifest:
+    """Format a source's stored rows, and return the manifest of its examples."""
+    with checked_input(plan, ctx) as checked:
+        try:
+            return _write(plan, ctx, tokenizer, checked, ctx.runtime.fast_tokenizer)
+        except FastTokenizerDiffers:
+            warn("fastokens and the reference tokenizer disagree on this text, so formatting starts again without it.")
+            return _write(plan, ctx, tokenizer, checked, False)
+
+
+def _write(plan: FormatPlan, ctx: RunContext, tokenizer: Tokenizer, checked: Checked, fast: bool) -> ExamplesManifest:
+    given = checked.given
     tokenizer.check()
     dtype = token_dtype(tokenizer.vocab_size)
     dropped, notes, unread = Counter[str](), Counter[str](), Counter[str]()
@@ -234,8 +240,8 @@ def _require_enough(plan: FormatPlan, examples: int, dropped: Counter[str], firs
         rows += f"\n  row {drop.row}: {drop.reason}"
         if drop.detail:
             rows += f": {drop.detail}"
-    remedies = "".join(f"\n{remedy}" for remedy in _remedies(plan, list(dropped)))
-    raise KilnError(f"sources.{plan.source}: {problem} The first:{printable(rows)}{remedies}")
+    advice = "".join(f"\n{remedy}" for remedy in remedies(plan, list(dropped)))
+    raise KilnError(f"sources.{plan.source}: {problem} The first:{printable(rows)}{advice}")
 
 
 def _needs_own_process(plan: FormatPlan, ctx: RunContext) -> bool:

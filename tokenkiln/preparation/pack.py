@@ -50,10 +50,12 @@ def choose_examples(
     tokenizer: Tokenizer,
     only: Container[str] | None = None,
     asked: Container[str] = (),
+    for_pairs: bool = False,
 ) -> tuple[Corpus, dict[str, np.ndarray]]:
     """Clean, split and mix the sources. Return each split's examples, of which a pair gives only its chosen one.
 
     Sources outside `only` are not decontaminated. One that has only prompts is left out, unless it is `asked`.
+    An answer that several pairs have chosen is given once, unless the examples are `for_pairs`.
     """
     corpus = _read_corpus(plan, ctx, tokenizer)
     held_out = _brought_for_validation(plan, corpus)
@@ -68,8 +70,10 @@ def choose_examples(
     }
     for number in unanswered:
         held_out[corpus.firsts[number] : corpus.firsts[number + 1]] = False
-    _clean(corpus, held_out, replace(plan, sources=shares), ctx, tokenizer, plan.sources if only is None else only)
+    scanned = plan.sources if only is None else only
+    repeated = _clean(corpus, held_out, replace(plan, sources=shares), ctx, tokenizer, scanned)
     usable = corpus.kept & ~corpus.is_rejected
+    usable[[] if for_pairs else repeated] = False
     train = mix_sources(corpus, usable & ~held_out, list(shares.values()), plan.pack.seed)
     return corpus, {"train": train, "val": np.flatnonzero(usable & held_out)}
 
@@ -114,7 +118,7 @@ def pack(plan: PackPlan, ctx: RunContext) -> None:
     for source, examples in zip(sources, corpus.examples, strict=True):
         _tell_losses(source, examples.manifest.tokens)
         if examples.manifest.has_pairs and source.train.examples:
-            say(f"pack: of {source.name} it holds the chosen answers. A student with loss: dpo gets the whole pairs")
+            say(f"pack: of {source.name} it holds each chosen answer once. A student with loss: dpo gets the pairs")
     has_own = any(share.use == "val" for share in plan.sources.values())
     if plan.sources and not len(chosen["val"]) and (has_own or settings.val_fraction):
         remedy = (
@@ -162,11 +166,13 @@ def _read_corpus(plan: PackPlan, ctx: RunContext, tokenizer: Tokenizer) -> Corpu
 
 def _clean(
     corpus: Corpus, held_out: np.ndarray, plan: PackPlan, ctx: RunContext, tokenizer: Tokenizer, scanned: Container[str]
-) -> None:
-    """Remove copies, quotes of tasks and long examples. No training example, and so no weight, affects `held_out`."""
+) -> list[int]:
+    """Remove copies, quotes of tasks and long examples. No training example, and so no weight, affects `held_out`.
+
+    Return the chosen answers that repeat another example, though their pairs are no copies.
+    """
     wanted = held_out | np.array([share.weight != 0 for share in plan.sources.values()], bool)[corpus.source]
-    if plan.pack.dedup:
-        corpus.deduplicate(wanted)
+    repeated = corpus.deduplicate(wanted) if plan.pack.dedup else []
     indexes = [
         TaskItems(ctx.input("tasks", task)).array("ngrams.bin", decontamination.NGRAM_INDEX) for task in plan.tasks
     ]
@@ -182,6 +188,7 @@ def _clean(
         for i, original, similarity in NearCopies(corpus, tokenizer, plan.pack.near_dedup).find(order, ctx.work):
             source, row = corpus.place(original)
             corpus.remove(i, "near duplicate", f"of {source} row {row}, with a similarity of {similarity:.2f}")
+    return repeated
 
 
 STAGE = Stage(

@@ -11,6 +11,7 @@ import numpy as np
 from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.core.json_values import to_json_text
 from tokenkiln.core.terminal import printable, shortened
+from tokenkiln.distill.hardest import hardest_first
 from tokenkiln.evaluation.decontamination import QuoteFinder
 from tokenkiln.preparation.records import NO_PAIR, NOT_KEPT, REJECTED_BY_CHECK, Drop, Example, Examples
 from tokenkiln.preparation.samples import Answer, Generated, GeneratedManifest, read_answered
@@ -69,13 +70,9 @@ class ExampleViewer:
 
     def least_likely(self, teacher: str) -> list[ShownExample]:
         """Return the examples on which a teacher has its highest loss."""
-        worst = []
-        for source, logits in self._facts.logits[teacher].items():
-            if len(logits):
-                losses = logits.losses()
-                ranked = islice(self._public(source, np.argsort(-losses, kind="stable")), _LEAST_LIKELY)
-                worst += [(-losses[index], source, index) for index in ranked if not np.isnan(losses[index])]
-        return [self._sample(source, index, teacher, [teacher]) for _, source, index in sorted(worst)[:_LEAST_LIKELY]]
+        ranked = hardest_first(self._facts.logits[teacher], self._facts.sources)
+        public = ((source, index) for _, source, index in ranked if list(self._public(source, [index])))
+        return [self._sample(source, index, teacher, [teacher]) for source, index in islice(public, _LEAST_LIKELY)]
 
     def _public(self, source: str, indices: Iterable[int]) -> Iterator[int]:
         """Yield the indices of those examples that quote no private task."""

@@ -18,7 +18,6 @@ from tokenkiln.evaluation.statistics import Comparison
 from tokenkiln.evaluation.summary import describe_endings, format_figure, score_line
 from tokenkiln.preparation.config import SourceConfig
 from tokenkiln.preparation.records import PackedManifest
-from tokenkiln.report import charts
 from tokenkiln.report.answers import extremes_of_source, extremes_of_task, wrong_answers
 from tokenkiln.report.facts import (
     Facts,
@@ -133,6 +132,7 @@ def _template() -> jinja2.Template:
 def _charts(facts: Facts, teachers: dict[str, TeacherSummary], shares: list[ScoreSummary]) -> dict[str, Markup | None]:
     if not (teachers or shares or facts.students):  # importing matplotlib would be most of this stage's time
         return {}
+    from tokenkiln.report import charts
 
     kls = [charts.curves(group, "val_kl", "KL from the teacher") for group in facts.comparable_kls()]
     return {

@@ -159,7 +159,7 @@ def _own_mix(key: str, data: DataPlan, pack: PackPlan, ctx: RunContext) -> Mix:
     plan = replace(pack, sources={name: shares.get(name, MixConfig(weight=0)) for name in pack.sources})
     if data.has_pairs:  # no answer may lie across two sequences
         plan = replace(plan, pack=replace(plan.pack, strategy="best_fit"))
-    corpus, chosen = choose_examples(plan, ctx, tokenizer, only=shares, asked=data.asked)
+    corpus, chosen = choose_examples(plan, ctx, tokenizer, only=shares, asked=data.asked, for_pairs=data.has_pairs)
     if not len(chosen["train"]):
         raise KilnError(f"{key}.sources: no training example is left. See `tokenkiln show --dropped`, and its weights.")
     is_own = np.array([name in shares for name in corpus.names])[corpus.source]

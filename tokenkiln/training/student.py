@@ -12,8 +12,8 @@ import torch
 from transformers import GenerationConfig
 
 from tokenkiln.chat.config import TemplateConfig
+from tokenkiln.chat.same_tokenizer import require_same_tokenizer
 from tokenkiln.chat.tokenizer import Tokenizer
-from tokenkiln.chat.tokenizer_loading import require_same_tokenizer
 from tokenkiln.chat.turn_tokens import end_of_turn_ids
 from tokenkiln.core.context import RunContext
 from tokenkiln.core.errors import KilnError

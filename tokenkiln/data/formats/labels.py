@@ -91,6 +91,15 @@ def _good_when(name: str) -> bool | None:
     return True if words.intersection(spellings.VERDICT_COLUMNS) else None
 
 
+def may_be_verdicts(name: str, values: Iterable[object]) -> bool:
+    """Say whether a column with these values could mark good answers, as well as hold classes."""
+    labels = set(map(_spelt, values)) - set(spellings.NO_LABEL)
+    is_plain = normalize_name(name) == "kto_tag" or (
+        normalize_name(name) == "label" and labels <= {*spellings.VERDICTS}
+    )
+    return bool(_good_when(name) and labels) and labels <= _WORDS.keys() and not is_plain
+
+
 def _possible_labels(name: str, value: object) -> Iterator[tuple[str, object]]:
     """Yield a column, or the keys inside it such as meta.label, if its name suggests verdicts."""
     if isinstance(value, dict):

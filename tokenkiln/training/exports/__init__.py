@@ -6,6 +6,9 @@ from tokenkiln.training.exports.base import Exporter
 
 _NAMES = (
     "trl",
+    "parquet",
+    "megatron",
+    "olmo",
     "axolotl",
     "distillkit",
     "teacher_logits",

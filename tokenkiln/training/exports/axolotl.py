@@ -8,9 +8,10 @@ import pyarrow as pa
 from tokenkiln.training.exports.base import (
     NO_PROBABILITY,
     USUAL_COLUMNS,
+    Export,
     Selection,
-    Table,
     TableRow,
+    as_dataset,
     by_position,
     nested,
 )
@@ -29,7 +30,7 @@ datasets:
 # The tokenizer must pad on the right. For Mistral, axolotl pads on the left."""
 
 
-def export(selection: Selection) -> Table:
+def export(selection: Selection) -> Export:
     """Lay out a split with its teacher's distributions, renormalised over their entries, as axolotl reads them."""
     data = selection.dataset(selection.needed_teacher())
     warnings = {"axolotl has no tail bucket, so each distribution is renormalised over its entries."}
@@ -56,6 +57,6 @@ def export(selection: Selection) -> Table:
         ("target_token_ids", nested(pa.int32(), 2)),
         ("target_mask", nested(pa.int8(), 2)),
     ]
-    return Table(
+    return as_dataset(
         pa.schema(columns), rows(), warnings, _SETTINGS.format(temperature=data.temperature, longest=data.longest)
     )

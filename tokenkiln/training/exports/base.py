@@ -1,25 +1,28 @@
 """The interface of an exporter, the layout that two of them share, and the writer of their Hugging Face data sets."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import datasets
 import numpy as np
 import pyarrow as pa
 
-from tokenkiln.core.errors import KilnError
-from tokenkiln.core.files import new_folder
+from tokenkiln.core.errors import KilnError, choose
+from tokenkiln.core.terminal import counted
+from tokenkiln.preparation.records import SPLITS, Packed
 from tokenkiln.training.dataset import PackedDataset
 from tokenkiln.training.loss import IGNORED
 from tokenkiln.training.workspace import Workspace
 
 NO_PROBABILITY = -1e4  # finite, since these tools multiply it by its own exponential
 
-Cell = np.ndarray | list[np.ndarray]  # a list holds arrays of different lengths
+Cell: TypeAlias = np.ndarray | list[np.ndarray] | pa.Array  # a list holds arrays of different lengths
 TableRow = Mapping[str, Cell]
 
-_BATCH_BYTES = 2**26
+NOTHING = "there is nothing to export: the split is empty, or the teacher leaves this source out."
+_BATCH_BYTES, _BATCH_ROWS = 2**26, 1000
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Selection:
     """What the user asked `tokenkiln export` for."""
 
     workspace: Workspace
-    split: str
+    split: str | None
     teacher: str | None
     source: str | None
     packed: bool
@@ -44,20 +47,34 @@ class Selection:
         """Open the chosen split of the pack, with this teacher's distributions if one is named."""
         if self.source:
             raise KilnError("this format holds a whole split of the pack. Leave out --source.")
-        return self.workspace.dataset(self.split, teacher, packed=self.packed)
+        return self.workspace.dataset(self.split or "train", teacher, packed=self.packed)
+
+    def pack(self, layout: str) -> tuple[Packed, str]:
+        """Return the pack and the chosen split, for a format that holds only tokens and masks."""
+        if self.teacher:
+            raise KilnError(
+                f"{layout} has no place for a teacher's distributions. Leave out --teacher, or use parquet."
+            )
+        if self.source or self.packed:
+            raise KilnError(
+                f"{layout} holds a whole split of the pack, in its own way. Leave out --source and --packed."
+            )
+        packed, split = Packed(self.workspace.root / "data/packed"), choose("--split", self.split or "train", SPLITS)
+        if not len(packed.index(split)):
+            raise KilnError(NOTHING)
+        return packed, split
 
 
 @dataclass(frozen=True)
-class Table:
-    """What an exporter returns: its columns, a stream of records, and advice for the user."""
+class Export:
+    """What an exporter returns: a function that fills a new folder and says with what, and advice for the user."""
 
-    schema: pa.Schema
-    rows: Iterator[TableRow]
-    warnings: set[str]  # sentences on what the layout cannot hold. Complete only once the rows have been read
-    settings: str = ""  # YAML for the trainer, in which FOLDER stands for the export
+    write: Callable[[Path], str]
+    warnings: set[str]  # sentences on what the layout cannot hold. Complete only once it is written
+    settings: str = ""  # for the trainer. FOLDER stands for the export's path
 
 
-Exporter = Callable[[Selection], Table]
+Exporter = Callable[[Selection], Export]
 
 
 def nested(kind: pa.DataType, depth: int) -> pa.DataType:
@@ -89,6 +106,8 @@ USUAL_COLUMNS = [
 
 def _column(value: Cell) -> pa.Array:
     """Make an Arrow array with one value, without a Python object for each number in that value."""
+    if isinstance(value, pa.Array):  # it is one already
+        return value
     if isinstance(value, list):
         return pa.ListArray.from_arrays([0, len(value)], pa.concat_arrays([_column(item) for item in value]))
     array = pa.array(value.ravel())
@@ -97,21 +116,31 @@ def _column(value: Cell) -> pa.Array:
     return array
 
 
-def write_dataset(table: Table, out: Path) -> int:
-    """Save a table as a Hugging Face data set in the new folder `out`, and return its number of records."""
-    with new_folder(out) as saved:
-        stream, count = saved.with_name("rows.arrow"), 0
-        with pa.ipc.new_stream(stream, table.schema) as writer:
+def record_batches(schema: pa.Schema, rows: Iterable[TableRow]) -> Iterator[pa.RecordBatch]:
+    """Gather a stream of records into batches of bounded size."""
+    waiting, n_bytes = [], 0
+    for row in rows:
+        waiting.append(pa.record_batch([_column(row[field.name]).cast(field.type) for field in schema], schema))
+        n_bytes += waiting[-1].nbytes
+        if n_bytes > _BATCH_BYTES or len(waiting) == _BATCH_ROWS:
+            yield pa.concat_batches(waiting)
             waiting, n_bytes = [], 0
-            for count, row in enumerate(table.rows, 1):
-                waiting.append(pa.record_batch([_column(row[f.name]).cast(f.type) for f in table.schema], table.schema))
-                n_bytes += waiting[-1].nbytes
-                if n_bytes > _BATCH_BYTES or count % 1000 == 0:
-                    writer.write_batch(pa.concat_batches(waiting))
-                    waiting, n_bytes = [], 0
-            if waiting:
-                writer.write_batch(pa.concat_batches(waiting))
+    if waiting:
+        yield pa.concat_batches(waiting)
+
+
+def as_dataset(schema: pa.Schema, rows: Iterable[TableRow], warnings: set[str], settings: str = "") -> Export:
+    """Return an export that saves records for `datasets.load_from_disk`."""
+
+    def write(folder: Path) -> str:
+        stream, count = folder.with_name("rows.arrow"), 0
+        with pa.ipc.new_stream(stream, schema) as writer:
+            for batch in record_batches(schema, rows):
+                writer.write_batch(batch)
+                count += len(batch)
         if not count:
-            raise KilnError("there is nothing to export: the split is empty, or the teacher leaves this source out.")
-        datasets.Dataset.from_file(str(stream)).save_to_disk(saved)
-    return count
+            raise KilnError(NOTHING)
+        datasets.Dataset.from_file(str(stream)).save_to_disk(folder)
+        return f"{counted(count, 'row')} of {', '.join(schema.names)}"
+
+    return Export(write, warnings, settings)

@@ -16,9 +16,10 @@ import pyarrow as pa
 from tokenkiln.training.exports.base import (
     NO_PROBABILITY,
     USUAL_COLUMNS,
+    Export,
     Selection,
-    Table,
     TableRow,
+    as_dataset,
     by_position,
     nested,
 )
@@ -38,7 +39,7 @@ loss_functions:
 training_args: {{remove_unused_columns: false}}"""
 
 
-def export(selection: Selection) -> Table:
+def export(selection: Selection) -> Export:
     """Lay out a split with its teacher's distributions, padded to one length, as DistillKit reads them."""
     data = selection.dataset(selection.needed_teacher())
     warnings = {
@@ -70,4 +71,4 @@ def export(selection: Selection) -> Table:
 
     schema = pa.schema([*USUAL_COLUMNS, ("token_ids", nested(pa.int32(), 2)), ("top_values", nested(pa.float32(), 2))])
     missing = "symmetric_uniform" if data.temperature == 1 else "zero"  # the first is a tail bucket, like ours
-    return Table(schema, rows(), warnings, _SETTINGS.format(data=data, missing=missing))
+    return as_dataset(schema, rows(), warnings, _SETTINGS.format(data=data, missing=missing))

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenkiln.core.errors import KilnError
-from tokenkiln.training.exports.base import NO_PROBABILITY, Selection, Table, TableRow, nested
+from tokenkiln.training.exports.base import NO_PROBABILITY, Export, Selection, TableRow, as_dataset, nested
 
 _SCHEMA = pa.schema(
     [
@@ -22,7 +22,7 @@ _SCHEMA = pa.schema(
 )
 
 
-def export(selection: Selection) -> Table:
+def export(selection: Selection) -> Export:
     """Lay out one source with its teacher's raw logits, grouped by context."""
     if not selection.source:
         raise KilnError("this format holds one source, in row order. Name it with --source.")
@@ -69,4 +69,4 @@ def export(selection: Selection) -> Table:
             entries = [entry(index) for index in questions]
             yield {name: [each[name] for each in entries] for name in _SCHEMA.names}
 
-    return Table(_SCHEMA, rows(), warnings)
+    return as_dataset(_SCHEMA, rows(), warnings)

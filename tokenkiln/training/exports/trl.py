@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from tokenkiln.core.errors import KilnError
-from tokenkiln.training.exports.base import Selection, Table, TableRow, nested
+from tokenkiln.training.exports.base import Export, Selection, TableRow, as_dataset, nested
 
 
-def export(selection: Selection) -> Table:
+def export(selection: Selection) -> Export:
     """Lay out a split as tokens and labels, without padding."""
     if selection.teacher:
         raise KilnError("trl has no place for a teacher's distributions. Leave out --teacher, or choose a --format.")
@@ -26,4 +26,4 @@ def export(selection: Selection) -> Table:
             yield row
 
     settings = f"# for SFTConfig\npacking: false\npadding_free: {str(selection.packed).lower()}\nmax_length: null"
-    return Table(pa.schema([(name, nested(pa.int32(), 1)) for name in names]), rows(), set(), settings)
+    return as_dataset(pa.schema([(name, nested(pa.int32(), 1)) for name in names]), rows(), set(), settings)
