@@ -81,6 +81,11 @@ def test_files_as_people_save_them(kiln, name, content):
     assert kiln.targets() == [["billing<|im_end|>"], ["repair<|im_end|>"]]
 
 
+def test_a_column_that_few_rows_have_is_no_answer(kiln):
+    path = kiln.write("rows.jsonl", [{"question": Q, "remark": A}, {"question": Q}, {"question": Q}])
+    assert list(map(keys, inspect(kiln, path))) == [{"format": "text", "fields": {"text": "question"}}]
+
+
 def test_it_shows_drops_unread_columns_and_an_example_from_the_first_rows_alone(kiln):
     rows = [{"prompt": "Q", "answer": "" if number == 1 else "A", "note": "\x1b[2J"} for number in range(400)]
     path = kiln.write("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows) + "not JSON")

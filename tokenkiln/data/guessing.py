@@ -168,7 +168,8 @@ def _text_readings(columns: list[Column], bad: list[Column]) -> Iterator[Options
         yield from (_exchange(prompt, other, others) for other in answers[1:] if other.kind == "text")
         return
     documents = _named(texts, _DOCUMENTS)
-    unnamed = [each for kind in ("text", "word", "number") for each in others if each.kind == kind]
+    filled = [each for each in others if prompt and 2 * len(each.values) > len(prompt.values)]
+    unnamed = [each for kind in ("text", "word", "number") for each in filled if each.kind == kind]
     if documents and not prompts:
         yield _entry("text", text=documents[0])
         labels = _named(unnamed, ("label", "class", "category", "sentiment", "intent"))
