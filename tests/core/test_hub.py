@@ -54,6 +54,14 @@ def download(kiln, **source):
     return kiln.lines("raw/s/rows.jsonl")
 
 
+def test_inspect_reads_the_start_of_a_hub_data_set(kiln, hub):
+    hub.publish("org/data", {"train.jsonl": jsonl(pairs(400))})
+    kiln.params(CHARS)
+    output = kiln.shell("tokenkiln", "inspect", "org/data")
+    assert "the first 300 rows" in output
+    assert "  data:\n    repo: org/data\n    format: prompt_answer\n" in output
+
+
 @pytest.mark.parametrize("name", ["sheet", "lines", "table"])
 def test_subsets_and_splits_are_read_without_retyping(kiln, hub, name):
     rows, buffer = [{"prompt": "2021-03-04", "answer": "007"}, {"prompt": "NA", "answer": "1.10"}], io.BytesIO()
