@@ -1,4 +1,4 @@
-# Edit this file, then run `dvc repro`. docs/params.md lists every key; `{}` turns a group off.
+# Edit this file, then run `tokenkiln repro` or `dvc repro`. docs/params.md lists every key; `{}` turns a group off.
 
 tokenizer: {repo: HuggingFaceTB/SmolLM2-135M-Instruct}
 template: chat

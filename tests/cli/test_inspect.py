@@ -36,7 +36,7 @@ def exchange(prompt, answer):
         ({"id": 1, "Prompt": Q, "completion": A}, [{"format": "prompt_answer"}]),
         ({"reply_text": A, "customerQuestion": Q, "source": "web"}, [exchange("customerQuestion", "reply_text")]),
         ({"message": Q, "team": "billing"}, [exchange("message", "team")]),
-        ({"english": Q, "french": A}, [exchange("english", "french"), exchange("french", "english")]),
+        ({"english": A, "french": A}, [exchange("english", "french"), exchange("french", "english")]),
         ({"message": Q, "no": "billing"}, [exchange("message", "no")]),
         ({"input": Q, "target": "4"}, [exchange("input", "target")]),
         (
@@ -48,7 +48,12 @@ def exchange(prompt, answer):
         ({"prompt": chat(Q), "completion": chat(Q, A)[1:]}, [{"format": "prompt_answer"}]),
         ({"query": Q, "chosen": A, "rejected": "No"}, [{"format": "preference", "fields": {"prompt": "query"}}]),
         ({"text": A * 3, "url": "https://a.org/b"}, [{"format": "text"}, {"format": "continuation"}]),
-        ({"text": A, "label": "positive"}, [{"format": "text"}, exchange("text", "label")]),
+        ({"text": A, "label": "positive"}, [exchange("text", "label"), {"format": "text"}]),
+        ({"Antwort": A, "Frage": Q}, [exchange("Frage", "Antwort")]),
+        (
+            {"Subject": "About my order", "Customer Message": A, "Agent Reply": A},
+            [exchange("Customer Message", "Agent Reply"), exchange("Subject", "Agent Reply")],
+        ),
         (
             {"prompt": Q, "answer": A, "rating": 1},
             [
@@ -79,6 +84,40 @@ def test_files_as_people_save_them(kiln, name, content):
     entry = inspect(kiln, kiln.write(name, content))[0]
     kiln.format(entry, **SETTINGS)
     assert kiln.targets() == [["billing<|im_end|>"], ["repair<|im_end|>"]]
+
+
+@pytest.mark.parametrize(
+    ("files", "entry"),
+    [
+        ({"train.txt": "a", "test.txt": "b"}, {"path": "f/train.txt"}),
+        ({"train-0.txt": "a\n" * 400, "train-1.txt": "a", "dev.txt": "b\n" * 400}, {"path": "f/**/*train*"}),
+        ({"a.md": "# A\n\nOne\nline", "b.md": "# B"}, {"path": "f", "sample_by": "document"}),
+        ({"a.txt": "Q: a\nA: b\n\nQ: c\nA: d\n"}, {"path": "f", "sample_by": "paragraph"}),
+        ({"a.txt": "one\ntwo\n"}, {"path": "f"}),
+    ],
+)
+def test_a_folders_splits_and_texts_stay_whole_and_apart(kiln, files, entry):
+    for name, content in files.items():
+        kiln.write(f"f/{name}", content)
+    assert inspect(kiln, "f")[0] == entry | {"format": "text"}
+
+
+@pytest.mark.parametrize(
+    ("row", "advice"),
+    [
+        ({"messages": str(chat(Q, A))}, "to_json"),
+        ({"conversation": 1, "role": "user", "content": Q}, "Group them"),
+        ({"prompt": Q, "response_a": A, "response_b": A, "winner": "b"}, "`chosen` and `rejected`"),
+        ({"question": Q, "choices": ["Paris", "Rome"], "answer": 0}, "score: choice"),
+        ({Q: A, "And of Spain?": A}, "list of rows"),
+        ({"translation": {"en": Q, "fr": A}}, "json_normalize"),
+    ],
+)
+def test_a_shape_that_no_format_fits_gets_advice_and_no_entry(kiln, row, advice):
+    kiln.params(SETTINGS)
+    output = kiln.cli("inspect", kiln.write("rows.jsonl", [row]), ok=False)
+    assert advice in output
+    assert not entries(output)
 
 
 def test_a_column_that_few_rows_have_is_no_answer(kiln):

@@ -57,6 +57,11 @@ def test_a_tokenizer_object_counts_as_it_is_now_and_needs_no_hub(tiny, monkeypat
         assert example.tokens.tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
 
 
+def test_a_gap_in_a_data_frame_makes_no_floats():
+    frame = pandas.DataFrame({"prompt": ["a", "b"], "answer": [3, None]})
+    assert "⟦3<|im_end|>⟧" in repr(prepare(frame, format="prompt_answer")[0])
+
+
 def test_an_example_displays_with_its_targets_and_stays_text():
     examples = prepare(ROWS)
     assert "⟦Good night<|im_end|>⟧" in repr(examples[0])
@@ -74,7 +79,7 @@ def test_an_example_displays_with_its_targets_and_stays_text():
         (ROWS, {"max_tokens": 5, "overlong": "error"}, r"row 1 is longer than max_tokens \(5\)"),
         (ROWS, {"generate": {"repo": "a/b"}}, "applies only in a workspace"),
         ({"train": ROWS}, {}, "Give one split"),
-        ([], {}, "there are no rows"),
+        ([], {}, r"^there are no rows\.$"),
     ],
 )
 def test_mistakes_are_named_as_arguments(rows, keys, message):

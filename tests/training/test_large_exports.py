@@ -38,7 +38,7 @@ def test_parquet_loads_with_both_splits_and_rows_that_describe_their_own_tokens(
     monkeypatch.setattr(parquet, "_FILE_BYTES", 100)
     monkeypatch.setattr("tokenkiln.training.exports.base._BATCH_ROWS", 8)
     ws = prepare(kiln, tiny, pack={"val_fraction": 0.3}, teacher={"sources": ["a"], "store_dtype": "float16"})
-    kiln.cli("export", "out", "--format", "parquet", "--teacher", "t")
+    assert "t does not cover b" in kiln.cli("export", "out", "--format", "parquet", "--teacher", "t")
     loaded, model = datasets.load_dataset(str(kiln.root / "out"), cache_dir=kiln.root / "cache"), load(tiny)
     assert (kiln.root / "out/data/train-00001-of-00003.parquet").exists()
     for name, split in (("train", "train"), ("validation", "val")):

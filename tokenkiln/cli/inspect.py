@@ -1,44 +1,29 @@
 """`tokenkiln inspect`: say how a file's first rows can be read, and what the `format` stage would make of them."""
 
-import dataclasses
 import io
+import os
 import re
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
 
+from tokenkiln.cli.first_rows import FirstRows, first_rows
 from tokenkiln.core.errors import KilnError
-from tokenkiln.core.json_values import Row
 from tokenkiln.core.settings import Options
-from tokenkiln.core.terminal import counted, muted, one_line, say, shortened, tally, warn
-from tokenkiln.data.config import RowsConfig
-from tokenkiln.data.files import file_type, plan_rows, uncompressed
-from tokenkiln.data.guessing import KNOWN_COLUMNS, Column, describe_columns, guess_readings, looks_like_a_row
-from tokenkiln.data.reader import read_rows
+from tokenkiln.core.terminal import counted, muted, one_line, say, shortened, tally
+from tokenkiln.data.files import uncompressed
+from tokenkiln.data.guessing import Column, describe_columns, guess_readings, why_nothing_fits
 from tokenkiln.pipeline.params import apply_overrides, read_params
 from tokenkiln.pipeline.standalone import Standalone, origin_of, tokenizer_keys
-from tokenkiln.preparation.config import SourceConfig
 from tokenkiln.preparation.display import ExamplePrinter
 from tokenkiln.preparation.prepared import Prepared, PreparedExample
 
-_MOST_ROWS, _MOST_BYTES = 300, 2**18
 _PROMPT_SHOWN, _ANSWER_SHOWN, _DROPS_SHOWN = 200, 150, 3
-_KEY_TO_SET = re.compile(r"set (?:sources\.\w+\.)?(file_type|header_line): (json|\d+)\b")
 _FROM_THE_WORKSPACE = ("tokenizer", "template", "template_args", "format", "pack")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Sample:
-    """A file's first rows, and the keys with which they were read."""
-
-    keys: Options
-    rows: list[Row]
-    is_whole: bool
-    is_table: bool
 
 
 def inspect_rows(
@@ -54,18 +39,18 @@ def inspect_rows(
     given = _origin(place, workspace) | _parsed(keys)
     name, standalone = _source_name(place), Standalone(root, settings)
     try:
-        sample = _first_rows(standalone, name, given)
+        sample = first_rows(standalone, name, given)
     except KilnError as error:
-        hint = "\nGive inspect such a key after the file, as KEY=VALUE." if f"sources.{name}." in str(error) else ""
+        names_a_key = re.search(rf"sources\.{name}\.(?!path|repo)", str(error))
+        hint = "\nGive inspect such a key after the file, as KEY=VALUE." if names_a_key else ""
         raise KilnError(f"{error}{hint}") from None
     columns = describe_columns(sample.rows)
-    say(f"{one_line(place)}: {'' if sample.is_whole else 'the first '}{counted(len(sample.rows), 'row')}\n")
+    files = f" of {len(sample.files):,} files" if len(sample.files) > 1 else ""
+    say(f"{one_line(place)}: {'' if sample.is_whole else 'the first '}{counted(len(sample.rows), 'row')}{files}\n")
     _print_columns(columns, len(sample.rows))
-    readings = [{}] if "format" in given else guess_readings(columns)
-    if not readings:
-        raise KilnError(
-            "no column holds text or messages. Name a format and its fields, as in format=text fields.text=x."
-        )
+    if not given.keys() & {"format", "fields"} and (reason := why_nothing_fits(columns)):
+        raise KilnError(f"{reason}\nTo choose a reading yourself, add format=… and fields.NAME=COLUMN.")
+    readings = [{}] if "format" in given else guess_readings(columns) or [{"format": "text"}]
     results = [_tried(standalone, name, sample, reading) for reading in readings]
     if not (fitting := [(entry, made) for entry, made in results if not isinstance(made, KilnError)]):
         say(f"The nearest entry is this one, but it does not work yet.\n\n{_as_yaml(name, results[0][0])}")
@@ -74,13 +59,15 @@ def inspect_rows(
         heading = f"reading {number} of {len(fitting)}: " if len(fitting) > 1 else ""
         say(f"── {heading}format {entry['format']}. Paste this into params.yaml:\n\n{_as_yaml(name, entry)}")
         _print_result(examples, remedies)
+    if "format" not in given:
+        say("This is a guess, so read the example. To try another, add format=… or fields.NAME=COLUMN.")
 
 
 def _origin(place: str, workspace: Path | None) -> Options:
     """Return the origin as a workspace needs it: a path from its folder if the file lies there, or else a whole one."""
     if "repo" in (origin := origin_of(place)):
         return origin
-    path = Path(place).expanduser().absolute()
+    path = Path(os.path.abspath(Path(place).expanduser()))
     with suppress(ValueError):
         path = path.relative_to(workspace) if workspace else path
     return {"path": str(path)}
@@ -100,44 +87,8 @@ def _source_name(place: str) -> str:
     return name if name[:1].isalpha() else f"rows_{name}".strip("_")
 
 
-def _first_rows(standalone: Standalone, name: str, given: Options) -> _Sample:
-    """Read a few rows. Add the keys that a file needs whose ending is wrong, or whose header is absent or far down."""
-    try:
-        sample = _read(standalone, name, given)
-    except KilnError as error:
-        if not (advice := _KEY_TO_SET.search(str(error))):
-            raise
-        warn(f"{error} The entry below has that key.")
-        sample = _read(standalone, name, given | _parsed([f"{advice[1]}={advice[2]}"]))
-    if sample.is_table and not given.keys() & {"columns", "header_line"} and looks_like_a_row(list(sample.rows[0])):
-        names = [f"column_{number}" for number in range(1, len(sample.rows[0]) + 1)]
-        return _read(standalone, name, given | {"columns": names})
-    return sample
-
-
-def _read(standalone: Standalone, name: str, keys: Options) -> _Sample:
-    rows, size = list[Row](), 0
-    # The limit lets a file on the Hub be read without downloading it all.
-    with standalone.planning(name, {"format": "text", "limit": _MOST_ROWS + 1} | _reading_keys(keys)) as planning:
-        source = planning.entries("sources", SourceConfig)[name]
-        plan = plan_rows(f"sources.{name}", source, [[column] for column in KNOWN_COLUMNS], {}, planning)
-        with closing(read_rows(dataclasses.replace(plan, is_a_guess=True), planning.run_context, True)) as found:
-            for read in found:
-                is_table = file_type(read.file, source) in ("csv", "tsv")
-                if len(rows) == _MOST_ROWS or size > _MOST_BYTES:
-                    return _Sample(keys, rows, False, is_table)
-                rows.append(read.row)
-                size += len(read.json)
-    return _Sample(keys, rows, True, is_table)
-
-
-def _reading_keys(keys: Options) -> Options:
-    known = {part.name for part in dataclasses.fields(RowsConfig)}
-    return {name: value for name, value in keys.items() if name in known}
-
-
 def _tried(
-    standalone: Standalone, name: str, sample: _Sample, reading: Options
+    standalone: Standalone, name: str, sample: FirstRows, reading: Options
 ) -> tuple[Options, tuple[Prepared, list[str]] | KilnError]:
     """Return a source's entry, and what formatting the sample's rows with it gives."""
     entry = sample.keys | reading | sample.keys

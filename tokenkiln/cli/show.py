@@ -40,7 +40,9 @@ def show_hardest(root: Path, source: str | None, limit: int | None, tokens: bool
         for teacher, logits in _teachers_of(root, examples).items():
             by_teacher.setdefault(teacher, {})[name] = logits
     if not by_teacher:
-        raise KilnError("--hardest needs a teacher's scores for these examples. Add a teacher, and run `dvc repro`.")
+        raise KilnError(
+            "no teacher has scored these examples. Add one whose `sources` cover them, and run `dvc repro`."
+        )
     tokenizer, show = Tokenizer(root / "data/tokenizer"), _printer(tokens)
     for teacher, covered in sorted(by_teacher.items()):
         for loss, name, index in islice(hardest_first(covered, sources), limit or _HARDEST_SHOWN):

@@ -19,20 +19,21 @@ from tokenkiln.data.formats.base import CHAT_FIELDS, column_names
 from tokenkiln.data.formats.conversations import holds_messages
 from tokenkiln.data.formats.labels import may_be_verdicts
 
-Kind = Literal["chat", "text", "word", "number", "id", "list", "empty"]
+Kind = Literal["chat", "text", "word", "number", "id", "nested", "empty"]
 
 # What columns are usually called, the likeliest first.
 _PROMPTS = ("instruction", "prompt", "question", "query", "problem", "request", "user", "human", "input", "source", "q")
 _ANSWERS = (
     *("output", "completion", "response", "answer", "solution", "reply", "target", "assistant", "bot", "summary"),
-    *("translation", "chosen", "answers", "a"),
+    *("translation", "chosen", "answers", "sql", "a"),
 )
-_CONTEXTS = ("input", "context", "passage", "document", "article")
+_CONTEXTS = ("input", "context", "passage", "document", "article", "schema")
 _DOCUMENTS = ("text", "content", "body", "document", "article")
 _BAD_ANSWERS = (*spellings.REJECTING_COLUMNS, "worse", "negative", "loser")
 _NO_CONTENT = ("id", "uid", "uuid", "idx", "index", "url", "link", "date", "time", "timestamp", "model", "unnamed")
 _IDENTIFIER = re.compile(r"https?://\S+|\S+@\S+\.\w+|\d{4}-\d\d-\d\d[\dT :.+Z-]*|[\w.-]*\d[\w.-]*")
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*")
+_PYTHON_CHAT = re.compile(r"\[\{'(?:role|content|from|value)': ")
 _MOST_READINGS = 2
 
 # Any of these names marks a table's header, or a JSON object as a row.
@@ -54,27 +55,36 @@ class Column:
         """Return the words of its name."""
         return re.findall(r"[^\W_]+", normalize_name(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", self.name)))
 
+    @property
+    def asks(self) -> bool:
+        """Say whether most of its values are questions."""
+        questions = sum(str(value).rstrip().endswith(("?", "\uff1f", "\u061f")) for value in self.values)
+        return questions > len(self.values) / 2
+
 
 def _kind_of(value: object) -> Kind:
     with suppress(DroppedRow):
         if holds_messages(value, "") and not objects(value, "")[0].keys().isdisjoint(spellings.ROLE):
             return "chat"
     if (text := as_text(value)) is None:
-        return "list"
+        return "nested"
     if _NUMBER.fullmatch(text := text.strip()):
         return "number"
     if len(text) < 300 and _IDENTIFIER.fullmatch(text) and text.isascii():
         return "id"
-    return "text" if len(text.split(maxsplit=3)) > 2 or len(text.encode(errors="replace")) > 30 else "word"
+    is_long = len(text.split(maxsplit=3)) > 2 or len(text.encode(errors="replace")) > 20
+    return "text" if is_long else "word"
 
 
 def describe_columns(rows: Sequence[Row]) -> list[Column]:
     """Return every column that any row has, in order."""
-    columns = []
+    columns: list[Column] = []
     for name in dict.fromkeys(name for row in rows for name in row):
         values = [row[name] for row in rows if not is_empty(row.get(name))]
         kinds = Counter(map(_kind_of, values)).most_common(1)
-        columns.append(Column(name, kinds[0][0] if kinds else "empty", values))
+        kind = kinds[0][0] if kinds else "empty"
+        counts_rows = len(values) > 3 and any(all(str(v) == str(n) for n, v in enumerate(values, at)) for at in (0, 1))
+        columns.append(Column(name, "id" if counts_rows and not columns else kind, values))
     return columns
 
 
@@ -103,6 +113,32 @@ def _entry(kind: str, **columns: Column | None) -> Options:
     return {"format": kind} | ({"fields": fields} if fields else {})
 
 
+def why_nothing_fits(columns: Sequence[Column]) -> str | None:
+    """Say what to do with rows of a shape that any reading would train wrongly."""
+    names = {normalize_name(column.name) for column in columns}
+    if any(isinstance(value, str) and _PYTHON_CHAT.match(value) for column in columns for value in column.values[:1]):
+        return 'its chats are printed Python lists, and not JSON. From pandas, use to_json(orient="records").'
+    if "chosen" in names or any(column.kind == "chat" for column in columns):
+        return None
+    if names & {"role", "speaker"} and names & {"content", "text", "message", "utterance"}:
+        return "each row is one message. Group them, so that a row has a conversation's list as `messages`."
+    if "winner" in names:
+        return "a column says which answer won. Save the two as `chosen` and `rejected`."
+    if names & {"choices", "options"} or {"a", "b", "c"} <= names:
+        return (
+            "these are multiple-choice rows. As a task, they take `score: choice`. To train on them, join the question "
+            "and its choices in one column, and name that in fields.prompt."
+        )
+    if looks_like_a_row([column.name for column in columns]) and all(len(each.values) == 1 for each in columns):
+        return 'its keys look like data. Save it as a list of rows, such as [{"prompt": …, "answer": …}].'
+    if not guess_readings(columns):
+        return (
+            "no column holds text or messages. If the rows lie deeper in a JSON object, add rows_at=DOTTED.PATH. "
+            "If their text is nested, flatten them first, as pandas.json_normalize does."
+        )
+    return None
+
+
 def guess_readings(columns: Sequence[Column]) -> list[Options]:
     """Return the `format` and `fields` that fit, the likeliest first. There are two where the rows leave a doubt."""
     unique = {repr(reading): reading for reading in _readings(columns)}
@@ -126,7 +162,7 @@ def _readings(columns: Sequence[Column]) -> Iterator[Options]:
     by_name = {normalize_name(column.name): column for column in usable}
     bad = [each for each in _named(usable, _BAD_ANSWERS) if each.kind in ("chat", "text", "word")]
     usable = [each for each in usable if each not in bad]
-    scalars = [column for column in usable if column.kind not in ("chat", "list")]
+    scalars = [column for column in usable if column.kind not in ("chat", "nested")]
     if {"chosen", "rejected"} <= by_name.keys():
         is_known = by_name["chosen"].kind == "chat" or by_name.keys() & set(FORMATS["preference"].fields[2:])
         others = [column for column in scalars if column.kind == "text" and column is not by_name["chosen"]]
@@ -143,7 +179,7 @@ def _readings(columns: Sequence[Column]) -> Iterator[Options]:
 
 def _chat_readings(chats: list[Column], usable: list[Column]) -> Iterator[Options]:
     whole, prompts = _named(chats, ("messages", "conversations")), _named(usable, _PROMPTS)
-    answers = [column for column in _named(usable, _ANSWERS) if column not in prompts[:1] and column.kind != "list"]
+    answers = [column for column in _named(usable, _ANSWERS) if column not in prompts[:1] and column.kind != "nested"]
     if not whole and prompts and answers:
         yield _entry("prompt_answer", prompt=prompts[0], answer=answers[0])
         return
@@ -159,24 +195,28 @@ def _text_readings(columns: list[Column], bad: list[Column]) -> Iterator[Options
     # `source` is a request only beside a `target`. Elsewhere it says where a row comes from.
     prompts = [each for each in _named(asking, _PROMPTS) if each.words != ["source"] or _named(answers, ["target"])]
     prompts = prompts or [column for column in _named(columns, _PROMPTS[:5]) if column not in answers]
-    prompt = next(iter([*prompts, *(column for column in asking if column in texts), *asking]), None)
+    likely = [column for column in asking if column in texts]
+    if answers:  # of a subject and a message, the longer one is the request
+        likely.sort(key=lambda column: -sum(len(str(value)) for value in column.values))
+    prompt = next(iter([*prompts, *(column for column in asking if column.asks), *likely, *asking]), None)
     others = [column for column in columns if column is not prompt]
     if prompt and answers:
         yield _exchange(prompt, answers[0], others)
         if bad:
             yield _entry("preference", prompt=prompt, chosen=answers[0], rejected=bad[0])
         yield from (_exchange(prompt, other, others) for other in answers[1:] if other.kind == "text")
+        yield from (_exchange(other, answers[0], []) for other in likely if not prompts and other is not prompt)
         return
     documents = _named(texts, _DOCUMENTS)
     filled = [each for each in others if prompt and 2 * len(each.values) > len(prompt.values)]
     unnamed = [each for kind in ("text", "word", "number") for each in filled if each.kind == kind]
     if documents and not prompts:
-        yield _entry("text", text=documents[0])
-        labels = _named(unnamed, ("label", "class", "category", "sentiment", "intent"))
-        yield _exchange(documents[0], labels[0], []) if labels else _entry("continuation", text=documents[0])
+        if labels := _named(unnamed, ("label", "class", "category", "sentiment", "intent")):
+            yield _exchange(documents[0], labels[0], [])
+        yield from (_entry(kind, text=documents[0]) for kind in ("text", "continuation"))
     elif prompt and unnamed:
         yield from (_exchange(prompt, other, others) for other in unnamed)
-        if not prompts and unnamed[0].kind == prompt.kind:  # nothing but their order says which is which
+        if not (prompts or prompt.asks) and unnamed[0].kind == prompt.kind:  # only their order tells them apart
             yield _exchange(unnamed[0], prompt, [])
     elif document := prompt or next(iter(columns), None):
         yield _entry("text", text=document)

@@ -100,6 +100,8 @@ def prepare(rows: Any, *, tokenizer: Any, format: str, template: Any = None, **k
     """
     if unusable := [name for name in _NEED_A_WORKSPACE if name in keys]:
         raise KilnError(f"{unusable[0]}: applies only in a workspace. Make one with `tokenkiln init DIR`.")
+    if tokenizer is None:
+        raise KilnError("tokenizer: give a name, a path or an object.")
     limits = {part.name: keys.pop(part.name) for part in dataclasses.fields(FormatConfig) if part.name in keys}
     settings: Options = {"format": limits} | ({"template": template} if template else {})
     is_object = not isinstance(tokenizer, str | os.PathLike | Mapping)
@@ -125,7 +127,8 @@ def prepare(rows: Any, *, tokenizer: Any, format: str, template: Any = None, **k
 
 def _as_arguments(message: str) -> str:
     """Word a message about params.yaml for the arguments of `prepare`."""
-    return re.sub(rf"sources\.{_NAME}(\.|: )|\bformat\.(?=\w)", "", message).replace(f"{_NAME}.jsonl line", "row")
+    message = re.sub(rf"sources\.{_NAME}(\.|: )|\bformat\.(?=\w)| in {_NAME}\.jsonl(?=\.$)", "", message)
+    return message.replace(f"{_NAME}.jsonl line", "row")
 
 
 @contextmanager
@@ -153,6 +156,8 @@ def _each_row(rows: Any) -> Iterable[Any]:
     if hasattr(rows, "with_format"):  # a Dataset, which may be set to give tensors or only some columns
         return rows.with_format(None)
     if hasattr(rows, "isna"):  # pandas
+        # It holds whole numbers as floats if one is missing, and 3 would be trained as 3.0.
+        rows = rows.apply(lambda column: column.convert_dtypes() if column.hasnans else column)
         return rows.astype(object).where(rows.notna(), None).to_dict("records")
     for method in ("to_dicts", "to_pylist"):  # polars and pyarrow
         if hasattr(rows, method):

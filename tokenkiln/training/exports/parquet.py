@@ -28,12 +28,15 @@ def export(selection: Selection) -> Export:
     found = {_HUB_NAMES[split]: replace(selection, split=split).dataset(selection.teacher) for split in splits}
     if not (by_split := {name: data for name, data in found.items() if len(data)}):
         raise KilnError(NOTHING)
-    stored = [teacher.manifest for teacher in next(iter(by_split.values())).teachers.values() if len(teacher)]
+    first = next(iter(by_split.values()))
+    stored = [teacher.manifest for teacher in first.teachers.values() if len(teacher)]
     columns = [("input_ids", nested(pa.int32(), 1)), ("labels", nested(pa.int32(), 1)), ("source", pa.string())]
     if selection.teacher:
         kind = pa.float16() if all(made.store_dtype == "float16" for made in stored) else pa.float32()
         columns += [("teacher_ids", nested(pa.int32(), 2)), ("teacher_logprobs", nested(kind, 2))]
     warnings = set()
+    if bare := [first.sources[number] for number, teacher in first.teachers.items() if not len(teacher)]:
+        warnings.add(f"{selection.teacher} does not cover {', '.join(bare)}, whose targets have empty lists.")
     if any(made.positions == "all" for made in stored):
         warnings.add("only the distributions of targets are written, and not those of prompts.")
 
