@@ -91,7 +91,7 @@ def _tried(
     standalone: Standalone, name: str, sample: FirstRows, reading: Options
 ) -> tuple[Options, tuple[Prepared, list[str]] | KilnError]:
     """Return a source's entry, and what formatting the sample's rows with it gives."""
-    entry = sample.keys | reading | sample.keys
+    entry = sample.keys | reading | sample.keys  # the user's keys come first, and win
     if fields := reading.get("fields", {}) | sample.keys.get("fields", {}):
         entry["fields"] = fields
     try:
@@ -104,7 +104,7 @@ def _tried(
 def _as_yaml(name: str, entry: Options) -> str:
     yaml, text, lines = YAML(), io.StringIO(), CommentedMap(entry)
     yaml.default_flow_style, yaml.width = None, 10_000  # an inner list or mapping stays on one line
-    yaml.version = (1, 1)  # as Hydra reads it, where a bare `no` is false
+    yaml.version = (1, 1)  # so that `no` gets quotes, and is text to any reader of YAML
     lines.fa.set_block_style()
     yaml.dump({"sources": {name: lines}}, text)
     return text.getvalue().partition("---\n")[2]
@@ -133,7 +133,7 @@ def _print_result(examples: Prepared, remedies: list[str]) -> None:
         say(line)
     show = ExamplePrinter()
     for example in examples[: 2 if made.has_pairs else 1]:
-        half = (", rejected" if example.is_rejected else ", chosen") if made.has_pairs else ""
+        half = f", {example.half}" if made.has_pairs else ""
         say(f"\nRow {example.row}{half}, with its targets {'in green' if show.is_coloured else 'between ⟦ and ⟧'}:")
         show(*_around_first_target(example))
 

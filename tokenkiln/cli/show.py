@@ -71,7 +71,7 @@ def show_sources(
             for index in chosen[: 2 * count if examples.manifest.has_pairs else count]:
                 example = examples[index]
                 targets = counted(example.mask.sum(), "target")
-                half = (", rejected" if example.is_rejected else ", chosen") if examples.manifest.has_pairs else ""
+                half = f", {example.half}" if examples.manifest.has_pairs else ""
                 say(f"── {name}, row {example.row}{half}: {len(example.tokens):,} tokens, {targets}")
                 show(tokenizer.token_texts(example.tokens), example.mask)
                 for teacher, logits in teachers.items():

@@ -67,9 +67,8 @@ def _show_usage(plans: Iterable[object], ctx: RunContext) -> None:
         elif isinstance(plan, FormatPlan | EvaluatePlan) and plan.judge and plan.judge.model.serving:
             parts = stage_of(plan).output(plan)
             with contextlib.suppress(KilnError):
-                if judged := (Examples if isinstance(plan, FormatPlan) else Results)(
-                    ctx.output(*parts)
-                ).manifest.judged_by:
+                kind = Examples if isinstance(plan, FormatPlan) else Results
+                if judged := kind(ctx.output(*parts)).manifest.judged_by:
                     say(f"{ctx.shown(*parts)}: its judge took {describe_usage(judged)}")
 
 

@@ -66,9 +66,8 @@ class Steps:
             self.computed[stage.name] += 1
             folder = ctx.output(*stage.output(plan))
             files = {name: file_md5(folder / name) for name in sorted(named_files(folder))}
-            if (
-                has_work(folder, stage.model_work) and not ctx.scratch
-            ):  # DVC stores nothing of a stage whose later step fails
+            # DVC stores nothing of a stage whose later step fails.
+            if has_work(folder, stage.model_work) and not ctx.scratch:
                 self._set_aside.append(retire(ctx, folder, stage.model_work))
             if _has_failures(plan, folder):
                 return  # so that the next run asks again for what a server did not answer

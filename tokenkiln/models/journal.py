@@ -30,6 +30,7 @@ class Keyed(msgspec.Struct, kw_only=True):
 
 
 Record = TypeVar("Record", bound=Keyed)
+Input = TypeVar("Input")
 
 
 def read_journal(path: Path, kind: type[Record]) -> Iterator[tuple[int, Record]]:
@@ -116,3 +117,12 @@ class Journal(Generic[Record]):
                 return
         for path in (self._path, self._setup_file, self._libraries_file):
             path.unlink(missing_ok=True)
+
+
+def each_once(keyed: Iterable[tuple[str, Input]], missing: set[str]) -> Iterator[tuple[str, Input]]:
+    """Yield the first input that has each of the `missing` keys, with its key."""
+    left = set(missing)
+    for key, given in keyed:
+        if key in left:
+            left.remove(key)
+            yield key, given

@@ -4,7 +4,6 @@ It imports neither DVC nor torch, and leaves nothing behind but the tokenizer in
 """
 
 import dataclasses
-import glob
 import json
 import os
 import re
@@ -81,7 +80,7 @@ class Standalone:
 def origin_of(place: str | os.PathLike[str]) -> Options:
     """Return `path` for a file, a folder or a glob, and `repo` for what can only be a name on the Hub."""
     text, path = os.fspath(place), Path(place).expanduser()
-    is_a_name = isinstance(place, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text) and not glob.has_magic(text)
+    is_a_name = isinstance(place, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)
     is_local = path.parent.is_dir() or file_type(text, ReadingConfig()) or is_archive(text)
     return {"repo": text} if is_a_name and not is_local else {"path": text}
 

@@ -24,6 +24,7 @@ from tokenkiln.preparation.records import (
     Examples,
     PackedManifest,
     PackedSource,
+    PackedSplit,
     share_of_tokens,
     token_dtype,
 )
@@ -78,6 +79,22 @@ def choose_examples(
     return corpus, {"train": train, "val": np.flatnonzero(usable & held_out)}
 
 
+def describe_pack(
+    settings: PackConfig, tokenizer: Tokenizer, splits: dict[str, PackedSplit], sources: list[PackedSource]
+) -> PackedManifest:
+    """Return the manifest of the pack, or of a student's own mix."""
+    return PackedManifest(
+        dtype=token_dtype(tokenizer.vocab_size).name,
+        strategy=settings.strategy,
+        seq_len=settings.seq_len,
+        pad_id=tokenizer.pad_id,
+        vocab_size=tokenizer.vocab_size,
+        tokenizer=tokenizer.fingerprint,
+        splits=splits,
+        sources=sources,
+    )
+
+
 def pack(plan: PackPlan, ctx: RunContext) -> None:
     """Write the training and validation splits to data/packed, with a record of every example left out."""
     settings, tokenizer = plan.pack, Tokenizer(ctx.input("tokenizer"))
@@ -105,16 +122,7 @@ def pack(plan: PackPlan, ctx: RunContext) -> None:
             )
             for number, name in enumerate(corpus.names)
         ]
-        draft.manifest = PackedManifest(
-            dtype=token_dtype(tokenizer.vocab_size).name,
-            strategy=settings.strategy,
-            seq_len=settings.seq_len,
-            pad_id=tokenizer.pad_id,
-            vocab_size=tokenizer.vocab_size,
-            tokenizer=tokenizer.fingerprint,
-            splits=splits,
-            sources=sources,
-        )
+        draft.manifest = describe_pack(settings, tokenizer, splits, sources)
     for source, examples in zip(sources, corpus.examples, strict=True):
         _tell_losses(source, examples.manifest.tokens)
         if examples.manifest.has_pairs and source.train.examples:

@@ -10,21 +10,17 @@ import numpy as np
 from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.core.terminal import counted, tally
 from tokenkiln.preparation.display import as_html, as_plain
-from tokenkiln.preparation.records import Drop, Examples
+from tokenkiln.preparation.records import Drop, Example, Examples
 
 _SHOWN = 3  # examples, in a notebook
 _IGNORED = -100
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class PreparedExample:
+class PreparedExample(Example):
     """One example. It prints with its targets between ⟦ and ⟧, and a notebook shows them in green."""
 
-    tokens: np.ndarray
-    mask: np.ndarray  # 1 where the token is a target
-    row: int  # counted from 1
-    is_rejected: bool  # it is the bad answer of a preference pair
-    _tokenizer: Tokenizer = field(compare=False)
+    _tokenizer: Tokenizer = field(kw_only=True)
 
     @property
     def token_texts(self) -> list[str]:
@@ -68,7 +64,7 @@ class Prepared(Sequence[PreparedExample]):
         index = range(len(self))[index]
         own, is_rejected = slice(*self._offsets[index : index + 2]), self._has_pairs and index % 2 == 1
         tokens = self._tokens[own].astype(np.int64)  # torch has next to no use for unsigned ones
-        return PreparedExample(tokens, self._mask[own], int(self._rows[index]), is_rejected, self._tokenizer)
+        return PreparedExample(tokens, self._mask[own], int(self._rows[index]), is_rejected, _tokenizer=self._tokenizer)
 
     def to_dataset(self) -> Any:
         """Return a `datasets.Dataset` with `input_ids` and unshifted `labels`. Of a pair, it has the chosen answer."""

@@ -58,7 +58,7 @@ def token_dtype(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # arrays cannot be compared with ==
 class Example:
     """One training example."""
 
@@ -66,6 +66,11 @@ class Example:
     mask: np.ndarray  # 1 where the token is a target
     row: int  # counted from 1, in the source
     is_rejected: bool = False  # it is the bad answer of a preference pair, and follows the chosen one
+
+    @property
+    def half(self) -> str:
+        """Return which answer of its pair it is, for a source that has pairs."""
+        return "rejected" if self.is_rejected else "chosen"
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from tokenkiln.core.terminal import progress
 from tokenkiln.core.user_code import load_function
 from tokenkiln.core.user_files import Reads, ReadWatcher, as_they_are, pin_reads, require_reads
 from tokenkiln.evaluation.judges.records import VERDICTS
-from tokenkiln.models.journal import Journal, Keyed, read_journal
+from tokenkiln.models.journal import Journal, Keyed, each_once, read_journal
 from tokenkiln.preparation.checks import Case, Checker
 from tokenkiln.preparation.config import FormatPlan
 from tokenkiln.preparation.format_input import FormatInput
@@ -145,7 +145,7 @@ def collect_verdicts(plan: FormatPlan, ctx: RunContext, given: FormatInput) -> V
             keep(verdict, its_reads)
         if missing:
             require_reads(ctx, str(check_key(plan)))
-            calls = _each_once(checker.cases(), set(missing))
+            calls = (call for _, call in each_once(((call.key, call) for call in checker.cases()), missing))
             with progress(f"check {plan.source}", len(missing), "samples") as advance:
                 for verdict in _call_all(_Caller(plan, ctx), calls, local_workers(given.file, ctx.runtime.workers)):
                     keep(verdict, verdict.reads)
@@ -153,13 +153,6 @@ def collect_verdicts(plan: FormatPlan, ctx: RunContext, given: FormatInput) -> V
         accepted = {key: journal[key].accepted for key in wanted}
     pin_reads(ctx, str(check_key(plan)), reads)
     return Verdicts(accepted, CheckedBy(function, dict(sorted(reads.items()))), journal)
-
-
-def _each_once(calls: Iterator[Case], keys: set[str]) -> Iterator[Case]:
-    for call in calls:
-        if call.key in keys:
-            keys.remove(call.key)
-            yield call
 
 
 def _stored(plan: FormatPlan, ctx: RunContext, function: str, missing: set[str]) -> Iterator[tuple[Verdict, Reads]]:

@@ -9,6 +9,7 @@ from itertools import islice
 import numpy as np
 
 from tokenkiln.chat.tokenizer import Tokenizer
+from tokenkiln.chat.tools import calls_of
 from tokenkiln.core.json_values import to_json_text
 from tokenkiln.core.terminal import printable, shortened
 from tokenkiln.distill.hardest import hardest_first
@@ -100,9 +101,7 @@ class ExampleViewer:
             loss = None if np.isnan(rows.loss) else rows.loss
         text = _excerpt(example, self._tokenizer.token_texts, _PROMPT_SHOWN, tips)
         views = {name: excerpts for name in readers if (excerpts := self._view(name, source, index))}
-        half = (
-            ("rejected" if example.is_rejected else "chosen") if self._facts.sources[source].manifest.has_pairs else ""
-        )
+        half = example.half if self._facts.sources[source].manifest.has_pairs else ""
         return ShownExample(source, example.row, teacher, loss, text, views, half)
 
     def _view(self, teacher: str, source: str, index: int) -> list[Excerpt]:
@@ -191,5 +190,5 @@ def summarize_samples_of(generated: Generated, examples: Examples, is_private: C
 
 
 def _text(answer: Answer) -> str:
-    calls = [to_json_text(call["function"]) for call in answer.message.get("tool_calls", ())]
+    calls = map(to_json_text, calls_of(answer.message))
     return "\n\n".join(filter(None, [answer.message.get("reasoning_content"), answer.message.get("content"), *calls]))

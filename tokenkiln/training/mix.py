@@ -7,9 +7,9 @@ import numpy as np
 from tokenkiln.chat.tokenizer import Tokenizer
 from tokenkiln.preparation.config import PackConfig
 from tokenkiln.preparation.corpus import Corpus
-from tokenkiln.preparation.pack import count_of
+from tokenkiln.preparation.pack import count_of, describe_pack
 from tokenkiln.preparation.packing import index_of, lay_out, totals_of
-from tokenkiln.preparation.records import PACK_INDEX, SPLITS, Examples, PackedManifest, PackedSource, token_dtype
+from tokenkiln.preparation.records import PACK_INDEX, SPLITS, Examples, PackedManifest, PackedSource
 
 
 class _Stream:
@@ -73,16 +73,7 @@ class Mix:
             )
             for name, examples, number in zip(names, sources, numbers, strict=True)
         ]
-        manifest = PackedManifest(
-            dtype=token_dtype(tokenizer.vocab_size).name,
-            strategy=pack.strategy,
-            seq_len=pack.seq_len,
-            pad_id=tokenizer.pad_id,
-            vocab_size=tokenizer.vocab_size,
-            tokenizer=tokenizer.fingerprint,
-            splits=splits,
-            sources=listed,
-        )
+        manifest = describe_pack(pack, tokenizer, splits, listed)
         return cls(manifest, indexes, sources)
 
     def tokens(self, split: str) -> _Stream:

@@ -26,12 +26,12 @@ from tokenkiln.evaluation.judges.local import TokenJudge
 from tokenkiln.evaluation.judges.prompt import question_key
 from tokenkiln.evaluation.judges.records import VERDICTS, JudgedBy, Judgement
 from tokenkiln.models.engine import Probe
-from tokenkiln.models.journal import Journal, read_journal
+from tokenkiln.models.journal import Journal, each_once, read_journal
 from tokenkiln.models.open import open_engine
 from tokenkiln.models.openai_replies import estimate_tokens
 from tokenkiln.models.usage import add_usage, describe_usage
 
-_TRIAL, _AT_ONCE = 32, 1024  # questions.
+_TRIAL, _AT_ONCE = 32, 1024  # questions in the first block, and in each later one
 _JUDGED = (("formatted", "*"), ("eval", "*", "*"))  # the artifacts that hold judgements
 
 
@@ -113,7 +113,8 @@ class Judging:
     def judge(self, questions: Callable[[], Iterable[str]]) -> JudgedBy:
         """Find or buy the judgement of every question, and return their summary. `questions` is read twice."""
         if missing := self._find(questions()):
-            self._ask(self._each_once(questions(), set(missing)), len(missing))
+            keyed = ((question_key(self._salt, question), question) for question in questions())
+            self._ask(each_once(keyed, missing), len(missing))
         self._require_verdicts(list(self._keys), allowed=0.5)
         made = self._summary()
         said = f"{counted(made.verdicts, 'verdict')} ({len(missing):,} new)"
@@ -122,12 +123,6 @@ class Judging:
         said += f", {made.unreadable:,} unreadable" if made.unreadable else ""
         say(f"{self._label}: {said}{f', {describe_usage(made)}' if made.is_served else ''}")
         return made
-
-    def _each_once(self, questions: Iterable[str], missing: set[str]) -> Iterator[tuple[str, str]]:
-        for question in questions:
-            if (key := question_key(self._salt, question)) in missing:
-                missing.remove(key)
-                yield key, question
 
     def _ask(self, questions: Iterator[tuple[str, str]], count: int) -> None:
         plan, ctx = self._plan, self._ctx

@@ -39,9 +39,13 @@ class Selection:
         """Return the teacher's name for a format that needs one and has no packed form, or raise an error."""
         if not self.teacher:
             raise KilnError("this format holds a teacher's distributions. Name one with --teacher.")
+        self.require_unpacked()
+        return self.teacher
+
+    def require_unpacked(self) -> None:
+        """Refuse --packed, for a format that has no packed form."""
         if self.packed:
             raise KilnError("this format has no packed form. Leave out --packed.")
-        return self.teacher
 
     def dataset(self, teacher: str | None) -> PackedDataset:
         """Open the chosen split of the pack, with this teacher's distributions if one is named."""

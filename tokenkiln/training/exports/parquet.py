@@ -22,8 +22,7 @@ _HUB_NAMES = {"train": "train", "val": "validation"}
 
 def export(selection: Selection) -> Export:
     """Lay out an example in each record, with a teacher's distribution for each of its targets."""
-    if selection.packed:
-        raise KilnError("this format has no packed form. Leave out --packed.")
+    selection.require_unpacked()
     splits = [choose("--split", selection.split, SPLITS)] if selection.split else SPLITS
     found = {_HUB_NAMES[split]: replace(selection, split=split).dataset(selection.teacher) for split in splits}
     if not (by_split := {name: data for name, data in found.items() if len(data)}):
