@@ -91,6 +91,10 @@ def test_files_as_people_save_them(kiln, name, content):
     [
         ({"train.txt": "a", "test.txt": "b"}, {"path": "f/train.txt"}),
         ({"train-0.txt": "a\n" * 400, "train-1.txt": "a", "dev.txt": "b\n" * 400}, {"path": "f/**/*train*"}),
+        (
+            dict.fromkeys(["en/train/a.txt", "fr/train/a.txt", "en/test/a.txt"], "a\n" * 400),
+            {"path": "f/**/train/**/*"},
+        ),
         ({"a.md": "# A\n\nOne\nline", "b.md": "# B"}, {"path": "f", "sample_by": "document"}),
         ({"a.txt": "Q: a\nA: b\n\nQ: c\nA: d\n"}, {"path": "f", "sample_by": "paragraph"}),
         ({"a.txt": "one\ntwo\n"}, {"path": "f"}),
@@ -118,6 +122,13 @@ def test_a_shape_that_no_format_fits_gets_advice_and_no_entry(kiln, row, advice)
     output = kiln.cli("inspect", kiln.write("rows.jsonl", [row]), ok=False)
     assert advice in output
     assert not entries(output)
+
+
+def test_no_glob_is_offered_that_would_match_a_held_out_file(kiln):
+    for name in ("train-0", "train-1", "pretraining_test"):
+        kiln.write(f"f/{name}.txt", "a")
+    kiln.params(SETTINGS)
+    assert "training files alone" in kiln.cli("inspect", "f", ok=False)
 
 
 def test_a_column_that_few_rows_have_is_no_answer(kiln):

@@ -67,9 +67,12 @@ def _training_files(first: FirstRows) -> str | None:
         return None
     if len(training) == 1:
         return str(Path(folder, training[0]))
-    *folders, file = Path(training[0]).parts
-    spelt = re.findall("train", file, re.IGNORECASE)
-    return str(Path(folder, "**", f"*{spelt[0]}*") if spelt else Path(folder, *folders))
+    # The word is in the files' names, or in those of their folders.
+    if [file for file in first.files if "train" in Path(file).name] == training:
+        return str(Path(folder, "**/*train*"))
+    if [file for file in first.files if "train" in Path(file).parts[:-1]] == training:
+        return str(Path(folder, "**/train/**/*"))
+    raise KilnError(f"{folder} has several splits. Give a glob for its training files alone, in quotes.")
 
 
 def _in_whole_texts(standalone: Standalone, name: str, by_line: FirstRows) -> FirstRows:
